@@ -1,0 +1,142 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"sync"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"k8s.io/mount-utils"
+)
+
+// nodeServer may assume that a request has passed admit.
+type nodeServer struct {
+	csi.UnimplementedNodeServer
+	config  Config
+	store   *store
+	mounter func() mount.Interface // Lazy, because making one probes the system.
+
+	mu        sync.Mutex
+	published map[string]string // Volume IDs by target path, since the driver started.
+}
+
+func newNodeServer(config Config, store *store) *nodeServer {
+	return &nodeServer{
+		config:    config,
+		store:     store,
+		mounter:   sync.OnceValue(func() mount.Interface { return mount.NewWithoutSystemd("") }),
+		published: map[string]string{},
+	}
+}
+
+func (s *nodeServer) NodeGetInfo(context.Context, *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
+	return &csi.NodeGetInfoResponse{NodeId: s.config.NodeID, AccessibleTopology: s.config.topology()}, nil
+}
+
+func (s *nodeServer) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
+	reply := &csi.NodeGetCapabilitiesResponse{}
+	offer := func(t csi.NodeServiceCapability_RPC_Type) {
+		reply.Capabilities = append(reply.Capabilities, &csi.NodeServiceCapability{
+			Type: &csi.NodeServiceCapability_Rpc{Rpc: &csi.NodeServiceCapability_RPC{Type: t}},
+		})
+	}
+	if s.config.NodeExpansionRequired {
+		offer(csi.NodeServiceCapability_RPC_EXPAND_VOLUME)
+	}
+	if !s.config.NoSingleNodeMultiWriter {
+		offer(csi.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER)
+	}
+	return reply, nil
+}
+
+func (s *nodeServer) NodePublishVolume(_ context.Context, req *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
+	v, err := s.store.get(volumes, req.GetVolumeId())
+	if err != nil {
+		return nil, err
+	}
+	if v.Block || req.GetVolumeCapability().GetBlock() != nil {
+		return nil, status.Error(codes.FailedPrecondition, "block volumes can be provisioned, but not published")
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	exclusive := req.GetVolumeCapability().GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
+	for target, id := range s.published {
+		if exclusive && id == v.ID && target != req.GetTargetPath() {
+			return nil, status.Errorf(codes.FailedPrecondition, "%s is already published at %s", id, target)
+		}
+	}
+	if err := s.attach(v.Path, req.GetTargetPath(), mountOptions(req)); err != nil {
+		return nil, status.Errorf(codes.Internal, "publish %s: %v", v.ID, err)
+	}
+	s.published[req.GetTargetPath()] = v.ID
+	return &csi.NodePublishVolumeResponse{}, nil
+}
+
+func (s *nodeServer) NodeUnpublishVolume(_ context.Context, req *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := s.detach(req.GetTargetPath()); err != nil {
+		return nil, status.Errorf(codes.Internal, "unpublish %s: %v", req.GetVolumeId(), err)
+	}
+	delete(s.published, req.GetTargetPath())
+	return &csi.NodeUnpublishVolumeResponse{}, nil
+}
+
+func (s *nodeServer) NodeExpandVolume(_ context.Context, req *csi.NodeExpandVolumeRequest) (*csi.NodeExpandVolumeResponse, error) {
+	v, err := s.store.update(req.GetVolumeId(), growTo(req.GetCapacityRange()))
+	return &csi.NodeExpandVolumeResponse{CapacityBytes: v.Bytes}, err
+}
+
+// attach makes data appear at target: by a bind mount, or by a symbolic link
+// where the driver may not mount.
+func (s *nodeServer) attach(data, target string, options []string) error {
+	if sameFile(data, target) {
+		return nil
+	}
+	if !mayMount() {
+		return os.Symlink(data, target)
+	}
+	if err := os.MkdirAll(target, 0o750); err != nil {
+		return err
+	}
+	return s.mounter().Mount(data, target, "", options)
+}
+
+func (s *nodeServer) detach(target string) error {
+	info, err := os.Lstat(target)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err == nil && info.Mode().Type() == fs.ModeSymlink:
+		return os.Remove(target)
+	default:
+		return mount.CleanupMountPoint(target, s.mounter(), true)
+	}
+}
+
+func mountOptions(req *csi.NodePublishVolumeRequest) []string {
+	options := append([]string{"bind"}, req.GetVolumeCapability().GetMount().GetMountFlags()...)
+	if req.GetReadonly() {
+		options = append(options, "ro")
+	}
+	return options
+}
+
+func sameFile(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
+}
+
+// mayMount asks for the capability, because root in a container may lack it.
+func mayMount() bool {
+	var sets [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+	return err == nil && sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
+}
