@@ -1,0 +1,159 @@
+package cluster
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+)
+
+// This repository's commands, for [Build].
+const (
+	SidecarPackage = "./cmd/csi-node-provisioner"
+	DriverPackage  = "./test/driver/cmd/testdriver"
+)
+
+// built maps a package to its binary, once this process has built it.
+var built sync.Map
+
+// Build compiles a command of this repository into the user's cache, once per
+// process, and returns the binary. pkg is relative to the repository's root.
+//
+// The test cache cannot see those sources: run tests that use Build with -count=1.
+func Build(ctx context.Context, pkg string) (string, error) {
+	root, err := moduleDir(ctx, "")
+	if err != nil {
+		return "", err
+	}
+	// Each checkout has its own directory, so that none runs another's code.
+	dir, err := cacheDir("build-" + shortHash(root))
+	if err != nil {
+		return "", err
+	}
+	unlock, err := lockDir(ctx, dir)
+	if err != nil {
+		return "", err
+	}
+	defer unlock()
+
+	binary := filepath.Join(dir, filepath.Base(pkg))
+	if _, ok := built.Load(pkg); ok {
+		return binary, nil
+	}
+	defer announce("Building %s", pkg)()
+	if err := goBuild(ctx, root, pkg, binary); err != nil {
+		return "", err
+	}
+	built.Store(pkg, binary)
+	return binary, nil
+}
+
+// EtcdBinary returns the etcd that tools/etcd pins, building it on first use.
+func EtcdBinary(ctx context.Context) (string, error) {
+	root, err := moduleDir(ctx, "")
+	if err != nil {
+		return "", err
+	}
+	module := filepath.Join(root, "tools", "etcd")
+	pins, err := os.ReadFile(filepath.Join(module, "go.mod"))
+	if err != nil {
+		return "", err
+	}
+	dir, err := cacheDir("etcd-" + shortHash(string(pins)))
+	if err != nil {
+		return "", err
+	}
+	unlock, err := lockDir(ctx, dir)
+	if err != nil {
+		return "", err
+	}
+	defer unlock()
+
+	binary := filepath.Join(dir, "etcd")
+	if _, err := os.Stat(binary); err == nil {
+		return binary, nil
+	}
+	defer announce("Building etcd, which takes a minute or two the first time")()
+	if err := goBuild(ctx, module, "go.etcd.io/etcd/server/v3", binary+".partial"); err != nil {
+		return "", err
+	}
+	return binary, os.Rename(binary+".partial", binary)
+}
+
+func goBuild(ctx context.Context, module, pkg, binary string) error {
+	cmd := exec.CommandContext(ctx, "go", "build", "-C", module, "-o", binary, pkg)
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+	_, err := output(cmd)
+	return err
+}
+
+// moduleDir locates a dependency's source, or this repository's if module is empty.
+func moduleDir(ctx context.Context, module string) (string, error) {
+	args := []string{"list", "-m", "-f", "{{.Dir}}"}
+	if module != "" {
+		args = append(args, module)
+	}
+	return output(exec.CommandContext(ctx, "go", args...))
+}
+
+// output runs a command to its end. An error includes what it complained of.
+func output(cmd *exec.Cmd) (string, error) {
+	var complaints strings.Builder
+	cmd.Stderr = &complaints
+	out, err := cmd.Output()
+	if err != nil {
+		return "", fmt.Errorf("%s: %w\n%s", cmd, err, complaints.String())
+	}
+	return strings.TrimSpace(string(out)), nil
+}
+
+func cacheDir(name string) (string, error) {
+	cache, err := os.UserCacheDir()
+	return filepath.Join(cache, "csi-node-provisioner", name), err
+}
+
+// lockDir creates dir and excludes other goroutines and processes from it:
+// go test runs several packages at once.
+func lockDir(ctx context.Context, dir string) (unlock func(), err error) {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return nil, err
+	}
+	lock := flock.New(filepath.Join(dir, ".lock"))
+	if _, err := lock.TryLockContext(ctx, pollInterval); err != nil {
+		return nil, fmt.Errorf("lock %s: %w", dir, err)
+	}
+	return func() { _ = lock.Close() }, nil
+}
+
+func shortHash(text string) string {
+	sum := sha256.Sum256([]byte(text))
+	return fmt.Sprintf("%x", sum[:6])
+}
+
+func progress(format string, args ...any) {
+	fmt.Fprintf(os.Stderr, format+"\n", args...)
+}
+
+// announce names a slow step, and shows signs of life until done is called.
+func announce(format string, args ...any) (done func()) {
+	progress(format+"...", args...)
+	start, finished := time.Now(), make(chan struct{})
+	go func() {
+		for {
+			select {
+			case <-time.After(15 * time.Second):
+				progress("  still at it after %s", time.Since(start).Round(time.Second))
+			case <-finished:
+				return
+			}
+		}
+	}()
+	return func() { close(finished) }
+}
