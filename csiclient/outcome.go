@@ -1,0 +1,50 @@
+package csiclient
+
+import (
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// An Outcome names the result of a call by what the caller may conclude.
+type Outcome int
+
+const (
+	// Done means that the call succeeded.
+	Done Outcome = iota
+	// InDoubt means that the driver may have done the work, or may still be at
+	// it. Only repeating the same call on the same node will tell.
+	InDoubt
+	// NoRoom means that the node lacks the space.
+	NoRoom
+	// Missing means that something the request names does not exist here.
+	Missing
+	// Invalid means that this request cannot succeed as it stands.
+	Invalid
+	// Failed means that this call has ended without success. It says nothing
+	// about earlier calls that are in doubt.
+	Failed
+)
+
+// OutcomeOf classifies the error of a call.
+func OutcomeOf(err error) Outcome {
+	s, fromRPC := status.FromError(err)
+	if !fromRPC {
+		return InDoubt
+	}
+	switch s.Code() {
+	case codes.OK:
+		return Done
+	case codes.Aborted, codes.Canceled, codes.DeadlineExceeded, codes.Unavailable:
+		return InDoubt
+	case codes.ResourceExhausted:
+		return NoRoom
+	case codes.NotFound:
+		return Missing
+	case codes.InvalidArgument, codes.OutOfRange, codes.Unimplemented:
+		return Invalid
+	default:
+		return Failed
+	}
+}
+
+func unimplemented(err error) bool { return status.Code(err) == codes.Unimplemented }
