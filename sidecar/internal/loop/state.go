@@ -1,0 +1,117 @@
+package loop
+
+import (
+	"slices"
+	"sync"
+	"time"
+)
+
+// A Map holds what a controller remembers per key. Its zero value is empty, and
+// it is safe for concurrent use.
+type Map[K comparable, V any] struct {
+	mu     sync.Mutex
+	values map[K]V
+}
+
+// Get returns the value of key, and whether there is one.
+func (m *Map[K, V]) Get(key K) (V, bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	value, ok := m.values[key]
+	return value, ok
+}
+
+// Set gives key a value.
+func (m *Map[K, V]) Set(key K, value V) { m.Update(key, func(V, bool) V { return value }) }
+
+// Update replaces the value of key in one step, and returns the new value.
+func (m *Map[K, V]) Update(key K, change func(old V, found bool) V) V {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.values == nil {
+		m.values = map[K]V{}
+	}
+	old, found := m.values[key]
+	m.values[key] = change(old, found)
+	return m.values[key]
+}
+
+// Delete forgets key.
+func (m *Map[K, V]) Delete(key K) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.values, key)
+}
+
+// Keys returns the keys, in no order.
+func (m *Map[K, V]) Keys() []K {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	keys := make([]K, 0, len(m.values))
+	for key := range m.values {
+		keys = append(keys, key)
+	}
+	return keys
+}
+
+// Timers measure, on this process's clock, how long a condition has held.
+type Timers[K comparable] struct{ Map[K, time.Time] }
+
+// Left starts key's timer unless it runs, and returns what is left of grace.
+func (t *Timers[K]) Left(key K, grace time.Duration) time.Duration {
+	started := t.Update(key, func(started time.Time, running bool) time.Time {
+		if running {
+			return started
+		}
+		return time.Now()
+	})
+	return grace - time.Since(started)
+}
+
+// Locks is a mutex per name. Its zero value is ready.
+type Locks struct {
+	mu   sync.Mutex
+	held map[string]chan struct{}
+}
+
+// Lock takes all the names, in an order that cannot deadlock.
+func (l *Locks) Lock(names ...string) (unlock func()) {
+	names = slices.Compact(slices.Sorted(slices.Values(names)))
+	for _, name := range names {
+		for freed := l.take(name); freed != nil; freed = l.take(name) {
+			<-freed
+		}
+	}
+	return func() { l.free(names...) }
+}
+
+// TryLock takes name if it is free.
+func (l *Locks) TryLock(name string) (unlock func(), ok bool) {
+	if l.take(name) != nil {
+		return nil, false
+	}
+	return func() { l.free(name) }, true
+}
+
+// take returns nil if it took name, or else a channel that closes when it is freed.
+func (l *Locks) take(name string) <-chan struct{} {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if freed, taken := l.held[name]; taken {
+		return freed
+	}
+	if l.held == nil {
+		l.held = map[string]chan struct{}{}
+	}
+	l.held[name] = make(chan struct{})
+	return nil
+}
+
+func (l *Locks) free(names ...string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, name := range names {
+		close(l.held[name])
+		delete(l.held, name)
+	}
+}

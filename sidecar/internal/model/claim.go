@@ -1,0 +1,186 @@
+// Package model holds the few facts about each API object that decisions rest
+// on. The coordinator keeps one value per object in the cluster, so they are small.
+package model
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"unique"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	storagehelpers "k8s.io/component-helpers/storage/volume"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+)
+
+// A Claim is a PersistentVolumeClaim.
+type Claim struct {
+	Namespace, Name string
+	UID             types.UID
+	ResourceVersion string
+
+	Class string
+	// Provisioner is the driver that Kubernetes has asked for a volume, once it has.
+	Provisioner string
+	Bytes       int64
+	// Volume is the PV that the claim is bound to.
+	Volume string
+	// Selected is the node that is to make the volume. It is the truth, and Route a hint.
+	Selected, Route string
+
+	// Owner and Group tie Immediate claims together.
+	Owner types.UID
+	Group string
+	// Gang names the claims, this one included, that get their PVs all or not at all.
+	Gang   []string
+	Source *Source
+	// Problems are the annotations that make no sense.
+	Problems []string
+
+	// BlankSelection is a selected-node annotation with no value, which keeps a pod off every node.
+	BlankSelection bool
+	// EveryNode asks for a volume on each node. Unclear is an attempt to say so that cannot be read.
+	EveryNode, Unclear bool
+	// Populated claims get their volume from a populator, not from us.
+	Populated   bool
+	Terminating bool
+	Growing     bool
+	// Protected claims carry the finalizer of a clone's source.
+	Protected bool
+}
+
+// ClaimOf reads a claim.
+func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
+	s := readSettings(pvc.Annotations, names.Group, names.EveryNode, names.Gang)
+	everyNode, understood := s.choice(names.EveryNode, "true", "false")
+	selected, hasSelection := pvc.Annotations[names.SelectedNode]
+	asked := pvc.Spec.Resources.Requests.Storage()
+	c := &Claim{
+		Namespace:       intern(pvc.Namespace),
+		Name:            pvc.Name,
+		UID:             pvc.UID,
+		ResourceVersion: pvc.ResourceVersion,
+		Class:           intern(storagehelpers.GetPersistentVolumeClaimClass(pvc)),
+		Provisioner:     intern(cmp.Or(pvc.Annotations[names.StorageProvisioner], pvc.Annotations[names.BetaStorageProvisioner])),
+		Bytes:           asked.Value(),
+		Volume:          pvc.Spec.VolumeName,
+		Selected:        intern(cmp.Or(selected, pvc.Annotations[names.AlphaSelectedNode])),
+		Route:           intern(pvc.Labels[names.RouteLabel]),
+		Owner:           tyingOwner(pvc),
+		Group:           s.text(names.Group),
+		BlankSelection:  hasSelection && selected == "",
+		EveryNode:       everyNode,
+		Unclear:         !understood,
+		Terminating:     pvc.DeletionTimestamp != nil,
+		Growing:         pvc.Status.Phase == corev1.ClaimBound && asked.Cmp(*pvc.Status.Capacity.Storage()) > 0,
+		Protected:       slices.Contains(pvc.Finalizers, names.CloneFinalizer),
+	}
+	c.Problems = s.problems
+	if c.Volume == "" {
+		c.Source, c.Populated = sourceOf(pvc)
+		if gang := pvc.Annotations[names.Gang]; gang != "" {
+			c.Gang = strings.Split(gang, ",")
+		}
+	}
+	return c
+}
+
+// tyingOwner returns the claim's controller, unless that is a StatefulSet: it
+// owns the claims of all its replicas, which belong on different nodes.
+func tyingOwner(pvc *corev1.PersistentVolumeClaim) types.UID {
+	if owner := metav1.GetControllerOfNoCopy(pvc); owner != nil && owner.Kind != "StatefulSet" {
+		return owner.UID
+	}
+	return ""
+}
+
+// Key returns the claim's "namespace/name".
+func (c *Claim) Key() string { return mirror.Key(c.Namespace, c.Name) }
+
+// Subject returns the claim as the subject of an event.
+func (c *Claim) Subject() events.Subject { return events.Claim(c.Namespace, c.Name, c.UID) }
+
+// Pending reports whether the claim still wants a volume.
+func (c *Claim) Pending() bool { return c.Volume == "" && !c.Terminating }
+
+// Ordinary reports whether the claim is to get one volume on one node from us.
+func (c *Claim) Ordinary() bool { return !c.EveryNode && !c.Unclear && !c.Populated }
+
+// Awaits reports whether the claim waits for an ordinary volume from driver.
+func (c *Claim) Awaits(driver string) bool {
+	return c.Provisioner == driver && c.Pending() && c.Ordinary()
+}
+
+// CopiesFrom names the source that the claim is waiting to copy, or is empty.
+func (c *Claim) CopiesFrom() string {
+	if c.Source == nil || !c.Pending() {
+		return ""
+	}
+	return c.Source.String()
+}
+
+// Announce tells the owner of a pending claim what we will not do for it, and
+// why. class is nil if it is missing or another driver's.
+func (c *Claim) Announce(recorder *events.Recorder, class *Class) {
+	for _, problem := range c.Problems {
+		recorder.WarnOnce(c.Subject(), names.InvalidAnnotation, "The claim's %s.", problem)
+	}
+	switch {
+	case class == nil:
+		recorder.WarnOnce(c.Subject(), names.ProvisioningFailed, "Class %s does not exist, or is not for driver %s.", c.Class, c.Provisioner)
+	case c.Unclear:
+		recorder.WarnOnce(c.Subject(), names.EveryNodeRefused, "No volume is made until annotation %s is corrected.", names.EveryNode)
+	case c.EveryNode && class.EveryNodeRefusal(c) != "":
+		recorder.WarnOnce(c.Subject(), names.EveryNodeRefused, "%s", class.EveryNodeRefusal(c))
+	case c.Populated && recorder.First(c.Subject(), "populated"):
+		recorder.Normal(c.Subject(), names.Provisioning, "Assuming an external populator will provision the volume")
+	}
+}
+
+// A SourceKind is a kind of object that a volume can be filled from.
+type SourceKind string
+
+// The sources that CSI knows.
+const (
+	FromClaim    SourceKind = "PersistentVolumeClaim"
+	FromSnapshot SourceKind = "VolumeSnapshot"
+)
+
+// A Source is what a clone or restore copies.
+type Source struct {
+	Kind      SourceKind `json:"kind"`
+	Namespace string     `json:"namespace"`
+	Name      string     `json:"name"`
+}
+
+func (s Source) String() string { return string(s.Kind) + " " + mirror.Key(s.Namespace, s.Name) }
+
+func sourceOf(pvc *corev1.PersistentVolumeClaim) (source *Source, populated bool) {
+	ref := pvc.Spec.DataSourceRef
+	if legacy := pvc.Spec.DataSource; ref == nil && legacy != nil {
+		ref = &corev1.TypedObjectReference{APIGroup: legacy.APIGroup, Kind: legacy.Kind, Name: legacy.Name}
+	}
+	if ref == nil {
+		return nil, false
+	}
+	kind, group := SourceKind(ref.Kind), valueOf(ref.APIGroup)
+	if (kind == FromClaim && group == "") || (kind == FromSnapshot && group == "snapshot.storage.k8s.io") {
+		return &Source{Kind: kind, Namespace: cmp.Or(valueOf(ref.Namespace), pvc.Namespace), Name: ref.Name}, false
+	}
+	return nil, true
+}
+
+func valueOf(s *string) string {
+	if s == nil {
+		return ""
+	}
+	return *s
+}
+
+// intern lets the many objects that repeat a string share it.
+func intern(s string) string { return unique.Make(s).Value() }

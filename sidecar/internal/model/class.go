@@ -1,0 +1,94 @@
+package model
+
+import (
+	"fmt"
+
+	storagev1 "k8s.io/api/storage/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
+)
+
+// A Class is a StorageClass with our annotations read.
+type Class struct {
+	*storagev1.StorageClass
+
+	AllowsEveryNode bool
+	// CopiesBetweenNodes lets a clone or restore be made away from its source.
+	CopiesBetweenNodes bool
+	DeletesOnNodeLoss  bool
+	// Problems are the annotations that make no sense.
+	Problems []string
+}
+
+// ClassOf reads a class.
+func ClassOf(class *storagev1.StorageClass) *Class {
+	class.ManagedFields = nil
+	s := readSettings(class.Annotations, names.EveryNode, names.SourcePlacement, names.OnNodeLoss)
+	c := &Class{StorageClass: class}
+	c.AllowsEveryNode, _ = s.choice(names.EveryNode, "allowed", "denied")
+	c.CopiesBetweenNodes, _ = s.choice(names.SourcePlacement, "any", "source")
+	c.DeletesOnNodeLoss, _ = s.choice(names.OnNodeLoss, "delete", "keep")
+	c.Problems = s.problems
+	return c
+}
+
+// Subject returns the class as the subject of an event.
+func (c *Class) Subject() events.Subject { return events.Class(c.Name, c.UID) }
+
+// Immediate reports whether claims are placed without waiting for a pod.
+func (c *Class) Immediate() bool {
+	return c.VolumeBindingMode == nil || *c.VolumeBindingMode == storagev1.VolumeBindingImmediate
+}
+
+// NamesClassLabel reports whether the class admits nodes by its own class label.
+func (c *Class) NamesClassLabel() bool {
+	return topology.Names(c.AllowedTopologies, names.ClassLabel(c.Name))
+}
+
+// Guarded reports whether withdrawing our labels keeps new claims off a node.
+func (c *Class) Guarded() bool {
+	return c.Immediate() || c.NamesClassLabel() || topology.Names(c.AllowedTopologies, names.ReadyLabel(c.Provisioner))
+}
+
+// GuardAdvice says how to keep the scheduler away from nodes that cannot serve the class.
+func (c *Class) GuardAdvice() string {
+	return fmt.Sprintf("add %s to the allowedTopologies of class %s, or turn on capacity tracking "+
+		"(--enable-capacity, and storageCapacity in the CSIDriver)", names.ClassLabel(c.Name), c.Name)
+}
+
+// RepeatWarning ends the event for a release that nothing makes stick.
+func (c *Class) RepeatWarning() string {
+	return " The scheduler may choose the same node again; to prevent that, " + c.GuardAdvice() + "."
+}
+
+// EveryNodeRefusal says why claim cannot have a volume on every node, or is empty.
+func (c *Class) EveryNodeRefusal(claim *Claim) string {
+	switch {
+	case !c.AllowsEveryNode:
+		return fmt.Sprintf("Class %s does not allow a volume on every node. Annotate it with %s=allowed, or remove %s from the claim.",
+			c.Name, names.EveryNode, names.EveryNode)
+	case claim.Source != nil || claim.Populated:
+		return "A volume on every node cannot have a data source, which exists on one node only. Create the claim without it."
+	}
+	return ""
+}
+
+// Admits reports whether allowedTopologies admit a node with these labels,
+// granting it the two that we publish for this class. Those steer the
+// scheduler; we know the driver's state and room at first hand.
+func (c *Class) Admits(nodeLabels map[string]string) bool {
+	if topology.Allows(c.AllowedTopologies, nodeLabels) {
+		return true
+	}
+	granted := topology.Segment{names.ReadyLabel(c.Provisioner): "true", names.ClassLabel(c.Name): "true"}
+	return topology.Allows(c.AllowedTopologies, granted.Over(nodeLabels))
+}
+
+// Announce warns of the class's annotations that make no sense.
+func (c *Class) Announce(recorder *events.Recorder) {
+	for _, problem := range c.Problems {
+		recorder.WarnOnce(c.Subject(), names.InvalidAnnotation, "The class's %s.", problem)
+	}
+}

@@ -1,0 +1,123 @@
+package model
+
+import (
+	"encoding/json"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
+)
+
+// A State is what a sidecar says of itself.
+type State string
+
+// The states of a sidecar.
+const (
+	Ready      State = "ready"
+	DriverAway State = "driverAway"
+	Stopped    State = "stopped"
+)
+
+// A Report is what a sidecar tells the coordinator in each heartbeat. Releases
+// read each other's reports during an upgrade, so fields are only ever added.
+type Report struct {
+	State   State            `json:"state"`
+	Segment topology.Segment `json:"segment,omitempty"`
+	// Space is the room in each class.
+	Space map[string]Space `json:"space,omitempty"`
+	// Volumes counts the PVs that are routed to the node.
+	Volumes int `json:"volumes,omitempty"`
+	// Resizes and PublishesCapacity say which optional features are on.
+	Resizes           bool `json:"resizes,omitempty"`
+	PublishesCapacity bool `json:"publishesCapacity,omitempty"`
+	// Unrouted sidecars watch every claim and need no coordinator.
+	Unrouted bool `json:"unrouted,omitempty"`
+
+	// OpenRecords counts the creates that are not settled.
+	OpenRecords int `json:"openRecords,omitempty"`
+	// Sources are being copied here, and must keep their finalizers.
+	Sources []Source `json:"sources,omitempty"`
+	// DeletableCopies are the every-node PVs whose copy this node would delete with the claim.
+	DeletableCopies []string `json:"deletableCopies,omitempty"`
+
+	// Audit is nil until the node has compared its driver's volumes with its PVs.
+	Audit *Audit `json:"audit,omitempty"`
+	// Problems are set-up mistakes, in words.
+	Problems []string `json:"problems,omitempty"`
+}
+
+// An Audit is where a driver's volumes and the PVs routed to its node differ.
+type Audit struct {
+	// Unmatched are volumes with no routed PV: orphans, or those of PVs that
+	// external-provisioner made and that have not needed a route yet.
+	Unmatched []string `json:"unmatched,omitempty"`
+	// Partial says that Unmatched leaves some volumes out.
+	Partial bool `json:"partial,omitempty"`
+	// Missing are the routed PVs that have no volume.
+	Missing []string `json:"missing,omitempty"`
+}
+
+// Space is a node's room in one class. A nil limit is unknown, and taken to fit.
+type Space struct {
+	Free *int64 `json:"free,omitempty"`
+	// Largest limits a single volume.
+	Largest *int64 `json:"largest,omitempty"`
+}
+
+// Limit returns the size of the largest volume that fits, by the scheduler's
+// rule, and whether it is known.
+func (s Space) Limit() (bytes int64, known bool) {
+	switch {
+	case s.Largest != nil:
+		return *s.Largest, true
+	case s.Free != nil:
+		return *s.Free, true
+	}
+	return 0, false
+}
+
+// Equal reports whether both have the same limits.
+func (s Space) Equal(other Space) bool {
+	return ptr.Equal(s.Free, other.Free) && ptr.Equal(s.Largest, other.Largest)
+}
+
+// A Heartbeat is a sidecar's Lease.
+type Heartbeat struct {
+	Report
+	Node            string
+	Name            string
+	UID             types.UID
+	ResourceVersion string
+	// Renewed is by the sender's clock, and Seen by ours.
+	Renewed, Seen time.Time
+	// Patience is how long the sender may be silent and still count as alive.
+	Patience time.Duration
+}
+
+// HeartbeatOf reads a Lease that was just received. It returns nil for one
+// that is no heartbeat. A damaged report still proves that its sender lives.
+func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
+	node := valueOf(lease.Spec.HolderIdentity)
+	if lease.Name != names.HeartbeatLease(lease.Labels[names.DriverLabel], node) {
+		return nil
+	}
+	h := &Heartbeat{
+		Node:            node,
+		Name:            lease.Name,
+		UID:             lease.UID,
+		ResourceVersion: lease.ResourceVersion,
+		Seen:            time.Now(),
+		Patience:        time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 45)) * time.Second,
+	}
+	if lease.Spec.RenewTime != nil {
+		h.Renewed = lease.Spec.RenewTime.Time
+	}
+	if err := json.Unmarshal([]byte(lease.Annotations[names.Report]), &h.Report); err != nil {
+		h.Report = Report{State: DriverAway, Problems: []string{"its heartbeat cannot be read: " + err.Error()}}
+	}
+	return h
+}

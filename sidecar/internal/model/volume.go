@@ -1,0 +1,122 @@
+package model
+
+import (
+	"encoding/json"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	storagehelpers "k8s.io/component-helpers/storage/volume"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
+)
+
+// A Volume is a PersistentVolume.
+type Volume struct {
+	Name            string
+	UID             types.UID
+	ResourceVersion string
+
+	// Driver and Handle are empty unless it is a CSI volume.
+	Driver, Handle string
+	Class          string
+	// Claim is the key of the claim that the volume is or was bound to.
+	Claim string
+	// Creator is the node whose sidecar made the volume, if one did.
+	Creator  string
+	Route    string
+	Affinity Affinity
+
+	// Provisioned is false for a PV that an admin wrote.
+	Provisioned bool
+	EveryNode   bool
+	// Deletable is the Delete reclaim policy.
+	Deletable bool
+	Bound     bool
+	Released  bool
+	// Finalized volumes carry the finalizer that protects the data's deletion.
+	Finalized   bool
+	Terminating bool
+}
+
+// VolumeOf reads a PV.
+func VolumeOf(pv *corev1.PersistentVolume) *Volume {
+	v := &Volume{
+		Name:            pv.Name,
+		UID:             pv.UID,
+		ResourceVersion: pv.ResourceVersion,
+		Class:           intern(storagehelpers.GetPersistentVolumeClass(pv)),
+		Creator:         intern(Creator(pv)),
+		Route:           intern(pv.Labels[names.RouteLabel]),
+		Affinity:        affinityOf(pv.Spec.NodeAffinity),
+		EveryNode:       IsEveryNode(pv),
+		Deletable:       pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete,
+		Bound:           pv.Status.Phase == corev1.VolumeBound,
+		Released:        pv.Status.Phase == corev1.VolumeReleased,
+		Finalized:       slices.Contains(pv.Finalizers, names.VolumeFinalizer),
+		Terminating:     pv.DeletionTimestamp != nil,
+	}
+	if source := pv.Spec.CSI; source != nil {
+		v.Driver, v.Handle = intern(source.Driver), source.VolumeHandle
+		v.Provisioned = pv.Annotations[names.ProvisionedBy] == v.Driver || pv.Annotations[names.MigratedTo] == v.Driver
+	}
+	if ref := pv.Spec.ClaimRef; ref != nil {
+		v.Claim = ref.Namespace + "/" + ref.Name
+	}
+	return v
+}
+
+// Subject returns the volume as the subject of an event.
+func (v *Volume) Subject() events.Subject { return events.Volume(v.Name, v.UID) }
+
+// Doomed reports whether the reclaim policy calls for deleting the data now.
+// Without the finalizer, a terminating PV's data is already dealt with.
+func (v *Volume) Doomed() bool { return v.Released && v.Deletable && (v.Finalized || !v.Terminating) }
+
+// Reprieved reports whether the volume carries a finalizer that its reclaim
+// policy no longer calls for.
+func (v *Volume) Reprieved() bool { return v.Finalized && !v.Deletable }
+
+// Unprotected reports whether the volume lacks the finalizer that it should have.
+func (v *Volume) Unprotected() bool {
+	return v.Provisioned && v.Deletable && v.Bound && !v.Finalized && !v.Terminating
+}
+
+// IsEveryNode reports whether pv stands for a volume on every node.
+func IsEveryNode(pv *corev1.PersistentVolume) bool { return pv.Annotations[names.EveryNode] == "true" }
+
+// Creator returns the node whose sidecar made pv, or "". We and
+// external-provisioner both record it, as "<time>-<random>-<driver>-<node>", in
+// an attribute that cannot be edited.
+func Creator(pv *corev1.PersistentVolume) string {
+	if pv.Spec.CSI == nil {
+		return ""
+	}
+	parts := strings.SplitN(pv.Spec.CSI.VolumeAttributes[names.ProvisionerIdentity], "-", 3)
+	if node, ok := strings.CutPrefix(parts[len(parts)-1], pv.Spec.CSI.Driver+"-"); ok && len(parts) == 3 {
+		return node
+	}
+	return ""
+}
+
+// An Affinity is a PV's node affinity as JSON, which all volumes of a node can
+// share. The empty one admits every node.
+type Affinity string
+
+func affinityOf(affinity *corev1.VolumeNodeAffinity) Affinity {
+	if affinity == nil || affinity.Required == nil {
+		return ""
+	}
+	encoded, _ := json.Marshal(affinity) // Plain API types always encode.
+	return Affinity(intern(string(encoded)))
+}
+
+// Matcher returns a function that reports whether the affinity admits a node.
+func (a Affinity) Matcher() func(*Node) bool {
+	var affinity corev1.VolumeNodeAffinity
+	_ = json.Unmarshal([]byte(a), &affinity) // Only the empty affinity fails, and stays empty.
+	return func(node *Node) bool { return topology.Admits(&affinity, node.Name, node.Labels) }
+}

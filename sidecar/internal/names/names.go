@@ -1,0 +1,126 @@
+// Package names holds every label, annotation, taint, finalizer and event reason
+// that the project reads or writes.
+package names
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"hash/fnv"
+	"strings"
+)
+
+// Our own marks. They are stored in clusters, so none may change.
+const (
+	Domain = "csi-node-provisioner.io"
+
+	// RouteLabel, on a claim or PV, lets its node select it in a watch.
+	RouteLabel = Domain + "/node"
+	// RouteToAll is the route of an every-node volume. No node name has capitals.
+	RouteToAll = "EveryNode"
+	// Gang lists the claims whose volumes must all exist before any gets a PV.
+	Gang = Domain + "/gang"
+
+	Group           = Domain + "/group"
+	EveryNode       = Domain + "/every-node"
+	SourcePlacement = Domain + "/source-placement"
+	OnNodeLoss      = Domain + "/on-node-loss"
+
+	// DriverLabel is on every Lease of ours.
+	DriverLabel = Domain + "/driver"
+	// Report is the annotation in which a heartbeat describes its node.
+	Report = Domain + "/report"
+	// Publisher names the node that keeps a CSIStorageCapacity up to date.
+	Publisher = Domain + "/publisher"
+
+	ReadyLabelPrefix   = "ready." + Domain + "/"
+	ClassLabelPrefix   = "class." + Domain + "/"
+	StartupTaintPrefix = "not-ready." + Domain + "/"
+)
+
+// Marks that Kubernetes and the other CSI sidecars define.
+const (
+	SelectedNode           = "volume.kubernetes.io/selected-node"
+	AlphaSelectedNode      = "volume.alpha.kubernetes.io/selected-node"
+	StorageProvisioner     = "volume.kubernetes.io/storage-provisioner"
+	BetaStorageProvisioner = "volume.beta.kubernetes.io/storage-provisioner"
+	ProvisionedBy          = "pv.kubernetes.io/provisioned-by"
+	MigratedTo             = "pv.kubernetes.io/migrated-to"
+	NoNodeExpansion        = "volume.kubernetes.io/node-expansion-not-required"
+
+	DeletionSecretName      = "volume.kubernetes.io/provisioner-deletion-secret-name"
+	DeletionSecretNamespace = "volume.kubernetes.io/provisioner-deletion-secret-namespace"
+	ModifySecretName        = "volume.kubernetes.io/controller-modify-secret-name"
+	ModifySecretNamespace   = "volume.kubernetes.io/controller-modify-secret-namespace"
+	ProvisionerIdentity     = "storage.kubernetes.io/csiProvisionerIdentity"
+
+	VolumeFinalizer   = "external-provisioner.volume.kubernetes.io/finalizer"
+	CloneFinalizer    = "provisioner.storage.kubernetes.io/cloning-protection"
+	SnapshotFinalizer = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection"
+
+	SnapshotNode    = "snapshot.storage.kubernetes.io/managed-by"
+	AllowModeChange = "snapshot.storage.kubernetes.io/allow-volume-mode-change"
+
+	CapacityDriver    = "csi.storage.k8s.io/drivername"
+	CapacityManagedBy = "csi.storage.k8s.io/managed-by"
+)
+
+const (
+	maxLabel = 63
+	maxName  = 253
+)
+
+// ReadyLabel is the Node label that says that driver answers there.
+func ReadyLabel(driver string) string { return ReadyLabelPrefix + driver }
+
+// ClassLabel is the Node label that says that there is room in class.
+func ClassLabel(class string) string { return ClassLabelPrefix + shorten(class, maxLabel, "_") }
+
+// StartupTaint is the key of the taint that we remove once driver is ready.
+func StartupTaint(driver string) string { return StartupTaintPrefix + driver }
+
+// OurNodeLabel reports whether key is a label that we put on Nodes.
+func OurNodeLabel(key string) bool {
+	return strings.HasPrefix(key, ReadyLabelPrefix) || strings.HasPrefix(key, ClassLabelPrefix)
+}
+
+// Route is the value of RouteLabel for a node. The underscore, which no node
+// name has, keeps a shortened name apart from every real one.
+func Route(node string) string { return shorten(node, maxLabel, "_") }
+
+// HeartbeatLease is the name of the Lease that a node's sidecar renews.
+func HeartbeatLease(driver, node string) string {
+	return shorten(strings.ToLower(driver)+"-node-"+node, maxName, "-")
+}
+
+// CoordinatorLease is the name of the Lease that a driver's coordinator holds.
+func CoordinatorLease(driver string) string { return strings.ToLower(driver) + "-coordinator" }
+
+func shorten(name string, limit int, separator string) string {
+	if len(name) <= limit {
+		return name
+	}
+	sum := sha256.Sum256([]byte(name))
+	suffix := fmt.Sprintf("%s%x", separator, sum[:8])
+	return strings.TrimRight(name[:limit-len(suffix)], ".-") + suffix
+}
+
+// ManagedBy is the value of CapacityManagedBy for a node. It equals
+// external-provisioner's, so that each adopts the other's objects.
+func ManagedBy(node string) string {
+	const base = "external-provisioner"
+	hash := func(s string) string {
+		h := fnv.New32a()
+		h.Write([]byte(s))
+		return fmt.Sprintf("%08x", h.Sum32())
+	}
+	full := base + "-" + node
+	keep := maxLabel - len("-12345678-") - len(node)
+	switch {
+	case len(full) <= maxLabel:
+		return full
+	case keep > 0:
+		return base[:keep] + "-" + hash(base) + "-" + node
+	default:
+		return base + "-" + hash(full)
+	}
+}

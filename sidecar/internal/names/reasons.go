@@ -1,0 +1,55 @@
+package names
+
+// A Reason is the machine-readable cause of an event.
+type Reason string
+
+// Reasons shared with external-provisioner and external-resizer.
+const (
+	Provisioning             Reason = "Provisioning"
+	ProvisioningSucceeded    Reason = "ProvisioningSucceeded"
+	ProvisioningFailed       Reason = "ProvisioningFailed"
+	CleanupFailed            Reason = "ProvisioningCleanupFailed"
+	VolumeFailedDelete       Reason = "VolumeFailedDelete"
+	Resizing                 Reason = "Resizing"
+	FileSystemResizeRequired Reason = "FileSystemResizeRequired"
+	VolumeResizeSuccessful   Reason = "VolumeResizeSuccessful"
+	VolumeResizeFailed       Reason = "VolumeResizeFailed"
+)
+
+// Reasons for taking a claim from a node.
+const (
+	NodeGone          Reason = "NodeGone"
+	NoDriver          Reason = "NoDriver"
+	SidecarDown       Reason = "SidecarDown"
+	DriverUnavailable Reason = "DriverUnavailable"
+	PodIncomplete     Reason = "PodIncomplete"
+	MovedToSource     Reason = "MovedToSource"
+)
+
+// Reasons for which a claim waits.
+const (
+	WaitingForSource  Reason = "WaitingForSource"
+	SourceUnreachable Reason = "SourceUnreachable"
+	NoNodeFits        Reason = "NoNodeFits"
+	EveryNodeRefused  Reason = "EveryNodeRefused"
+	InvalidAnnotation Reason = "InvalidAnnotation"
+)
+
+// Reasons about volumes and nodes.
+const (
+	CopyFailed        Reason = "CopyFailed"
+	CopyIDMismatch    Reason = "CopyIDMismatch"
+	VolumeKept        Reason = "VolumeKept"
+	VolumeOrphaned    Reason = "VolumeOrphaned"
+	VolumeMissing     Reason = "VolumeMissing"
+	JournalUnwritable Reason = "JournalUnwritable"
+	JournalDamaged    Reason = "JournalRecordUnreadable"
+	SharedTopology    Reason = "SharedTopology"
+	NoCoordinator     Reason = "NoCoordinator"
+	NodeLost          Reason = "NodeLost"
+	LostNodeCleanup   Reason = "LostNodeCleanup"
+	LostNodeBrake     Reason = "LostNodeBrake"
+)
+
+// MetricPrefix starts the name of every metric that is ours alone.
+const MetricPrefix = "csi_node_provisioner_"

@@ -1,0 +1,35 @@
+// Package write has the pieces of a contested write: one that carries the
+// version that it was decided on. Losing is no error, as the watch will bring
+// whatever changed.
+package write
+
+import (
+	"encoding/json"
+	"fmt"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// Fields is part of a patch. A nil value removes its key.
+type Fields = map[string]any
+
+// Patch encodes a patch of plain values, which keeps users' text from being read as syntax.
+func Patch(fields Fields) []byte {
+	patch, _ := json.Marshal(fields) // Plain values always encode.
+	return patch
+}
+
+// Unchanged makes a deletion depend on the object being the one that was seen.
+func Unchanged(uid types.UID, version string) metav1.DeleteOptions {
+	return metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &uid, ResourceVersion: &version}}
+}
+
+// Failure returns err with its action, or nil if the write landed or was overtaken.
+func Failure(err error, action string) error {
+	if err == nil || apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", action, err)
+}
