@@ -1,0 +1,125 @@
+package volume
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
+)
+
+func (p *Planner) template(o Order, fs string, secrets map[secretKind]*corev1.SecretReference) *corev1.PersistentVolume {
+	pv := &corev1.PersistentVolume{
+		ObjectMeta: metav1.ObjectMeta{
+			Name:        p.Name(o.Claim.UID),
+			Labels:      map[string]string{names.RouteLabel: names.Route(p.node)},
+			Annotations: p.annotations(secrets),
+		},
+		Spec: corev1.PersistentVolumeSpec{
+			ClaimRef: &corev1.ObjectReference{
+				APIVersion: "v1", Kind: "PersistentVolumeClaim",
+				Namespace: o.Claim.Namespace, Name: o.Claim.Name, UID: o.Claim.UID, ResourceVersion: o.Claim.ResourceVersion,
+			},
+			StorageClassName:              o.Class.Name,
+			AccessModes:                   o.Claim.Spec.AccessModes,
+			VolumeMode:                    o.Claim.Spec.VolumeMode,
+			MountOptions:                  o.Class.MountOptions,
+			PersistentVolumeReclaimPolicy: ptr.Deref(o.Class.ReclaimPolicy, corev1.PersistentVolumeReclaimDelete),
+			PersistentVolumeSource:        corev1.PersistentVolumeSource{CSI: p.source(o, fs, secrets)},
+		},
+	}
+	if pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete {
+		pv.Finalizers = []string{names.VolumeFinalizer}
+	}
+	if o.Attributes != nil {
+		pv.Spec.VolumeAttributesClassName = &o.Attributes.Name
+	}
+	return pv
+}
+
+func (p *Planner) annotations(secrets map[secretKind]*corev1.SecretReference) map[string]string {
+	// Empty values say that there is no secret, whatever the class says by then.
+	deletion := ptr.Deref(secrets[provisionerSecret], corev1.SecretReference{})
+	annotations := map[string]string{
+		names.ProvisionedBy:           p.driver.Name,
+		names.DeletionSecretName:      deletion.Name,
+		names.DeletionSecretNamespace: deletion.Namespace,
+	}
+	if modify := secrets[controllerModifySecret]; modify != nil {
+		annotations[names.ModifySecretName] = modify.Name
+		annotations[names.ModifySecretNamespace] = modify.Namespace
+	}
+	return annotations
+}
+
+func (p *Planner) source(o Order, fs string, secrets map[secretKind]*corev1.SecretReference) *corev1.CSIPersistentVolumeSource {
+	if isBlock(o.Claim.Spec.VolumeMode) {
+		fs = ""
+	}
+	readOnly := slices.Equal(o.Claim.Spec.AccessModes, []corev1.PersistentVolumeAccessMode{corev1.ReadOnlyMany})
+	return &corev1.CSIPersistentVolumeSource{
+		Driver:                     p.driver.Name,
+		FSType:                     fs,
+		ReadOnly:                   readOnly && p.settings.PublishReadOnly,
+		VolumeAttributes:           map[string]string{names.ProvisionerIdentity: p.identity},
+		ControllerPublishSecretRef: secrets[controllerPublishSecret],
+		NodeStageSecretRef:         secrets[nodeStageSecret],
+		NodePublishSecretRef:       secrets[nodePublishSecret],
+		ControllerExpandSecretRef:  secrets[controllerExpandSecret],
+		NodeExpandSecretRef:        secrets[nodeExpandSecret],
+	}
+}
+
+// PlanCopy plans this node's copy of an every-node volume. The PV admits every
+// node that the class does, since its affinity cannot be widened later.
+func (p *Planner) PlanCopy(o Order) (Plan, error) {
+	plan, err := p.Plan(o)
+	if err != nil {
+		return Plan{}, err
+	}
+	if p.driver.Can.Topology {
+		plan.Request.AccessibilityRequirements = topology.Requirement(p.driver.Segment, nil, true)
+	}
+	plan.PV.Labels[names.RouteLabel] = names.RouteToAll
+	plan.PV.Annotations[names.EveryNode] = "true"
+	plan.PV.Spec.NodeAffinity = topology.AffinityForAll(p.driver.Segment, o.Class.AllowedTopologies, names.OurNodeLabel)
+	return plan, nil
+}
+
+// Complete returns the plan's PV for the volume that the driver made on the
+// node with this segment. An error means that the volume is not what was asked for.
+func (p Plan) Complete(made *csi.Volume, here topology.Segment) (*corev1.PersistentVolume, error) {
+	asked, size := p.Request.GetCapacityRange().GetRequiredBytes(), made.GetCapacityBytes()
+	switch {
+	case size == 0:
+		size = asked // The driver does not know.
+	case size < asked:
+		return nil, fmt.Errorf("the driver made a volume of %d bytes, but %d were asked for", size, asked)
+	}
+	if p.Request.GetVolumeContentSource() != nil && made.GetContentSource() == nil {
+		return nil, errors.New("the driver made a volume without the requested content source")
+	}
+
+	pv := p.PV.DeepCopy()
+	pv.Spec.Capacity = corev1.ResourceList{corev1.ResourceStorage: *resource.NewQuantity(size, resource.BinarySI)}
+	pv.Spec.CSI.VolumeHandle = made.GetVolumeId()
+	maps.Copy(pv.Spec.CSI.VolumeAttributes, made.GetVolumeContext())
+	if p.Request.GetAccessibilityRequirements() == nil || model.IsEveryNode(pv) {
+		return pv, nil
+	}
+	pv.Spec.NodeAffinity = topology.Affinity(made.GetAccessibleTopology())
+	if topology.Excludes(pv.Spec.NodeAffinity, here) {
+		there := topology.Segment(made.GetAccessibleTopology()[0].GetSegments())
+		return nil, fmt.Errorf("the driver made a volume for topology %s, but this node is in %s", there, here)
+	}
+	return pv, nil
+}

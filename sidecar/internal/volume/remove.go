@@ -1,0 +1,39 @@
+package volume
+
+import (
+	"context"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
+)
+
+// SetFinalizer adds or removes our finalizer and no other, unless the PV has
+// changed since it was seen.
+func SetFinalizer(ctx context.Context, api typedcorev1.PersistentVolumesGetter, seen *model.Volume, present bool) error {
+	directive := "$deleteFromPrimitiveList/finalizers"
+	if present {
+		directive = "finalizers"
+	}
+	patch := write.Patch(write.Fields{"metadata": write.Fields{
+		"resourceVersion": seen.ResourceVersion,
+		directive:         []string{names.VolumeFinalizer},
+	}})
+	_, err := api.PersistentVolumes().Patch(ctx, seen.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{})
+	return write.Failure(err, "set the finalizer of PV "+seen.Name)
+}
+
+// Remove takes one step towards removing a PV whose data needs no more care:
+// it deletes the PV or, once that is terminating, drops our finalizer. Call it
+// again when the PV changes. It does nothing to a PV that changed since it was seen.
+func Remove(ctx context.Context, api typedcorev1.PersistentVolumesGetter, seen *model.Volume) error {
+	if seen.Terminating {
+		return SetFinalizer(ctx, api, seen, false)
+	}
+	err := api.PersistentVolumes().Delete(ctx, seen.Name, write.Unchanged(seen.UID, seen.ResourceVersion))
+	return write.Failure(err, "delete PV "+seen.Name)
+}
