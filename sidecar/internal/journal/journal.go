@@ -1,0 +1,260 @@
+// Package journal makes sure that a volume is never leaked and never lost
+// between the call that creates it and the PV that accounts for it.
+//
+// A record goes to the node's disk before CreateVolume, and again before the PV
+// is written. It is closed once the PV exists or the volume does not. Whatever
+// happens in between, Settle can tell from the record and two live reads
+// whether to finish the volume, delete it or leave it alone.
+package journal
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
+)
+
+var (
+	// ErrUnwanted means that the claim is gone, bound or no longer for this node.
+	ErrUnwanted = errors.New("the claim no longer wants a volume on this node")
+	// ErrPublished means that the claim has its PV already.
+	ErrPublished = errors.New("the claim already has a PV")
+	// ErrNoRoom marks a driver's refusal for lack of space. No volume exists.
+	ErrNoRoom = errors.New("no room")
+	// ErrCleanup marks a driver's failure to delete an unfinished volume. Its record stays open.
+	ErrCleanup = errors.New("cannot remove an unfinished volume")
+)
+
+// A Driver is all that the journal needs from the CSI driver.
+type Driver interface {
+	Create(ctx context.Context, req *csi.CreateVolumeRequest) (*csi.Volume, error)
+	Delete(ctx context.Context, id string, secrets map[string]string) error
+}
+
+// Options are a Journal's dependencies.
+type Options struct {
+	Node    string
+	Segment topology.Segment
+	Store   Store
+	// Found is what the store held at start.
+	Found   Contents
+	Driver  Driver
+	Cluster Cluster
+}
+
+// A Journal holds one node's open records. Its methods may be called at once
+// for different volumes, and wait for each other on the same one.
+type Journal struct {
+	Options
+	open      loop.Map[string, Entry]
+	locks     loop.Locks
+	listeners []func(Record)
+}
+
+// An Entry is a record with what this process knows beyond it. After a restart
+// it assumes the worst.
+type Entry struct {
+	Record
+	// Made says that the driver has made the volume, and that PV is complete.
+	Made bool
+	// Sent says that a write of the PV may have landed, or may yet.
+	Sent bool
+	// doubt says that a CreateVolume call may have had an effect beyond VolumeID.
+	doubt bool
+}
+
+// New returns a journal that carries on from o.Found.
+func New(o Options) *Journal {
+	j := &Journal{Options: o}
+	for _, r := range o.Found.Records {
+		publishing := r.State == Publishing
+		j.open.Set(r.Name(), Entry{Record: r, Made: publishing, Sent: publishing, doubt: r.VolumeID == "" || r.State == Copy})
+	}
+	return j
+}
+
+// OnChange has listen called when a record is written or closed. It must not
+// block. Call OnChange before any other method.
+func (j *Journal) OnChange(listen func(Record)) { j.listeners = append(j.listeners, listen) }
+
+// Get returns the open record of a volume.
+func (j *Journal) Get(name string) (Entry, bool) { return j.open.Get(name) }
+
+// Entries returns the open records, sorted by name.
+func (j *Journal) Entries() []Entry {
+	var entries []Entry
+	for _, name := range slices.Sorted(slices.Values(j.open.Keys())) {
+		if e, open := j.open.Get(name); open {
+			entries = append(entries, e)
+		}
+	}
+	return entries
+}
+
+// Create records a plan and has the driver make its volume. If the volume has an
+// open record, the recorded request is repeated and not the new one, which a
+// changed class could have made incompatible.
+func (j *Journal) Create(ctx context.Context, plan volume.Plan, source *model.Source) error {
+	want := Record{Plan: plan, State: Creating, Node: j.Node, Opened: time.Now().UTC(), Source: source}
+	defer j.locks.Lock(want.Name())()
+
+	e, open, err := j.resume(ctx, want)
+	if err != nil || e.Made {
+		return err
+	}
+	if err := j.confirm(ctx, want); err != nil {
+		return err
+	}
+	if !open {
+		e = Entry{Record: want}
+	}
+	return j.make(ctx, e, open)
+}
+
+// resume returns the open record for want's claim, if there is one that can go on.
+func (j *Journal) resume(ctx context.Context, want Record) (e Entry, open bool, err error) {
+	e, open = j.open.Get(want.Name())
+	switch {
+	case slices.Contains(j.Found.Newer, want.Name()):
+		return Entry{}, false, fmt.Errorf("the journal record of %s was written by a newer release; run that release to finish it", want.Name())
+	case open && e.Claim().UID != want.Claim().UID:
+		return Entry{}, false, nameTaken(want.Name())
+	case open && e.State == Discarding:
+		// A delete that is still in doubt could take the new volume with it.
+		_, err := j.settle(ctx, e)
+		return Entry{}, false, err
+	}
+	return e, open, nil
+}
+
+// confirm checks that the volume is wanted and has never been in use, which is
+// what allows an unfinished one to be deleted. The PV is read first: none of ours
+// can appear under our lock, so a claim that is unbound afterwards never had one.
+func (j *Journal) confirm(ctx context.Context, want Record) error {
+	pv, err := j.Cluster.PV(ctx, want.Name())
+	switch {
+	case err != nil:
+		return err
+	case pv != nil && pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.UID == want.Claim().UID:
+		return ErrPublished
+	case pv != nil:
+		return nameTaken(want.Name())
+	}
+	claim, err := j.Cluster.Claim(ctx, want.Claim())
+	if err == nil && !j.wants(claim) {
+		return ErrUnwanted
+	}
+	return err
+}
+
+func nameTaken(name string) error {
+	return fmt.Errorf("the name %s belongs to another claim's volume; is --volume-name-uuid-length too short?", name)
+}
+
+func (j *Journal) wants(claim *model.Claim) bool {
+	return claim != nil && claim.Pending() && claim.Selected == j.Node
+}
+
+// make calls CreateVolume for e, which it records first unless that is done.
+func (j *Journal) make(ctx context.Context, e Entry, recorded bool) error {
+	secrets, err := j.Cluster.Secret(ctx, e.Secret)
+	if err != nil {
+		return err
+	}
+	if !recorded {
+		if err := j.put(e); err != nil {
+			return err
+		}
+	}
+	made, err := j.Driver.Create(ctx, withSecrets(e.Request, secrets))
+	if err != nil {
+		return j.notMade(e, err)
+	}
+	e.VolumeID, e.doubt = made.GetVolumeId(), false
+	pv, err := e.Complete(made, j.Segment)
+	if err != nil {
+		j.open.Set(e.Name(), e)
+		if _, failed := j.discard(ctx, e, nil); failed != nil {
+			return fmt.Errorf("%w, and deleting it failed: %w", err, failed)
+		}
+		return fmt.Errorf("%w, so it was deleted", err)
+	}
+	e.PV, e.Made = pv, true
+	j.open.Set(e.Name(), e)
+	return nil
+}
+
+// notMade closes the record if a failed call proves that there is no volume.
+func (j *Journal) notMade(e Entry, err error) error {
+	outcome := csiclient.OutcomeOf(err)
+	if outcome == csiclient.InDoubt {
+		e.doubt = true
+		j.open.Set(e.Name(), e)
+		return err
+	}
+	if e.VolumeID == "" && (!e.doubt || provesAbsence(outcome, e.Request)) {
+		if failed := j.close(e); failed != nil {
+			return errors.Join(err, failed)
+		}
+	}
+	if outcome == csiclient.NoRoom {
+		return fmt.Errorf("%w: %w", ErrNoRoom, err)
+	}
+	return err
+}
+
+// provesAbsence reports whether the outcome of a repeated request shows that no
+// earlier one made the volume, which the driver would have had to return. Some
+// drivers look for the source first, so a missing source proves nothing.
+func provesAbsence(outcome csiclient.Outcome, request *csi.CreateVolumeRequest) bool {
+	return outcome == csiclient.NoRoom || outcome == csiclient.Invalid ||
+		(outcome == csiclient.Missing && request.GetVolumeContentSource() == nil)
+}
+
+func withSecrets(request *csi.CreateVolumeRequest, secrets map[string]string) *csi.CreateVolumeRequest {
+	request = proto.CloneOf(request)
+	request.Secrets = secrets
+	return request
+}
+
+// A WriteError is a failure to write a record.
+type WriteError struct{ cause error }
+
+func (e WriteError) Error() string {
+	return "cannot write to the journal in --state-dir: " + e.cause.Error()
+}
+func (e WriteError) Unwrap() error { return e.cause }
+
+func (j *Journal) put(e Entry) error {
+	if err := j.Store.Put(e.Record); err != nil {
+		return WriteError{err}
+	}
+	j.open.Set(e.Name(), e)
+	j.notify(e)
+	return nil
+}
+
+func (j *Journal) close(e Entry) error {
+	if err := j.Store.Remove(e.Name()); err != nil {
+		return WriteError{err}
+	}
+	j.open.Delete(e.Name())
+	j.notify(e)
+	return nil
+}
+
+func (j *Journal) notify(e Entry) {
+	for _, listen := range j.listeners {
+		listen(e.Record)
+	}
+}

@@ -1,0 +1,157 @@
+package journal
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/encoding/protojson"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
+)
+
+// formatVersion is the version that this release writes. See docs/journal.md.
+const formatVersion = 1
+
+var errNewer = errors.New("it was written by a newer release")
+
+// A State says how far a volume has come.
+type State string
+
+const (
+	// Creating means that the volume may exist, and that no PV for it does.
+	Creating State = "creating"
+	// Publishing means that the volume exists, and that its PV may, or did, or will.
+	Publishing State = "publishing"
+	// Discarding means that the volume is being deleted and must never get a PV.
+	Discarding State = "discarding"
+	// Copy means that the volume is this node's copy of an every-node volume.
+	Copy State = "copy"
+)
+
+// A Record is a volume that this node answers for and that no PV of its own accounts for.
+type Record struct {
+	volume.Plan
+	State State
+	// Node is the node's name when the record was opened.
+	Node   string
+	Opened time.Time
+	// VolumeID is empty until the driver has replied.
+	VolumeID string
+	// Source is what the volume is filled from, if anything.
+	Source *model.Source
+}
+
+// Name returns the name of the volume and its PV.
+func (r Record) Name() string { return r.PV.Name }
+
+// Claim returns the claim that the volume is for.
+func (r Record) Claim() *corev1.ObjectReference { return r.PV.Spec.ClaimRef }
+
+// ClaimKey returns the claim's "namespace/name".
+func (r Record) ClaimKey() string { return mirror.Key(r.Claim().Namespace, r.Claim().Name) }
+
+// Deletable reports whether the reclaim policy, as last seen, is Delete.
+func (r Record) Deletable() bool {
+	return r.PV.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
+}
+
+type envelope struct {
+	Version  int             `json:"version"`
+	Checksum string          `json:"crc32"`
+	Record   json.RawMessage `json:"record"`
+}
+
+type recordV1 struct {
+	State    State                    `json:"state"`
+	Node     string                   `json:"node"`
+	Opened   time.Time                `json:"opened"`
+	VolumeID string                   `json:"volumeID,omitempty"`
+	Source   *model.Source            `json:"source,omitempty"`
+	Secret   *corev1.SecretReference  `json:"secretRef,omitempty"`
+	Request  json.RawMessage          `json:"request"`
+	PV       *corev1.PersistentVolume `json:"pv"`
+}
+
+func encode(r Record) ([]byte, error) {
+	if len(r.Request.GetSecrets()) > 0 {
+		return nil, errors.New("refusing to store a request that holds secrets")
+	}
+	request, err := protojson.Marshal(r.Request)
+	if err != nil {
+		return nil, err
+	}
+	body, err := json.Marshal(recordV1{r.State, r.Node, r.Opened, r.VolumeID, r.Source, r.Secret, request, r.PV})
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(envelope{Version: formatVersion, Checksum: checksum(body), Record: body})
+}
+
+func decode(data []byte) (Record, error) {
+	var head struct {
+		Version int `json:"version"`
+	}
+	if err := json.Unmarshal(data, &head); err != nil {
+		return Record{}, err
+	}
+	switch {
+	case head.Version > formatVersion:
+		return Record{}, fmt.Errorf("%w (format %d)", errNewer, head.Version)
+	case head.Version < 1:
+		return Record{}, errors.New("it has no format version")
+	}
+	var whole envelope
+	if err := json.Unmarshal(data, &whole); err != nil {
+		return Record{}, err
+	}
+	if sum := checksum(whole.Record); sum != whole.Checksum {
+		return Record{}, fmt.Errorf("its checksum is %s, but should be %q", sum, whole.Checksum)
+	}
+	return decodeV1(whole.Record)
+}
+
+func decodeV1(body []byte) (Record, error) {
+	var stored recordV1
+	if err := json.Unmarshal(body, &stored); err != nil {
+		return Record{}, err
+	}
+	r := Record{
+		Plan:  volume.Plan{Request: &csi.CreateVolumeRequest{}, Secret: stored.Secret, PV: stored.PV},
+		State: stored.State, Node: stored.Node, Opened: stored.Opened, VolumeID: stored.VolumeID, Source: stored.Source,
+	}
+	if err := protojson.Unmarshal(stored.Request, r.Request); err != nil {
+		return Record{}, fmt.Errorf("its request: %w", err)
+	}
+	return r, r.validate()
+}
+
+func (r Record) validate() error {
+	switch {
+	case r.State != Creating && r.State != Publishing && r.State != Discarding && r.State != Copy:
+		return fmt.Errorf("its state %q is unknown", r.State)
+	case r.PV == nil || r.PV.Spec.CSI == nil || len(r.PV.Spec.CSI.VolumeAttributes) == 0 || r.Claim() == nil || r.Claim().UID == "":
+		return errors.New("its PV is incomplete")
+	case r.Name() == "" || r.Request.GetName() != r.Name():
+		return errors.New("its request and its PV differ in name")
+	case len(r.Request.GetSecrets()) > 0:
+		return errors.New("its request holds secrets")
+	case r.State == Publishing && (r.VolumeID == "" || r.VolumeID != r.PV.Spec.CSI.VolumeHandle):
+		return errors.New("its PV does not point to its volume")
+	}
+	return nil
+}
+
+// checksum ignores white space, so that a record may be indented for reading.
+func checksum(body []byte) string {
+	var compact bytes.Buffer
+	_ = json.Compact(&compact, body) // A missing body sums as an empty one, and fails to decode.
+	return fmt.Sprintf("%08x", crc32.ChecksumIEEE(compact.Bytes()))
+}

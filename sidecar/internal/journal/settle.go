@@ -1,0 +1,201 @@
+package journal
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
+)
+
+// A Fate is what became of a record.
+type Fate int
+
+const (
+	// Unsettled records are still open: their claim is waiting for them, or a call is under way.
+	Unsettled Fate = iota
+	// Published volumes have their PV.
+	Published
+	// Discarded volumes do not exist.
+	Discarded
+	// Kept volumes have no PV of ours, but may hold data or be another PV's.
+	Kept
+)
+
+// Publish writes the PV of a volume that Create has made. From here on the
+// volume may be in use, and is deleted only once that is ruled out.
+func (j *Journal) Publish(ctx context.Context, name string) (Fate, error) {
+	defer j.locks.Lock(name)()
+	e, open := j.open.Get(name)
+	switch {
+	case !open || !e.Made:
+		return Unsettled, ErrUnwanted
+	case e.Sent:
+		return j.settle(ctx, e)
+	}
+	e.State = Publishing
+	if err := j.put(e); err != nil {
+		return Unsettled, err
+	}
+	return j.send(ctx, e)
+}
+
+func (j *Journal) send(ctx context.Context, e Entry) (Fate, error) {
+	err := j.Cluster.CreatePV(ctx, e.PV)
+	if !rejected(err) {
+		e.Sent = true
+		j.open.Set(e.Name(), e)
+	}
+	if err == nil {
+		return Published, j.close(e)
+	}
+	if apierrors.IsAlreadyExists(err) {
+		// An earlier write of ours, or another node's PV for the same claim.
+		if pv, err := j.Cluster.PV(ctx, e.Name()); err == nil && pv != nil {
+			return j.yield(ctx, e, pv)
+		}
+	}
+	return Unsettled, fmt.Errorf("create PV %s: %w", e.Name(), err)
+}
+
+// Settle takes a record as far as it can go without its claim's turn. It does
+// not wait for a call that is under way.
+func (j *Journal) Settle(ctx context.Context, name string) (Fate, error) {
+	unlock, free := j.locks.TryLock(name)
+	if !free {
+		return Unsettled, nil
+	}
+	defer unlock()
+	e, open := j.open.Get(name)
+	if !open || e.State == Copy {
+		return Unsettled, nil
+	}
+	return j.settle(ctx, e)
+}
+
+func (j *Journal) settle(ctx context.Context, e Entry) (Fate, error) {
+	// The claim is read first: once it is gone, no PV that appears can come into use.
+	claim, err := j.Cluster.Claim(ctx, e.Claim())
+	if err != nil {
+		return Unsettled, err
+	}
+	pv, err := j.Cluster.PV(ctx, e.Name())
+	if err != nil {
+		return Unsettled, err
+	}
+	switch {
+	case pv != nil:
+		return j.yield(ctx, e, pv)
+	case e.State == Discarding:
+		return j.discard(ctx, e, nil)
+	case claim != nil && claim.Volume == e.Name():
+		return Kept, j.close(e) // It was bound, and someone removed the PV.
+	case e.Sent && claim != nil && claim.Volume == "":
+		// The earlier write could still land and bind the claim, even if that has
+		// moved on. Only a PV under this name rules it out, so write ours again.
+		return j.send(ctx, e)
+	case e.Sent && !e.Deletable():
+		// The PV may have come and gone. Under Delete, its finalizer would have held it for us.
+		return Kept, j.close(e)
+	case j.wants(claim):
+		return Unsettled, nil
+	}
+	return j.discard(ctx, e, nil)
+}
+
+// yield settles a record whose name a PV has taken.
+func (j *Journal) yield(ctx context.Context, e Entry, pv *corev1.PersistentVolume) (Fate, error) {
+	if model.Creator(pv) == e.Node && (e.VolumeID == "" || e.VolumeID == pv.Spec.CSI.VolumeHandle) {
+		return Published, j.close(e)
+	}
+	return j.discard(ctx, e, pv)
+}
+
+// Abandon deletes a volume that its claim may still want, unless its PV may exist.
+func (j *Journal) Abandon(ctx context.Context, name string) error {
+	defer j.locks.Lock(name)()
+	e, open := j.open.Get(name)
+	if !open || e.Sent {
+		return nil
+	}
+	e.State, e.Made = Discarding, false
+	j.open.Set(name, e)
+	_, err := j.settle(ctx, e)
+	return err
+}
+
+// Idle runs do while no call for the volume is under way, and reports whether it could.
+func (j *Journal) Idle(name string, do func()) bool {
+	unlock, free := j.locks.TryLock(name)
+	if free {
+		defer unlock()
+		do()
+	}
+	return free
+}
+
+// discard deletes e's volume, unless rival, a PV of the same name, may point to it.
+func (j *Journal) discard(ctx context.Context, e Entry, rival *corev1.PersistentVolume) (Fate, error) {
+	// As for any deletion, the driver decides whether it can do without the secret.
+	secrets, noSecret := j.Cluster.Secret(ctx, e.Secret)
+	if e.doubt {
+		id, err := j.replay(ctx, e, secrets, noSecret == nil)
+		if err != nil {
+			return Unsettled, fmt.Errorf("%w: repeat the create of %s to learn its ID: %w", ErrCleanup, e.Name(), errors.Join(err, noSecret))
+		}
+		e.VolumeID, e.doubt = cmp.Or(id, e.VolumeID), false
+	}
+	if e.VolumeID == "" {
+		return Discarded, j.close(e)
+	}
+	if rival != nil && j.mayPointHere(rival, e) {
+		return Kept, j.close(e)
+	}
+
+	if e.State != Copy {
+		e.State = Discarding
+	}
+	e.Made, e.Sent = false, false
+	if err := j.put(e); err != nil {
+		j.open.Set(e.Name(), e) // A full disk must not stop what frees space.
+	}
+	if err := j.Driver.Delete(ctx, e.VolumeID, secrets); err != nil {
+		return Unsettled, fmt.Errorf("%w: delete volume %s: %w", ErrCleanup, e.VolumeID, errors.Join(err, noSecret))
+	}
+	return Discarded, j.close(e)
+}
+
+// replay returns the ID of e's volume, or "" if the driver shows that there is
+// none. CSI has no other way to get from a name to an ID.
+func (j *Journal) replay(ctx context.Context, e Entry, secrets map[string]string, faithful bool) (string, error) {
+	request := withSecrets(e.Request, secrets)
+	made, err := j.Driver.Create(ctx, request)
+	if csiclient.OutcomeOf(err) == csiclient.Missing && request.GetVolumeContentSource() != nil {
+		request = withSecrets(e.Request, secrets)
+		request.VolumeContentSource = nil
+		made, err = j.Driver.Create(ctx, request)
+	}
+	if err != nil && (!faithful || !provesAbsence(csiclient.OutcomeOf(err), request)) {
+		return "", err
+	}
+	return made.GetVolumeId(), nil
+}
+
+// mayPointHere reports whether pv could be about this node's volume. Drivers
+// that derive IDs from names give another node's volume the same handle.
+func (j *Journal) mayPointHere(pv *corev1.PersistentVolume, e Entry) bool {
+	if pv.Spec.CSI == nil || pv.Spec.CSI.VolumeHandle != e.VolumeID {
+		return false
+	}
+	if creator := model.Creator(pv); creator == "" || creator == e.Node {
+		return true
+	}
+	// Two nodes in one segment may share their storage.
+	return pv.Spec.NodeAffinity != nil && topology.Admits(pv.Spec.NodeAffinity, j.Node, j.Segment)
+}
