@@ -1,0 +1,98 @@
+package placement
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+)
+
+// An Obstacle is a reason why a node cannot serve a request.
+type Obstacle string
+
+// The obstacles. The explain command prints these names in its JSON.
+const (
+	None            Obstacle = ""
+	SourceElsewhere Obstacle = "SourceElsewhere"
+	VolumeElsewhere Obstacle = "VolumeElsewhere"
+	TiedElsewhere   Obstacle = "TiedElsewhere"
+	Unserved        Obstacle = "Unserved"
+	NotAllowed      Obstacle = "NotAllowed"
+	PodAffinity     Obstacle = "PodAffinity"
+	Cordoned        Obstacle = "Cordoned"
+	NotReady        Obstacle = "NotReady"
+	Tainted         Obstacle = "Tainted"
+	// Dedicated nodes have a taint that the claim's future pod may or may not tolerate.
+	Dedicated Obstacle = "Dedicated"
+	// Unmeasured nodes have not yet reported their room in a new class.
+	Unmeasured Obstacle = "Unmeasured"
+	NoRoom     Obstacle = "NoRoom"
+)
+
+// A Verdict is what Judge found for one node.
+type Verdict struct {
+	Node     string
+	Obstacle Obstacle
+	// Subject is the node, volume, class, pod or taint that is in the way.
+	Subject string
+	// Free and Needed go with NoRoom.
+	Free, Needed int64
+}
+
+func (v Verdict) String() string {
+	switch v.Obstacle {
+	case SourceElsewhere:
+		return "source is on node " + v.Subject
+	case VolumeElsewhere:
+		return fmt.Sprintf("the pod's volume %s is on another node", v.Subject)
+	case TiedElsewhere:
+		return "tied to claims on node " + v.Subject
+	case Unserved:
+		return v.Subject
+	case NotAllowed:
+		return fmt.Sprintf("not in the allowedTopologies of class %s", v.Subject)
+	case PodAffinity:
+		return fmt.Sprintf("does not match the node selector or affinity of pod %s", v.Subject)
+	case Cordoned:
+		return "cordoned"
+	case NotReady:
+		return "not ready"
+	case Tainted, Dedicated:
+		return "has the taint " + v.Subject
+	case Unmeasured:
+		return "has not reported on class " + v.Subject + " yet"
+	case NoRoom:
+		return fmt.Sprintf("%s free of %s needed", model.Size(v.Free), model.Size(v.Needed))
+	default:
+		return "fits"
+	}
+}
+
+// Summary says in a sentence why none of the verdicts is a fit.
+func Summary(r Request, verdicts []Verdict) string {
+	var roomiest *Verdict
+	counts := map[string]int{}
+	for i, v := range verdicts {
+		switch {
+		case v.Obstacle != NoRoom:
+			counts[v.String()]++
+		case roomiest == nil || cmp.Or(cmp.Compare(v.Free, roomiest.Free), cmp.Compare(roomiest.Node, v.Node)) > 0:
+			roomiest = &verdicts[i]
+		}
+	}
+	var causes []string
+	if roomiest != nil {
+		causes = append(causes, fmt.Sprintf("the largest free space is %s, on node %s", model.Size(roomiest.Free), roomiest.Node))
+	}
+	commonest := slices.SortedFunc(maps.Keys(counts), func(a, b string) int { return cmp.Or(counts[b]-counts[a], cmp.Compare(a, b)) })
+	for _, cause := range commonest[:min(len(commonest), 4)] {
+		causes = append(causes, fmt.Sprintf("%s (%s)", cause, model.Count(counts[cause], "node")))
+	}
+	if len(causes) == 0 {
+		causes = []string{"the cluster has no nodes"}
+	}
+	return fmt.Sprintf("No node can take the %s asked for: %s.", model.Size(r.Bytes()), strings.Join(causes, "; "))
+}

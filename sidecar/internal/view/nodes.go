@@ -1,0 +1,122 @@
+package view
+
+import (
+	"fmt"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+)
+
+// Heartbeat returns a node's last heartbeat, or nil if it never sent one.
+func (v *View) Heartbeat(node string) *model.Heartbeat { return v.heartbeatOf.Any(node) }
+
+// Service says how the driver is served on a node.
+func (v *View) Service(node string) placement.Service {
+	h := v.Heartbeat(node)
+	switch {
+	case v.Nodes.Get(node) == nil:
+		return placement.NoNode
+	case h == nil && v.Registrations.Get(node) != nil:
+		return placement.Foreign
+	case h == nil:
+		return placement.NoDriver
+	case h.State == model.Stopped:
+		return placement.Stopped
+	case v.LifeLeft(h) <= 0:
+		return placement.Silent
+	case h.State != model.Ready:
+		return placement.DriverAway
+	}
+	return placement.Serving
+}
+
+// Candidate returns what placement needs to know about a node.
+func (v *View) Candidate(node *model.Node) placement.Candidate {
+	c := placement.Candidate{Node: node, Service: v.Service(node.Name)}
+	if h := v.Heartbeat(node.Name); h != nil {
+		c.Report = h.Report
+	}
+	return c
+}
+
+// Twins returns, sorted, the other nodes whose driver reports the same topology as h's.
+func (v *View) Twins(h *model.Heartbeat) (nodes []string) {
+	for _, other := range v.inSegment.Get(h.Segment.String()) {
+		if other.Node != h.Node && v.Nodes.Get(other.Node) != nil {
+			nodes = append(nodes, other.Node)
+		}
+	}
+	slices.Sort(nodes)
+	return nodes
+}
+
+// Home returns the existing node that holds an ordinary volume, or "". That is
+// its creator or, if the disk has moved to a new name, the only node that its
+// affinity admits.
+func (v *View) Home(pv *model.Volume) string {
+	admits := v.Admitter(pv.Affinity)
+	if creator := v.Nodes.Get(pv.Creator); creator != nil && admits(creator) {
+		return pv.Creator
+	}
+	if pv.Affinity == "" {
+		return ""
+	}
+	admitted := slices.DeleteFunc(v.Nodes.List(), func(node *model.Node) bool { return !admits(node) })
+	if len(admitted) != 1 {
+		return ""
+	}
+	return admitted[0].Name
+}
+
+// Admitter returns a function that reports whether an affinity admits a node,
+// or will once kubelet has labelled the node with its driver's topology.
+func (v *View) Admitter(affinity model.Affinity) func(*model.Node) bool {
+	matches := affinity.Matcher()
+	return func(node *model.Node) bool {
+		if matches(node) {
+			return true
+		}
+		h := v.Heartbeat(node.Name)
+		return h != nil && !h.Segment.Within(node.Labels) && matches(&model.Node{Name: node.Name, Labels: h.Segment.Over(node.Labels)})
+	}
+}
+
+// Findings completes a node's audit with the PVs that are not routed to it.
+func (v *View) Findings(h *model.Heartbeat) (found findings.Findings) {
+	if h.Audit == nil {
+		return found
+	}
+	for _, name := range h.Audit.Missing {
+		if pv := v.Volumes.Get(name); pv != nil {
+			found.Missing = append(found.Missing, pv)
+		}
+	}
+	unmatched := sets.New(h.Audit.Unmatched...)
+	orphans := unmatched.Clone()
+	for _, pv := range v.VolumesAt.Get(h.Node) {
+		orphans.Delete(pv.Handle)
+		if pv.Route == "" && !h.Unrouted && !h.Audit.Partial && !pv.Released && !unmatched.Has(pv.Handle) && v.Home(pv) == h.Node {
+			found.Missing = append(found.Missing, pv)
+		}
+	}
+	if node := v.Nodes.Get(h.Node); node != nil && orphans.Len() > 0 {
+		// Rare enough for a full scan: PVs written by hand, or under an earlier node name.
+		for _, pv := range v.Volumes.List() {
+			if pv.Driver == v.Driver && orphans.Has(pv.Handle) && v.Admitter(pv.Affinity)(node) {
+				orphans.Delete(pv.Handle)
+			}
+		}
+	}
+	found.Orphans = sets.List(orphans)
+	return found
+}
+
+// TwinWarning says what is wrong with two nodes reporting one topology.
+func TwinWarning(h *model.Heartbeat, twin string) string {
+	return fmt.Sprintf("Nodes %s and %s both report the topology %s, so the scheduler cannot tell their capacity or their volumes apart. "+
+		"Have the driver report a key whose value is unique to each node.", h.Node, twin, h.Segment)
+}
