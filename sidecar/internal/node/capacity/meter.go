@@ -1,0 +1,173 @@
+// Package capacity measures a node's room in each class, and publishes it for the scheduler.
+package capacity
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/time/rate"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+)
+
+const (
+	// Changes in quick succession share a refresh, which costs a write per class.
+	refreshDelay = 20 * time.Millisecond
+	refreshEvery = 4 * time.Second
+	refreshBurst = 2
+
+	failureRetry = 2 * time.Second
+)
+
+// MeterOptions are a Meter's dependencies.
+type MeterOptions struct {
+	Local   *local.View
+	Poll    time.Duration
+	Workers int
+	// Grace is how long the last figure stands when the driver gives no new one.
+	Grace time.Duration
+	// Published reports whether the scheduler is sent a class's capacity.
+	Published func(*model.Class) bool
+}
+
+// A Meter knows what the node should advertise for each of its driver's classes.
+type Meter struct {
+	MeterOptions
+	classes *loop.Loop[string]
+	refresh loop.Task
+	pace    *rate.Limiter
+
+	locks     loop.Locks
+	readings  loop.Map[string, reading]
+	listeners []func(class string, urgent bool)
+}
+
+// NewMeter returns a meter.
+func NewMeter(o MeterOptions) *Meter {
+	m := &Meter{MeterOptions: o, pace: rate.NewLimiter(rate.Every(refreshEvery), refreshBurst)}
+	m.classes = loop.New(m.sync, loop.Options{Workers: o.Workers})
+	m.refresh = loop.Task{Loop: loop.New(m.pacedRefresh, loop.Options{})}
+	o.Local.OnOwnClass(m.classes.Add)
+	o.Local.Driver.OnChange(m.queueAll)
+	return m
+}
+
+// OnReading has listen called after each measurement. It is urgent if others
+// place claims by it. listen must not block. Call OnReading before Run.
+func (m *Meter) OnReading(listen func(class string, urgent bool)) {
+	m.listeners = append(m.listeners, listen)
+}
+
+// Run measures until ctx ends.
+func (m *Meter) Run(ctx context.Context) { loop.All(ctx, m.classes.Run, m.refresh.Run) }
+
+// Space returns what to advertise for a class, and whether it has been measured yet.
+func (m *Meter) Space(class string) (model.Space, bool) {
+	r, measured := m.readings.Get(class)
+	return r.advertised(), measured
+}
+
+// HasRoom reports whether a class's label should be set, and whether that is known yet.
+func (m *Meter) HasRoom(class string) (room, known bool) {
+	r, _ := m.readings.Get(class)
+	return r.room, r.decided
+}
+
+// Spaces returns what to advertise for every class that has been measured.
+func (m *Meter) Spaces() map[string]model.Space {
+	spaces := map[string]model.Space{}
+	for _, class := range m.readings.Keys() {
+		if space, measured := m.Space(class); measured {
+			spaces[class] = space
+		}
+	}
+	return spaces
+}
+
+// Changed has every class measured again soon, as classes may share a pool.
+func (m *Meter) Changed() { m.refresh.KickAfter(refreshDelay) }
+
+// Freed is Changed for a deleted volume, which may have ended the cause of a refusal.
+func (m *Meter) Freed() {
+	for _, class := range m.readings.Keys() {
+		m.readings.Update(class, func(r reading, _ bool) reading { return r.forgiven() })
+	}
+	m.Changed()
+}
+
+// Refused lowers what a class advertises to below size, which the driver has
+// just had no room for.
+func (m *Meter) Refused(ctx context.Context, class string, size int64) {
+	m.classes.AddAfter(class, m.measure(ctx, class, size))
+	m.Changed()
+}
+
+// Measure brings a class up to date before it returns.
+func (m *Meter) Measure(ctx context.Context, class string) { m.measure(ctx, class, 0) }
+
+func (m *Meter) queueAll() {
+	for _, class := range m.Local.OwnClasses() {
+		m.classes.Add(class.Name)
+	}
+}
+
+func (m *Meter) pacedRefresh(context.Context, string) (time.Duration, error) {
+	if !m.pace.Allow() {
+		return time.Duration((1-m.pace.Tokens())*float64(refreshEvery)) + time.Millisecond, nil
+	}
+	m.queueAll()
+	return 0, nil
+}
+
+func (m *Meter) sync(ctx context.Context, class string) (time.Duration, error) {
+	return m.measure(ctx, class, 0), nil
+}
+
+// measure updates a class's reading, and returns when to do so again.
+func (m *Meter) measure(ctx context.Context, name string, refused int64) (again time.Duration) {
+	defer m.locks.Lock(name)()
+	class, urgent := m.Local.Class(name), true
+	defer func() {
+		for _, listen := range m.listeners {
+			listen(name, urgent)
+		}
+	}()
+	if class == nil {
+		m.readings.Delete(name)
+		return 0
+	}
+
+	sample := m.sample(ctx, class)
+	if ctx.Err() != nil {
+		return 0
+	}
+	sample.refused, sample.tracked = refused, m.Published(class) || class.Immediate()
+	r := m.readings.Update(name, func(last reading, found bool) reading {
+		next := last.after(sample, time.Now(), m.Grace)
+		urgent = !found || class.Immediate() || next.ceiling != last.ceiling
+		return next
+	})
+	return r.nextLook(time.Now(), m.Poll, m.Grace)
+}
+
+func (m *Meter) sample(ctx context.Context, class *model.Class) sample {
+	driver := m.Local.Driver
+	switch {
+	case !driver.Up():
+		return sample{failingSince: time.Now().Add(-driver.AwayFor())}
+	case !driver.Can.Capacity:
+		return sample{}
+	}
+	asked := time.Now()
+	capacity, err := driver.Client.Capacity(ctx, class.Parameters, driver.Segment)
+	if err != nil {
+		if last, _ := m.readings.Get(class.Name); last.failingSince.IsZero() && ctx.Err() == nil {
+			klog.FromContext(ctx).Error(err, "GetCapacity failed, will retry", "class", class.Name)
+		}
+		return sample{failingSince: asked}
+	}
+	return sample{space: model.Space{Free: &capacity.Available, Largest: capacity.MaxVolume}}
+}

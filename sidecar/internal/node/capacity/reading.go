@@ -1,0 +1,129 @@
+package capacity
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+)
+
+const (
+	// A node that refuses what it advertised lowers its figure for a while, twice
+	// as long each time. The scheduler remembers no failures, so nothing else
+	// would keep it from choosing the node again.
+	firstPenalty = time.Minute
+	maxPenalty   = 16 * time.Minute
+	// emptyHoldDown is how long a pool must stay empty before its label goes.
+	emptyHoldDown = 5 * time.Second
+)
+
+// A sample is one attempt to measure a class.
+type sample struct {
+	space model.Space
+	// failingSince is set if the attempt failed.
+	failingSince time.Time
+	// refused is the size that the driver has just had no room for, or zero.
+	refused int64
+	// tracked says that whoever places claims reads the advertised space.
+	tracked bool
+}
+
+// A reading is what is known of one class. Its methods are pure.
+type reading struct {
+	space        model.Space
+	failingSince time.Time
+	emptySince   time.Time
+
+	// ceiling, unless zero, is a size that was refused. It holds until penaltyEnd.
+	ceiling    int64
+	penalty    time.Duration
+	penaltyEnd time.Time
+
+	// room says whether the class label should be set, once that is decided.
+	room, decided bool
+}
+
+// advertised returns the driver's figures, lowered to below the ceiling.
+func (r reading) advertised() model.Space {
+	if r.ceiling == 0 {
+		return r.space
+	}
+	lower := func(limit *int64) *int64 {
+		if limit == nil {
+			return nil
+		}
+		return new(min(*limit, r.ceiling-1))
+	}
+	if _, known := r.space.Limit(); !known {
+		return model.Space{Largest: new(r.ceiling - 1)}
+	}
+	return model.Space{Free: lower(r.space.Free), Largest: lower(r.space.Largest)}
+}
+
+func (r reading) forgiven() reading {
+	r.ceiling = 0
+	return r
+}
+
+func (r reading) after(s sample, now time.Time, grace time.Duration) reading {
+	if s.failingSince.IsZero() {
+		r.space, r.failingSince = s.space, time.Time{}
+	} else if r.failingSince = cmp.Or(r.failingSince, s.failingSince); now.Sub(r.failingSince) >= grace {
+		r.space = model.Space{Free: new(int64(0))}
+	}
+	if !now.Before(r.penaltyEnd) {
+		r = r.forgiven()
+	}
+	// A figure that already rules the size out needs no lowering, if anyone reads it.
+	if limit, known := r.space.Limit(); s.refused > 0 && (!known || limit >= s.refused || !s.tracked) {
+		r = r.penalized(s.refused, now)
+	}
+	return r.labelled(now, s.tracked)
+}
+
+func (r reading) penalized(size int64, now time.Time) reading {
+	if r.ceiling != 0 {
+		r.ceiling = min(r.ceiling, size) // One incident, however many claims it turns away.
+		return r
+	}
+	if now.Sub(r.penaltyEnd) > maxPenalty {
+		r.penalty = 0
+	}
+	r.penalty = min(max(2*r.penalty, firstPenalty), maxPenalty)
+	r.ceiling, r.penaltyEnd = size, now.Add(r.penalty)
+	return r
+}
+
+func (r reading) labelled(now time.Time, tracked bool) reading {
+	limit, known := r.space.Limit()
+	if known && limit == 0 {
+		r.emptySince = cmp.Or(r.emptySince, now)
+	} else {
+		r.emptySince = time.Time{}
+	}
+	switch {
+	case r.ceiling != 0 && !tracked:
+		r.room, r.decided = false, true // The label is all that the scheduler reads.
+	case !r.emptySince.IsZero():
+		r.room, r.decided = r.room && now.Sub(r.emptySince) < emptyHoldDown, true
+	case known || r.failingSince.IsZero():
+		r.room, r.decided = true, true
+	}
+	return r
+}
+
+// nextLook returns when time alone could change the reading.
+func (r reading) nextLook(now time.Time, poll, grace time.Duration) time.Duration {
+	wait := poll
+	if r.ceiling != 0 {
+		wait = min(wait, r.penaltyEnd.Sub(now))
+	}
+	if r.room && !r.emptySince.IsZero() {
+		wait = min(wait, r.emptySince.Add(emptyHoldDown).Sub(now))
+	}
+	if !r.failingSince.IsZero() {
+		// Soon at first, and less often once the failure has lasted.
+		wait = min(wait, max(failureRetry, now.Sub(r.failingSince)-grace))
+	}
+	return max(wait, time.Millisecond)
+}

@@ -1,0 +1,146 @@
+// Package everynode keeps this node's copy of each every-node volume.
+//
+// Such a claim has one PV, which the nodes race to create, and an independent
+// volume of the same name and ID on each of them. Nothing in the API says which
+// nodes hold one: each keeps its own record in the journal, and acts on it alone.
+package everynode
+
+import (
+	"context"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
+)
+
+// Options are a Keeper's dependencies.
+type Options struct {
+	Local   *local.View
+	Journal *journal.Journal
+	Events  *events.Recorder
+	// Poll is the time between checks that a copy still exists, or fits at last.
+	Poll                 time.Duration
+	RetryStart, RetryMax time.Duration
+	// Changed says that a copy was made or deleted. It must not block.
+	Changed func()
+}
+
+// A Keeper makes and deletes copies.
+type Keeper struct {
+	Options
+	volumes *loop.Loop[string]
+	// policies holds the last reclaim policy seen, as a PV can be gone by its turn.
+	policies loop.Map[string, corev1.PersistentVolumeReclaimPolicy]
+	// checked holds when the driver was last asked for each copy.
+	checked loop.Map[string, time.Time]
+	// strays are volumes for which the driver gave another ID. Asking again would not help.
+	strays loop.Map[string, bool]
+}
+
+// New returns a keeper that follows o.Local.
+func New(o Options) *Keeper {
+	k := &Keeper{Options: o}
+	k.volumes = loop.New(k.sync, loop.Options{Workers: 2, RetryStart: o.RetryStart, RetryMax: min(o.RetryMax, o.Poll)})
+	o.Local.Claims.OnEach(k.queueClaim)
+	o.Local.Volumes.OnEach(func(pv *local.Volume) {
+		if pv.EveryNode {
+			k.policies.Set(pv.Name, pv.Object.Spec.PersistentVolumeReclaimPolicy)
+			k.volumes.Add(pv.Name)
+		}
+	})
+	o.Local.OnNodeChange(k.queueAll)
+	o.Local.OnOwnClass(func(string) { k.queueAll() })
+	o.Local.Driver.OnChange(func() {
+		for _, name := range k.checked.Keys() {
+			k.checked.Delete(name) // A restart is when volumes vanish, and when drivers get fixed.
+			k.strays.Delete(name)
+		}
+		k.queueAll()
+	})
+	k.queueAll()
+	return k
+}
+
+// Run keeps the copies until ctx ends.
+func (k *Keeper) Run(ctx context.Context) { k.volumes.Run(ctx) }
+
+func (k *Keeper) queueClaim(c *local.Claim) {
+	if c.EveryNode && c.Provisioner == k.Local.Driver.Name {
+		k.volumes.Add(k.Local.Planner.Name(c.UID))
+	}
+}
+
+func (k *Keeper) queueAll() {
+	for _, c := range k.Local.Claims.List() {
+		k.queueClaim(c)
+	}
+	for _, name := range k.policies.Keys() {
+		k.volumes.Add(name)
+	}
+	for _, record := range k.Journal.Entries() {
+		if record.State == journal.Copy {
+			k.volumes.Add(record.Name())
+		}
+	}
+}
+
+func (k *Keeper) sync(ctx context.Context, name string) (time.Duration, error) {
+	record, open := k.Journal.Get(name)
+	if open && record.State != journal.Copy {
+		return k.Poll, nil // The claim was ordinary a moment ago, and that attempt is being settled.
+	}
+	// The policy is recorded even while the driver is away: the coordinator waits for it.
+	if policy, seen := k.policies.Get(name); seen {
+		if err := k.Journal.SetPolicy(name, policy); err != nil {
+			return 0, err
+		}
+	}
+	if !k.Local.Driver.Up() {
+		return 0, nil
+	}
+
+	pv := k.Local.Volumes.Get(name)
+	switch {
+	case pv == nil || !pv.EveryNode:
+		return k.syncWithoutPV(ctx, name)
+	case pv.Doomed():
+		return 0, k.reclaim(ctx, pv)
+	case pv.Unprotected(), pv.Reprieved() && !k.Local.Routed:
+		return time.Second, volume.SetFinalizer(ctx, k.Local.API.CoreV1(), pv.Volume, pv.Deletable)
+	case pv.Released || pv.Object.Spec.ClaimRef == nil:
+		return 0, nil
+	}
+	return k.join(ctx, pv)
+}
+
+// syncWithoutPV handles a claim that has no PV yet, or a copy whose PV has gone.
+func (k *Keeper) syncWithoutPV(ctx context.Context, name string) (time.Duration, error) {
+	c := k.Local.ClaimFor(name)
+	if c != nil && c.EveryNode && c.Pending() {
+		return k.found(ctx, c)
+	}
+	record, held := k.Journal.Get(name)
+	if held {
+		// A missing route must not pass for a deletion.
+		claim, err := k.Journal.Cluster.Claim(ctx, record.Claim())
+		if err != nil {
+			return 0, err
+		}
+		pv, err := k.Journal.Cluster.PV(ctx, name)
+		if err != nil {
+			return 0, err
+		}
+		if again, err := k.orphaned(ctx, record, claim, pv); again > 0 || err != nil {
+			return again, err
+		}
+	}
+	k.policies.Delete(name)
+	k.checked.Delete(name)
+	k.strays.Delete(name)
+	return 0, nil
+}

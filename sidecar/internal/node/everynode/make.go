@@ -1,0 +1,134 @@
+package everynode
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
+)
+
+// found makes the copy for a claim that has no PV, and enters the race to create one.
+func (k *Keeper) found(ctx context.Context, c *local.Claim) (time.Duration, error) {
+	class := k.Local.Class(c.Class)
+	if !k.Local.Routed && c.Selected == "" {
+		c.Announce(k.Events, class)
+	}
+	if class == nil || class.EveryNodeRefusal(c.Claim) != "" || !k.eligible(class) {
+		return 0, nil
+	}
+	name := k.Local.Planner.Name(c.UID)
+	made, again, err := k.make(ctx, name, c.Subject(), func() (volume.Plan, error) {
+		return k.plan(ctx, c.Namespace, c.Name, name, func(live *local.Claim) bool { return live.Pending() && live.EveryNode })
+	})
+	if !made.Made {
+		return again, err
+	}
+	switch err := k.Journal.Cluster.CreatePV(ctx, made.PV); {
+	case err == nil:
+		k.Events.Normal(c.Subject(), names.ProvisioningSucceeded, "Successfully provisioned volume %s; each eligible node makes its own copy", name)
+	case !apierrors.IsAlreadyExists(err):
+		k.Events.WarnOnce(c.Subject(), names.ProvisioningFailed, "Cannot create PV %s: %v", name, err)
+		return 0, fmt.Errorf("create PV %s: %w", name, err)
+	}
+	return again, nil
+}
+
+// join makes sure of this node's copy for a PV that exists.
+func (k *Keeper) join(ctx context.Context, pv *local.Volume) (time.Duration, error) {
+	_, held := k.Journal.Get(pv.Name)
+	class := k.Local.Class(pv.Class)
+	if stray, _ := k.strays.Get(pv.Name); !held && (stray || (class != nil && !k.eligible(class))) {
+		return 0, nil
+	}
+	ref := pv.Object.Spec.ClaimRef
+	claim := events.Claim(ref.Namespace, ref.Name, ref.UID)
+	made, again, err := k.make(ctx, pv.Name, claim, func() (volume.Plan, error) {
+		plan, err := k.plan(ctx, ref.Namespace, ref.Name, pv.Name, func(live *local.Claim) bool { return live.UID == ref.UID })
+		if err == nil {
+			plan.PV.Spec.PersistentVolumeReclaimPolicy = pv.Object.Spec.PersistentVolumeReclaimPolicy
+		}
+		return plan, err
+	})
+	if !made.Made || made.VolumeID == pv.Handle {
+		return again, err
+	}
+
+	if err := k.deleteCopy(ctx, pv.Name); err != nil {
+		return 0, err
+	}
+	k.strays.Set(pv.Name, true)
+	k.Events.Warn(claim, names.CopyIDMismatch,
+		"The driver on node %s gave the volume the ID %s, but the PV has %s, so that copy was deleted and pods cannot use the claim there. "+
+			"A volume on every node needs a driver that gives the same ID to the same name on each node.", k.Local.NodeName, made.VolumeID, pv.Handle)
+	return 0, nil
+}
+
+func (k *Keeper) eligible(class *model.Class) bool {
+	return k.Local.Node() != nil && topology.Allows(class.AllowedTopologies, k.Local.Labels())
+}
+
+// errUnwanted means that a live read no longer shows the claim that the mirror does.
+var errUnwanted = errors.New("the claim has changed")
+
+// make has the driver make the copy, at most once per poll. The entry that it
+// returns is Made if the copy exists.
+func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, newPlan func() (volume.Plan, error)) (journal.Entry, time.Duration, error) {
+	record, held := k.Journal.Get(name)
+	if last, _ := k.checked.Get(name); time.Since(last) < k.Poll {
+		return record, k.Poll - time.Since(last), nil
+	}
+	plan, err := record.Plan, error(nil)
+	if !held {
+		plan, err = newPlan()
+	}
+	if err == nil {
+		record, err = k.Journal.MakeCopy(ctx, plan)
+	}
+	switch {
+	case errors.Is(err, errUnwanted):
+		return journal.Entry{}, 0, nil
+	case err != nil && k.Events.First(claim, "no copy"):
+		k.Events.Warn(claim, names.CopyFailed, "Node %s has no copy of this volume: %v. Other nodes are not held up, and this one will try again.", k.Local.NodeName, err)
+	case err == nil && !held:
+		k.Changed()
+	}
+	if err != nil && !errors.Is(err, journal.ErrNoRoom) {
+		return journal.Entry{}, 0, err
+	}
+	k.checked.Set(name, time.Now())
+	return record, k.Poll, nil
+}
+
+// plan plans a copy from the live claim: a stale one could adopt retained data under another policy.
+func (k *Keeper) plan(ctx context.Context, namespace, claimName, name string, wanted func(*local.Claim) bool) (volume.Plan, error) {
+	pvc, err := k.Local.API.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, claimName, metav1.GetOptions{})
+	switch {
+	case apierrors.IsNotFound(err), err == nil && !wanted(local.ClaimOf(pvc)):
+		return volume.Plan{}, errUnwanted
+	case err != nil:
+		return volume.Plan{}, fmt.Errorf("read the claim: %w", err)
+	case k.Local.Planner.Name(pvc.UID) != name:
+		return volume.Plan{}, fmt.Errorf("its --volume-name flags give the name %s, not %s", k.Local.Planner.Name(pvc.UID), name)
+	}
+	className := model.ClaimOf(pvc).Class
+	class := k.Local.Class(className)
+	if class == nil {
+		return volume.Plan{}, fmt.Errorf("class %s does not exist", className)
+	}
+	order, err := k.Local.Planner.Order(ctx, k.Local.API.StorageV1(), pvc, class.StorageClass)
+	if err != nil {
+		return volume.Plan{}, err
+	}
+	return k.Local.Planner.PlanCopy(order)
+}

@@ -1,0 +1,200 @@
+// Package expand grows the node's volumes. It is external-resizer for one node,
+// and speaks the same status protocol with kubelet.
+package expand
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
+)
+
+// Options are an Expander's dependencies.
+type Options struct {
+	Local                *local.View
+	Events               *events.Recorder
+	Workers              int
+	RetryStart, RetryMax time.Duration
+	// Changed says that a volume has grown. It must not block.
+	Changed func()
+}
+
+// An Expander answers claims whose request has been raised.
+type Expander struct {
+	Options
+	claims   *loop.Loop[string]
+	refusals loop.Map[types.UID, refusal]
+}
+
+// A refusal is the driver's final no to a size. Only then is it safe to try another.
+type refusal struct {
+	size int64
+	// notBefore is set for a size that is infeasible.
+	notBefore time.Time
+}
+
+// New returns an expander that follows o.Local.
+func New(o Options) *Expander {
+	e := &Expander{Options: o}
+	e.claims = loop.New(e.sync, loop.Options{Name: "resize", Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax})
+	o.Local.Claims.OnChange(e.claimChanged)
+	o.Local.Volumes.OnChange(func(old, current *local.Volume) {
+		if old == nil {
+			e.queue(o.Local.Claims.Get(current.Claim))
+		}
+	})
+	o.Local.Driver.OnChange(func() {
+		for _, c := range o.Local.Claims.List() {
+			e.queue(c)
+		}
+	})
+	return e
+}
+
+// Run expands until ctx ends.
+func (e *Expander) Run(ctx context.Context) { e.claims.Run(ctx) }
+
+func (e *Expander) queue(c *local.Claim) {
+	if c != nil && c.Growing {
+		e.claims.Add(c.Key())
+	}
+}
+
+func (e *Expander) claimChanged(old, current *local.Claim) {
+	if old != nil && (current == nil || !current.Growing) {
+		e.refusals.Delete(old.UID)
+	}
+	// Our own writes must not cut a retry's delay short; kubelet's may clear the way.
+	if old == nil || current == nil || !old.Growing || old.Bytes != current.Bytes || (withKubelet(old.Object) && !withKubelet(current.Object)) {
+		e.queue(current)
+	}
+}
+
+func (e *Expander) sync(ctx context.Context, key string) (time.Duration, error) {
+	c := e.Local.Claims.Get(key)
+	if c == nil || !c.Growing || !e.Local.Driver.Up() {
+		return 0, nil
+	}
+	pv := e.Local.Volumes.Get(c.Volume)
+	if pv == nil || pv.Object.Spec.ClaimRef == nil || pv.Object.Spec.ClaimRef.UID != c.UID {
+		return 0, nil
+	}
+	if holds, err := e.Local.Holds(ctx, pv); err != nil || !holds {
+		return 0, err
+	}
+	// The protocol turns on our own last write, which the mirror may not show yet.
+	pvc, err := e.Local.API.CoreV1().PersistentVolumeClaims(c.Namespace).Get(ctx, c.Name, metav1.GetOptions{})
+	if err != nil || pvc.UID != c.UID || !local.ClaimOf(pvc).Growing {
+		return 0, write.Failure(err, "read claim "+key)
+	}
+
+	refused, _ := e.refusals.Get(c.UID)
+	step, due := nextStep(pvc, refused.size)
+	if !due {
+		return 0, nil
+	}
+	if wait := time.Until(refused.notBefore); wait > 0 && refused.size == step.size {
+		return wait, nil
+	}
+	return e.grow(ctx, c, pv.Object, step)
+}
+
+func (e *Expander) grow(ctx context.Context, c *local.Claim, pv *corev1.PersistentVolume, s step) (time.Duration, error) {
+	if err := e.markStarted(ctx, c, s.size); err != nil {
+		return 0, err
+	}
+	e.refusals.Delete(c.UID)
+	e.Events.Normal(c.Subject(), names.Resizing, "External resizer is resizing volume %s", pv.Name)
+
+	size, onNode, err := e.expand(ctx, pv, s)
+	if err != nil {
+		return e.failed(ctx, c, s.size, err)
+	}
+	e.Changed()
+	if err := e.recordSize(ctx, pv, size); err != nil {
+		return 0, err
+	}
+	if onNode {
+		e.Events.Normal(c.Subject(), names.FileSystemResizeRequired, "Require file system resize of volume on node")
+		return 0, e.markNodePending(ctx, c)
+	}
+	e.Events.Normal(c.Subject(), names.VolumeResizeSuccessful, "Resize volume succeeded")
+	// The request may have been raised again meanwhile.
+	return time.Millisecond, e.markDone(ctx, c, size)
+}
+
+var errCannotExpand = errors.New("the driver lacks the EXPAND_VOLUME capability")
+
+// expand returns the volume's new size, and whether kubelet has to finish the job.
+func (e *Expander) expand(ctx context.Context, pv *corev1.PersistentVolume, s step) (size int64, onNode bool, err error) {
+	driver := e.Local.Driver
+	switch {
+	case !driver.Can.ControllerExpand && driver.Can.NodeExpand:
+		return s.size, true, nil
+	case !driver.Can.ControllerExpand:
+		return 0, false, errCannotExpand
+	}
+	request := &csi.ControllerExpandVolumeRequest{VolumeId: pv.Spec.CSI.VolumeHandle, CapacityRange: &csi.CapacityRange{RequiredBytes: s.size}}
+	request.VolumeCapability, _ = volume.Capability(driver.Can, pv) // It is optional, and some mixes of modes have none.
+	if request.Secrets, err = volume.ReadSecret(ctx, e.Local.API.CoreV1(), pv.Spec.CSI.ControllerExpandSecretRef); err != nil {
+		return 0, false, err
+	}
+	reply, err := driver.Client.Expand(ctx, request)
+	if err != nil {
+		return 0, false, err
+	}
+	if size = cmp.Or(reply.GetCapacityBytes(), s.size); size < s.size {
+		return 0, false, fmt.Errorf("the driver grew the volume to %d bytes, but %d were asked for", size, s.size)
+	}
+	// To a repeated call, a driver may answer that there is nothing left to do.
+	return size, reply.GetNodeExpansionRequired() || (s.resumed && driver.Can.NodeExpand), nil
+}
+
+func (e *Expander) failed(ctx context.Context, c *local.Claim, size int64, cause error) (time.Duration, error) {
+	outcome := csiclient.OutcomeOf(cause)
+	if outcome == csiclient.Invalid || outcome == csiclient.Missing || errors.Is(cause, errCannotExpand) {
+		e.refusals.Set(c.UID, refusal{size, time.Now().Add(e.RetryMax)})
+		e.Events.Warn(c.Subject(), names.VolumeResizeFailed, "Volume %s cannot grow to %s: %v. Lower the request to try another size.", c.Volume, model.Size(size), cause)
+		return e.RetryMax, e.markFailed(ctx, c, cause, true)
+	}
+	e.Events.Warn(c.Subject(), names.VolumeResizeFailed, "Volume %s did not grow to %s: %v. It will be tried again.", c.Volume, model.Size(size), cause)
+	if outcome != csiclient.Failed {
+		return 0, cause // It may have grown, in part or in full, so the target must stand.
+	}
+	e.refusals.Set(c.UID, refusal{size: size})
+	return 0, errors.Join(cause, e.markFailed(ctx, c, cause, false))
+}
+
+func (e *Expander) recordSize(ctx context.Context, pv *corev1.PersistentVolume, size int64) error {
+	if size <= pv.Spec.Capacity.Storage().Value() {
+		return nil
+	}
+	patch := write.Patch(write.Fields{
+		"metadata": write.Fields{"uid": pv.UID},
+		"spec":     write.Fields{"capacity": storage(size)},
+	})
+	if _, err := e.Local.API.CoreV1().PersistentVolumes().Patch(ctx, pv.Name, types.MergePatchType, patch, metav1.PatchOptions{}); err != nil {
+		return fmt.Errorf("record the size of PV %s: %w", pv.Name, err)
+	}
+	return nil
+}
+
+func storage(size int64) corev1.ResourceList {
+	return corev1.ResourceList{corev1.ResourceStorage: *resource.NewQuantity(size, resource.BinarySI)}
+}

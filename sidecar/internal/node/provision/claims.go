@@ -1,0 +1,134 @@
+package provision
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+)
+
+// gangRecheck is the pace for a claim whose gang is not all here.
+const gangRecheck = 2 * time.Second
+
+func (p *Provisioner) claimChanged(old, current *local.Claim) {
+	if p.Local.Assigned(old) && (!p.Local.Assigned(current) || old.UID != current.UID) {
+		p.resting.Delete(old.UID)
+		p.records.Add(p.Local.Planner.Name(old.UID))
+	}
+	if !p.Local.Assigned(current) {
+		if current != nil && !p.Local.Routed && current.Selected == p.Local.NodeName && current.Pending() {
+			current.Announce(p.Events, p.Local.Class(current.Class))
+		}
+		return
+	}
+	// Other updates change nothing, and must not cut a retry's delay short.
+	if !p.Local.Assigned(old) || old.UID != current.UID || !slices.Equal(old.Gang, current.Gang) {
+		p.claims.Add(current.Key())
+		p.queueGang(current)
+		if !p.Local.Driver.Up() {
+			p.outage.Kick()
+		}
+	}
+}
+
+func (p *Provisioner) queueGang(c *local.Claim) {
+	for _, name := range c.Gang {
+		if name != c.Name {
+			p.claims.Add(mirror.Key(c.Namespace, name))
+		}
+	}
+}
+
+// retryClaims tries every waiting claim again, as something has changed for all of them.
+func (p *Provisioner) retryClaims() {
+	for _, c := range p.Local.Claims.List() {
+		if p.Local.Assigned(c) {
+			p.resting.Delete(c.UID)
+			p.claims.Add(c.Key())
+		}
+	}
+}
+
+// syncClaim offers a claim to the library once nothing stands in its way.
+func (p *Provisioner) syncClaim(ctx context.Context, key string) (time.Duration, error) {
+	c := p.Local.Claims.Get(key)
+	if !p.Local.Assigned(c) {
+		return 0, nil
+	}
+	if !p.Local.Routed {
+		c.Announce(p.Events, p.Local.Class(c.Class))
+	}
+	if until, _ := p.resting.Get(c.UID); time.Until(until) > 0 {
+		return time.Until(until), nil
+	}
+	if _, complete, err := p.gangOf(ctx, c); err != nil || !complete {
+		return gangRecheck, err
+	}
+	p.library.claims.offer(c.Object)
+	return 0, nil
+}
+
+// ShouldProvision turns claims away before the library has made any event,
+// request or metric of them. It goes by the latest version of the claim, and not
+// by the one that the library may have kept from an earlier attempt.
+func (p *Provisioner) ShouldProvision(_ context.Context, pvc *corev1.PersistentVolumeClaim) bool {
+	c := p.Local.Claims.Get(mirror.Key(pvc.Namespace, pvc.Name))
+	if !p.Local.Assigned(c) || c.UID != pvc.UID {
+		return false
+	}
+	name := p.Local.Planner.Name(c.UID)
+	record, _ := p.Journal.Get(name)
+	existing := p.Local.Volumes.Get(name)
+	until, _ := p.resting.Get(c.UID)
+	return !p.draining.Load() && p.Local.Driver.Up() && p.Local.Node() != nil && p.Local.Class(c.Class) != nil &&
+		!record.Sent && (existing == nil || existing.Claim != c.Key()) && time.Until(until) <= 0
+}
+
+// SupportsBlock leaves block volumes to the driver: CSI has no capability for them.
+func (*Provisioner) SupportsBlock(context.Context) bool { return true }
+
+// gangOf returns the claims whose volumes must exist before c gets its PV, with c.
+// It is incomplete while one of them is selected for another node, or for none.
+func (p *Provisioner) gangOf(ctx context.Context, c *local.Claim) (gang []*local.Claim, complete bool, err error) {
+	gang = []*local.Claim{c}
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(c.Gang))) {
+		// Without a coordinator, nobody would correct a stale list.
+		if name == c.Name || !p.Local.Routed {
+			continue
+		}
+		mate, err := p.mate(ctx, c.Namespace, name)
+		switch {
+		case err != nil:
+			return nil, false, err
+		case mate == nil || !mate.Pending() || !mate.Ordinary() || p.Local.Class(mate.Class) == nil:
+		case mate.Selected != p.Local.NodeName:
+			return nil, false, nil
+		default:
+			gang = append(gang, mate)
+		}
+	}
+	return gang, true, nil
+}
+
+// mate returns a claim that may not have been routed here yet, or nil.
+func (p *Provisioner) mate(ctx context.Context, namespace, name string) (*local.Claim, error) {
+	if c := p.Local.Claims.Get(mirror.Key(namespace, name)); c != nil || len(validation.IsDNS1123Subdomain(name)) > 0 {
+		return c, nil
+	}
+	pvc, err := p.Local.API.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
+	switch {
+	case apierrors.IsNotFound(err):
+		return nil, nil
+	case err != nil:
+		return nil, fmt.Errorf("read claim %s/%s: %w", namespace, name, err)
+	}
+	return local.ClaimOf(pvc), nil
+}

@@ -1,0 +1,135 @@
+package provision
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
+)
+
+// A chore is what the library has to do about a PV.
+type chore struct{ delete, addFinalizer, removeFinalizer bool }
+
+func choreOf(pv *local.Volume) chore {
+	if pv == nil || pv.EveryNode {
+		return chore{}
+	}
+	return chore{pv.Doomed(), pv.Unprotected(), pv.Reprieved()}
+}
+
+func (p *Provisioner) volumeChanged(old, current *local.Volume) {
+	if old != nil && (current == nil || current.UID != old.UID) {
+		p.admitted.Delete(old.Name)
+		old = nil
+	}
+	if choreOf(current) != (chore{}) && choreOf(current) != choreOf(old) {
+		p.volumes.Add(current.Name)
+	}
+}
+
+// syncVolume admits a PV to the library if there is something to do and it is ours to do.
+func (p *Provisioner) syncVolume(ctx context.Context, name string) (time.Duration, error) {
+	pv := p.Local.Volumes.Get(name)
+	if choreOf(pv) == (chore{}) {
+		return 0, nil
+	}
+	// The finalizer must outlast the record, which takes a PV's absence to mean that there never was one.
+	if _, open := p.Journal.Get(name); open {
+		p.records.Add(name)
+		return 0, nil
+	}
+	if holds, err := p.Local.Holds(ctx, pv); err != nil || !holds {
+		return 0, err
+	}
+	if pv.Doomed() && !pv.Provisioned {
+		p.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete,
+			"This PV was not made by a provisioner, so its data is kept. To have it deleted, annotate the PV with %s=%s.", names.ProvisionedBy, pv.Driver)
+		return 10 * time.Second, nil
+	}
+	p.admitted.Set(name, pv.UID)
+	p.library.volumes.offer(pv.Object)
+	return 0, nil
+}
+
+// admittedVolume is the library's view of the PVs.
+func (p *Provisioner) admittedVolume(name string) (any, bool) {
+	pv := p.Local.Volumes.Get(name)
+	if uid, admitted := p.admitted.Get(name); !admitted || pv == nil || pv.UID != uid {
+		return nil, false
+	}
+	return pv.Object, true
+}
+
+// ShouldDelete holds deletions back while the driver is away. Its return offers them again.
+func (p *Provisioner) ShouldDelete(_ context.Context, pv *corev1.PersistentVolume) bool {
+	return !p.draining.Load() && p.Local.Driver.Up() && model.VolumeOf(pv).Provisioned
+}
+
+// Delete deletes a PV's volume. The library then removes the PV.
+func (p *Provisioner) Delete(ctx context.Context, seen *corev1.PersistentVolume) error {
+	defer p.begin()()
+	// The watch may not have brought a last-minute switch to Retain.
+	pv, err := p.Local.API.CoreV1().PersistentVolumes().Get(ctx, seen.Name, metav1.GetOptions{})
+	switch {
+	case apierrors.IsNotFound(err), err == nil && (pv.UID != seen.UID || !model.VolumeOf(pv).Doomed()):
+		return &controller.IgnoredError{Reason: "the PV is no longer due for deletion"}
+	case err != nil:
+		return fmt.Errorf("read PV %s: %w", seen.Name, err)
+	}
+	if err := p.checkDetached(ctx, pv.Name); err != nil {
+		return err
+	}
+
+	// A secret that is gone, as with its namespace, must not keep the volume for ever.
+	secrets, noSecret := p.deletionSecret(ctx, pv)
+	if err := p.Local.Driver.Client.Delete(ctx, pv.Spec.CSI.VolumeHandle, secrets); err != nil {
+		return errors.Join(err, noSecret)
+	}
+	p.Room.Freed()
+	return nil
+}
+
+func (p *Provisioner) deletionSecret(ctx context.Context, pv *corev1.PersistentVolume) (map[string]string, error) {
+	var parameters map[string]string
+	if class := p.Local.Class(model.VolumeOf(pv).Class); class != nil {
+		parameters = class.Parameters
+	}
+	ref, err := volume.DeletionSecret(pv, parameters)
+	if err != nil {
+		return nil, err
+	}
+	return volume.ReadSecret(ctx, p.Local.API.CoreV1(), ref)
+}
+
+// checkDetached fails while a VolumeAttachment names the PV. They cannot be
+// selected by PV or by node, so this reads them all, and keeps none.
+func (p *Provisioner) checkDetached(ctx context.Context, pv string) error {
+	if !p.Local.Driver.Can.Attach {
+		return nil
+	}
+	nodes := mirror.New(p.Local.API.StorageV1().VolumeAttachments(), mirror.Selector{}, func(a *storagev1.VolumeAttachment) *string {
+		if name := a.Spec.Source.PersistentVolumeName; name != nil && *name == pv {
+			return new(a.Spec.NodeName)
+		}
+		return nil
+	})
+	if err := nodes.Load(ctx); err != nil {
+		return fmt.Errorf("list VolumeAttachments: %w", err)
+	}
+	if attached := nodes.List(); len(attached) > 0 {
+		return fmt.Errorf("persistentvolume %s is still attached to node %s", pv, *attached[0])
+	}
+	return nil
+}

@@ -1,0 +1,146 @@
+// Package provision creates and deletes the node's ordinary volumes.
+//
+// sig-storage-lib-external-provisioner drives both: it owns the queues, the
+// retries, the PV finalizer and the events and metrics that users know. It was
+// written for one process per cluster, so library.go fences it in: it sees only
+// what is this node's to do, and the journal writes the PVs.
+package provision
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/apimachinery/pkg/types"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
+)
+
+// drainTime is how long calls under way get to finish after Run's context ends.
+// It leaves room to sign off within a pod's default 30s.
+const drainTime = 20 * time.Second
+
+// Room is the node's account of its free space.
+type Room interface {
+	// Changed and Freed say that a volume was made or deleted.
+	Changed()
+	Freed()
+	// Refused says that size did not fit in class. When it returns, the node's
+	// capacity and labels say so too.
+	Refused(ctx context.Context, class string, size int64)
+	// Tracked reports whether the scheduler is sent a class's capacity.
+	Tracked(*model.Class) bool
+	// Withdraw makes sure that an absent driver's room is no longer advertised.
+	Withdraw(ctx context.Context)
+}
+
+// Options are a Provisioner's dependencies.
+type Options struct {
+	Local   *local.View
+	Journal *journal.Journal
+	Sources source.Client
+	Writer  *claims.Writer
+	Room    Room
+
+	Events *events.Recorder
+	// EventAPI receives the library's events.
+	EventAPI typedcorev1.EventsGetter
+	Registry prometheus.Registerer
+	Metrics  *metrics.Cluster
+
+	Workers              int
+	RetryStart, RetryMax time.Duration
+	// Grace is how long the driver may be away before its claims are released.
+	Grace time.Duration
+	// KeepVolumeMode forbids restoring a snapshot to another volume mode.
+	KeepVolumeMode bool
+}
+
+// A Provisioner is the library's controller, and all that surrounds it.
+type Provisioner struct {
+	Options
+	library *library
+
+	// claims and volumes decide what the library gets to see, and records settles the journal.
+	claims, volumes, records *loop.Loop[string]
+	outage                   loop.Task
+
+	gangs loop.Locks
+	// resting claims were refused as invalid, and are not retried before the given time.
+	resting loop.Map[types.UID, time.Time]
+	// admitted PVs have been found to be this node's.
+	admitted loop.Map[string, types.UID]
+
+	busy     atomic.Int64
+	draining atomic.Bool
+}
+
+// New returns a provisioner that follows o.Local.
+func New(logger klog.Logger, o Options) *Provisioner {
+	p := &Provisioner{Options: o}
+	p.library = newLibrary(logger, p)
+	p.claims = loop.New(p.syncClaim, loop.Options{})
+	p.volumes = loop.New(p.syncVolume, loop.Options{})
+	p.records = loop.New(p.syncRecord, loop.Options{Workers: min(o.Workers, 8), RetryStart: 500 * time.Millisecond, RetryMax: settleEvery})
+	p.outage = loop.NewTask(p.syncOutage, loop.Options{})
+
+	o.Local.Claims.OnChange(p.claimChanged)
+	o.Local.Volumes.OnChange(p.volumeChanged)
+	o.Local.OnOwnClass(func(string) { p.retryClaims() })
+	o.Local.OnNodeChange(p.retryClaims)
+	o.Local.Driver.OnChange(p.driverChanged)
+	o.Journal.OnChange(p.recordChanged)
+	p.settleAll()
+	return p
+}
+
+// Run provisions until ctx ends, and then lets the calls under way finish.
+func (p *Provisioner) Run(ctx context.Context) {
+	work, stop := context.WithCancel(context.WithoutCancel(ctx))
+	loop.All(work, p.library.Run, func(context.Context) {
+		defer stop()
+		loop.All(ctx, p.claims.Run, p.volumes.Run, p.records.Run, p.outage.Run)
+		p.draining.Store(true)
+		p.awaitIdle(drainTime)
+	})
+	p.awaitIdle(time.Second) // The library returns without waiting for the calls that it cancels.
+}
+
+// begin counts a call as under way until the returned function is called.
+func (p *Provisioner) begin() (end func()) {
+	p.busy.Add(1)
+	return func() { p.busy.Add(-1) }
+}
+
+// awaitIdle waits for two quiet ticks, as the library's steps follow each other with small gaps.
+func (p *Provisioner) awaitIdle(limit time.Duration) {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	for quiet := 0; quiet < 2 && loop.Pause(ctx, 10*time.Millisecond); {
+		if quiet++; p.busy.Load() > 0 {
+			quiet = 0
+		}
+	}
+}
+
+func (p *Provisioner) driverChanged() {
+	p.outage.Kick()
+	if !p.Local.Driver.Up() {
+		return
+	}
+	p.retryClaims()
+	p.settleAll()
+	for _, pv := range p.Local.Volumes.List() {
+		p.volumes.Add(pv.Name)
+	}
+}

@@ -1,0 +1,74 @@
+package provision
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+)
+
+// settleEvery is the longest that an open record goes without attention.
+const settleEvery = 4 * time.Second
+
+func (p *Provisioner) settleAll() {
+	for _, record := range p.Journal.Entries() {
+		p.records.Add(record.Name())
+	}
+}
+
+func (p *Provisioner) recordChanged(record journal.Record) {
+	p.records.AddAfter(record.Name(), settleEvery)
+	p.volumes.Add(record.Name())
+}
+
+// syncRecord sees to a record that has outlived the attempt that opened it.
+func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duration, error) {
+	record, open := p.Journal.Get(name)
+	if !open || record.State == journal.Copy || !p.Local.Driver.Up() {
+		return 0, nil
+	}
+	c := p.Local.ClaimFor(name)
+	wanted := p.Local.Assigned(c) && !record.Sent && record.State != journal.Discarding
+	if wanted && !record.Made {
+		// The outcome of a create is in doubt; it is repeated whatever the backoff.
+		p.Journal.Idle(name, func() { p.claims.Add(c.Key()) })
+	}
+	if record.Sent && p.Local.Node() == nil {
+		return settleEvery, nil // Settling might write a PV for a node that does not exist.
+	}
+
+	fate, err := p.Journal.Settle(ctx, name)
+	if errors.Is(err, journal.ErrCleanup) {
+		if claim := claimOf(record.Record); p.Events.First(claim, "cleanup") {
+			p.Events.Warn(claim, names.CleanupFailed, "Node %s %v. It will keep trying.", p.Local.NodeName, err)
+		}
+	}
+	if err != nil || fate == journal.Unsettled {
+		return settleEvery, err
+	}
+	p.concluded(record.Record, fate)
+	if p.Local.Assigned(c) && fate == journal.Discarded {
+		p.claims.Add(c.Key())
+	}
+	return 0, nil
+}
+
+// concluded reports what became of a record.
+func (p *Provisioner) concluded(record journal.Record, fate journal.Fate) {
+	switch fate {
+	case journal.Discarded:
+		p.Room.Changed()
+	case journal.Kept:
+		p.Events.Warn(events.Node(p.Local.NodeName), names.VolumeKept,
+			"Volume %s, made for claim %s, has no PV of its own but may hold data, so it is kept. If it does not, delete it with the driver's tools.",
+			record.Name(), record.ClaimKey())
+	case journal.Unsettled, journal.Published:
+	}
+}
+
+func claimOf(record journal.Record) events.Subject {
+	return events.Claim(record.Claim().Namespace, record.Claim().Name, record.Claim().UID)
+}

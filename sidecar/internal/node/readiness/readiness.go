@@ -1,0 +1,153 @@
+// Package readiness keeps our marks on the sidecar's own Node: the labels that
+// say where volumes can be made, and the taint that holds pods back until then.
+package readiness
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
+)
+
+// Options are a Marker's dependencies.
+type Options struct {
+	Local *local.View
+	// Nodes must not share a rate limit with provisioning, which could delay a withdrawal.
+	Nodes typedcorev1.NodeInterface
+	// HasRoom reports whether a class has room, and whether that is known yet.
+	HasRoom func(class string) (room, known bool)
+	// Advertised reports whether the node's capacity has been published.
+	Advertised func() bool
+}
+
+// A Marker labels and untaints the Node.
+type Marker struct {
+	Options
+	// Registration holds the node's name while kubelet lists the driver.
+	Registration *mirror.Mirror[string]
+	task         loop.Task
+	mu           sync.Mutex
+	withdrawn    bool
+}
+
+// New returns a marker. The caller runs its Registration.
+func New(o Options) *Marker {
+	m := &Marker{Options: o}
+	m.task = loop.NewTask(func(ctx context.Context) (time.Duration, error) { return 0, m.Mark(ctx) }, loop.Options{})
+	m.Registration = mirror.New(o.Local.Watch.StorageV1().CSINodes(), mirror.Named(o.Local.NodeName), model.RegistrationOf(o.Local.Driver.Name))
+	m.Registration.OnEach(func(*string) { m.Changed() })
+	o.Local.Self.OnEach(func(*model.Node) { m.Changed() })
+	o.Local.OnOwnClass(func(string) { m.Changed() })
+	o.Local.Driver.OnChange(m.Changed)
+	return m
+}
+
+// Changed has the marks checked soon.
+func (m *Marker) Changed() { m.task.Kick() }
+
+// Run keeps the marks until ctx ends, and then withdraws the labels.
+func (m *Marker) Run(ctx context.Context) {
+	m.task.Run(ctx)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
+	defer cancel()
+	if err := m.withdraw(ctx); err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot withdraw the node's labels; the coordinator will")
+	}
+}
+
+// Mark brings the marks up to date before it returns.
+func (m *Marker) Mark(ctx context.Context) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	node := m.Local.Node()
+	if node == nil || m.withdrawn {
+		return nil
+	}
+	if changes := m.labelChanges(node); len(changes) > 0 {
+		klog.FromContext(ctx).V(2).Info("Changing the node's labels", "labels", changes)
+		// The change comes back through the watch, with the version that the taint needs.
+		return m.patch(ctx, write.Fields{"metadata": write.Fields{"labels": changes}})
+	}
+	return m.untaint(ctx, node)
+}
+
+// labelChanges returns the labels to set, and with nil values those to remove.
+func (m *Marker) labelChanges(node *model.Node) write.Fields {
+	up := m.Local.Driver.Up()
+	want := map[string]bool{names.ReadyLabel(m.Local.Driver.Name): up}
+	for key := range node.Labels {
+		if strings.HasPrefix(key, names.ClassLabelPrefix) {
+			want[key] = false // Unless a class accounts for it below.
+		}
+	}
+	for _, class := range m.Local.Classes.List() {
+		key := names.ClassLabel(class.Name)
+		switch room, known := m.HasRoom(class.Name); {
+		case class.Provisioner != m.Local.Driver.Name:
+			delete(want, key)
+		case class.NamesClassLabel() && up && !known:
+			delete(want, key)
+		case class.NamesClassLabel():
+			want[key] = up && room
+		}
+	}
+	changes := write.Fields{}
+	for key, wanted := range want {
+		if value, set := node.Labels[key]; wanted && value != "true" {
+			changes[key] = "true"
+		} else if !wanted && set {
+			changes[key] = nil
+		}
+	}
+	return changes
+}
+
+// untaint removes the startup taint once pods could use the driver. Taints are
+// one list, so the write depends on the version that it was read from.
+func (m *Marker) untaint(ctx context.Context, node *model.Node) error {
+	key := names.StartupTaint(m.Local.Driver.Name)
+	if !node.Tainted(key) || !m.Local.Driver.Up() || m.Registration.Get(node.Name) == nil || !m.Advertised() {
+		return nil
+	}
+	klog.FromContext(ctx).Info("Removing the startup taint", "taint", key)
+	rest := slices.DeleteFunc(slices.Clone(node.Taints), func(t corev1.Taint) bool { return t.Key == key })
+	return m.patch(ctx, write.Fields{
+		"metadata": write.Fields{"resourceVersion": node.ResourceVersion},
+		"spec":     write.Fields{"taints": rest},
+	})
+}
+
+// withdraw does not go by the mirror, which may not show our last write.
+func (m *Marker) withdraw(ctx context.Context) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.withdrawn = true
+	labels := write.Fields{names.ReadyLabel(m.Local.Driver.Name): nil}
+	for _, class := range m.Local.OwnClasses() {
+		labels[names.ClassLabel(class.Name)] = nil
+	}
+	return m.patch(ctx, write.Fields{"metadata": write.Fields{"labels": labels}})
+}
+
+func (m *Marker) patch(ctx context.Context, fields write.Fields) error {
+	_, err := m.Nodes.Patch(ctx, m.Local.NodeName, types.MergePatchType, write.Patch(fields), metav1.PatchOptions{})
+	if apierrors.IsConflict(err) {
+		m.task.KickAfter(100 * time.Millisecond)
+	}
+	return write.Failure(err, "patch node "+m.Local.NodeName)
+}
