@@ -1,0 +1,195 @@
+// Package lostnode deals with the volumes of nodes that no longer exist. It
+// deletes claims, so it acts only where a class asks for that, after a grace
+// period, on live reads, and not when many nodes vanish together.
+package lostnode
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
+)
+
+// Options are a Recoverer's dependencies.
+type Options struct {
+	View    *view.View
+	Client  kubernetes.Interface
+	Events  *events.Recorder
+	Metrics *metrics.Cluster
+	// Grace is how long a node must have been absent.
+	Grace time.Duration
+	// MaxPercent is the share of nodes that may be lost at once before the brake trips.
+	MaxPercent int
+	// MayDelete is false where RBAC forbids deleting claims.
+	MayDelete bool
+	// Leading reports whether we have been in touch with the API server all along.
+	Leading func() bool
+}
+
+// A Recoverer finds lost volumes, and removes them or says what could be done.
+type Recoverer struct {
+	Options
+	scan   loop.Task
+	absent loop.Timers[string]
+}
+
+// gather lets a scan see the nodes that vanish together as a whole.
+const gather = time.Second
+
+// New returns a recoverer that follows o.View.
+func New(o Options) *Recoverer {
+	r := &Recoverer{Options: o}
+	r.scan = loop.NewTask(r.sync, loop.Options{RetryStart: time.Second, RetryMax: time.Minute})
+	o.View.Classes.OnEach(func(*model.Class) { r.scan.KickAfter(gather) })
+	o.View.Nodes.OnChange(func(old, current *model.Node) {
+		if old == nil {
+			r.absent.Delete(current.Name)
+		}
+		if !model.SameNode(old, current) {
+			r.scan.KickAfter(gather)
+		}
+	})
+	o.View.Volumes.OnEach(func(pv *model.Volume) {
+		if place := o.View.Place(pv); place != "" && o.View.Nodes.Get(place) == nil {
+			r.scan.KickAfter(gather)
+		}
+	})
+	return r
+}
+
+// Run recovers until ctx ends.
+func (r *Recoverer) Run(ctx context.Context) { r.scan.Run(ctx) }
+
+func (r *Recoverer) sync(ctx context.Context) (again time.Duration, errs error) {
+	lost := r.lost()
+	braked := r.brake(lost)
+	r.Metrics.LostNodes.Set(float64(len(lost)))
+	for _, place := range r.absent.Keys() {
+		if lost[place] == nil {
+			r.absent.Delete(place)
+		}
+	}
+	for place, volumes := range lost {
+		left := r.absent.Left(place, r.Grace)
+		if left <= 0 {
+			errs = errors.Join(errs, r.handle(ctx, volumes, braked))
+			left = time.Minute
+		}
+		if again == 0 || left < again {
+			again = left
+		}
+	}
+	return again, errs
+}
+
+// lost returns, by place, the PVs whose creator is gone and whose affinity no
+// node matches. A PV without affinity matches every node.
+func (r *Recoverer) lost() map[string][]*model.Volume {
+	lost := map[string][]*model.Volume{}
+	nodes := r.View.Nodes.List()
+	matched := map[model.Affinity]bool{"": true}
+	for _, place := range r.View.VolumesAt.Terms() {
+		if r.View.Nodes.Get(place) != nil {
+			continue
+		}
+		for _, pv := range r.View.VolumesAt.Get(place) {
+			if _, known := matched[pv.Affinity]; !known {
+				matched[pv.Affinity] = slices.ContainsFunc(nodes, r.View.Admitter(pv.Affinity))
+			}
+			if !matched[pv.Affinity] {
+				lost[place] = append(lost[place], pv)
+			}
+		}
+	}
+	return lost
+}
+
+// expendable reports whether a PV's class and policy both allow its removal.
+func expendable(pv *model.Volume, class *model.Class) bool {
+	return class != nil && class.DeletesOnNodeLoss && pv.Deletable && pv.Provisioned
+}
+
+// brake returns how many nodes with claims to delete are lost, if that is too
+// many to be mere hardware failure, and otherwise zero.
+func (r *Recoverer) brake(lost map[string][]*model.Volume) int {
+	places, affinities := sets.New[string](), sets.New[model.Affinity]()
+	for place, volumes := range lost {
+		for _, pv := range volumes {
+			if expendable(pv, r.View.Class(pv.Class)) && !pv.Released {
+				places.Insert(place)
+				affinities.Insert(pv.Affinity)
+			}
+		}
+	}
+	// One node can go by two places, or by two affinities, but hardly by both.
+	count, total := min(places.Len(), affinities.Len()), 0
+	for _, node := range r.View.Nodes.List() {
+		if r.View.Heartbeat(node.Name) != nil || r.View.Registrations.Get(node.Name) != nil {
+			total++
+		}
+	}
+	if count < 2 || count*100 <= r.MaxPercent*(total+count) {
+		r.Metrics.LostNodeBrake.Set(0)
+		return 0
+	}
+	r.Metrics.LostNodeBrake.Set(1)
+	return count
+}
+
+func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked int) error {
+	var doomed []*model.Volume
+	for _, pv := range volumes {
+		switch {
+		case !expendable(pv, r.View.Class(pv.Class)):
+			r.warn(pv, names.NodeLost, "Its data is out of reach until that node returns. To start afresh, delete the claim, its pod and the PV, "+
+				"and remove the PV's finalizer %s. A class annotated %s=delete has that done for volumes with the Delete policy.",
+				names.VolumeFinalizer, names.OnNodeLoss)
+		case !r.MayDelete:
+			r.warn(pv, names.NodeLost, "The class asks for the claim to be deleted, but the coordinator's RBAC does not allow deleting claims, PVs and pods.")
+		case braked > 0 && !pv.Released:
+			r.warn(pv, names.LostNodeBrake, "So many nodes are lost at once that nothing is deleted. "+
+				"If they are gone for good, delete the claims or raise --lost-node-max-percent.")
+		default:
+			doomed = append(doomed, pv)
+		}
+	}
+	if len(doomed) == 0 {
+		return nil
+	}
+	return r.remove(ctx, doomed)
+}
+
+// warn speaks on the claim, where its owner will look, or on the PV if there is none.
+func (r *Recoverer) warn(pv *model.Volume, reason names.Reason, format string, args ...any) {
+	about := pv.Subject()
+	if c := r.claimOf(pv); c != nil {
+		about = c.Subject()
+	}
+	r.Events.WarnOnce(about, reason, "%s "+format, append([]any{r.loss(pv)}, args...)...)
+}
+
+func (r *Recoverer) claimOf(pv *model.Volume) *model.Claim {
+	if c := r.View.Claims.Get(pv.Claim); c != nil && c.Volume == pv.Name && !pv.Released {
+		return c
+	}
+	return nil
+}
+
+func (r *Recoverer) loss(pv *model.Volume) string {
+	node := "The node"
+	if pv.Creator != "" {
+		node = "Node " + pv.Creator
+	}
+	return fmt.Sprintf("%s, which held volume %s, has not existed for %s.", node, pv.Name, r.Grace)
+}

@@ -1,0 +1,101 @@
+package lostnode
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
+)
+
+// remove takes each volume a step further: first its claim goes and then, once
+// Kubernetes has released it, the PV.
+func (r *Recoverer) remove(ctx context.Context, volumes []*model.Volume) (errs error) {
+	live := mirror.New(r.Client.CoreV1().Nodes(), mirror.Selector{}, model.NodeOf)
+	if err := live.Load(ctx); err != nil {
+		return fmt.Errorf("list nodes: %w", err)
+	}
+	for _, seen := range volumes {
+		pv, err := r.confirm(ctx, seen, live)
+		switch {
+		case pv == nil:
+		case pv.Released:
+			err = r.removeVolume(ctx, pv)
+		default:
+			err = r.removeClaim(ctx, pv)
+		}
+		errs = errors.Join(errs, err)
+	}
+	return errs
+}
+
+// confirm repeats every check on live objects. It returns nil if one fails.
+func (r *Recoverer) confirm(ctx context.Context, seen *model.Volume, nodes *mirror.Mirror[model.Node]) (*model.Volume, error) {
+	class, err := r.Client.StorageV1().StorageClasses().Get(ctx, seen.Class, metav1.GetOptions{})
+	if err != nil {
+		return nil, write.Failure(err, "read class "+seen.Class)
+	}
+	object, err := r.Client.CoreV1().PersistentVolumes().Get(ctx, seen.Name, metav1.GetOptions{})
+	if err != nil {
+		return nil, write.Failure(err, "read PV "+seen.Name)
+	}
+	pv := model.VolumeOf(object)
+	returned := nodes.Get(pv.Creator) != nil || slices.ContainsFunc(nodes.List(), r.View.Admitter(pv.Affinity))
+	if pv.UID != seen.UID || pv.Class != seen.Class || returned || !expendable(pv, model.ClassOf(class)) || !r.Leading() {
+		return nil, nil
+	}
+	return pv, nil
+}
+
+func (r *Recoverer) removeClaim(ctx context.Context, pv *model.Volume) error {
+	c := r.claimOf(pv)
+	if c == nil || c.Terminating {
+		return nil
+	}
+	err := r.Client.CoreV1().PersistentVolumeClaims(c.Namespace).Delete(ctx, c.Name, write.Unchanged(c.UID, c.ResourceVersion))
+	if apierrors.IsConflict(err) {
+		r.scan.KickAfter(gather)
+	}
+	if err == nil {
+		r.Events.Warn(c.Subject(), names.LostNodeCleanup, "%s The claim and the PV are deleted, as class %s asks.", r.loss(pv), pv.Class)
+	}
+	return write.Failure(err, "delete claim "+c.Key())
+}
+
+func (r *Recoverer) removeVolume(ctx context.Context, pv *model.Volume) error {
+	if err := r.restartPods(ctx, pv); err != nil {
+		return err
+	}
+	if pv.Terminating && !pv.Finalized {
+		return nil
+	}
+	err := volume.Remove(ctx, r.Client.CoreV1(), pv)
+	if err == nil && r.Events.First(pv.Subject(), "removed") {
+		r.Metrics.LostVolumes.Inc()
+		r.Events.Warn(pv.Subject(), names.LostNodeCleanup, "%s The PV is removed without deleting the data.", r.loss(pv))
+	}
+	return err
+}
+
+// restartPods deletes the pending StatefulSet pods that wait for the PV's claim,
+// now that it is gone. Their controller makes claims only when it makes or revisits a pod.
+func (r *Recoverer) restartPods(ctx context.Context, pv *model.Volume) (errs error) {
+	if c := r.View.Claims.Get(pv.Claim); c != nil && c.Volume != pv.Name {
+		return nil // It has been recreated.
+	}
+	for _, pod := range r.View.PodsMounting(pv.Claim) {
+		if pod.Replaceable {
+			err := r.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, *metav1.NewPreconditionDeleteOptions(string(pod.UID)))
+			errs = errors.Join(errs, write.Failure(err, "delete pod "+pod.Name))
+		}
+	}
+	return errs
+}

@@ -1,0 +1,56 @@
+package rescue
+
+import (
+	"context"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+)
+
+func (r *Rescuer) stillGone(node string) func(context.Context) (bool, error) {
+	return func(ctx context.Context) (bool, error) {
+		if len(validation.IsDNS1123Subdomain(node)) > 0 {
+			return true, nil // Anyone can write the annotation, and this is no node's name.
+		}
+		_, err := r.Client.CoreV1().Nodes().Get(ctx, node, metav1.GetOptions{})
+		return notFound(err)
+	}
+}
+
+func (r *Rescuer) stillSilent(h *model.Heartbeat) func(context.Context) (bool, error) {
+	return func(ctx context.Context) (bool, error) {
+		lease, err := r.Client.CoordinationV1().Leases(r.View.LeaseNamespace).Get(ctx, h.Name, metav1.GetOptions{})
+		if err != nil {
+			_, err = notFound(err)
+			return false, err
+		}
+		return lease.ResourceVersion == h.ResourceVersion, nil
+	}
+}
+
+func (r *Rescuer) stillDriverless(node string) func(context.Context) (bool, error) {
+	return func(ctx context.Context) (bool, error) {
+		name := names.HeartbeatLease(r.View.Driver, node)
+		_, err := r.Client.CoordinationV1().Leases(r.View.LeaseNamespace).Get(ctx, name, metav1.GetOptions{})
+		if absent, err := notFound(err); !absent {
+			return false, err
+		}
+		csiNode, err := r.Client.StorageV1().CSINodes().Get(ctx, node, metav1.GetOptions{})
+		if err != nil {
+			return notFound(err)
+		}
+		return model.RegistrationOf(r.View.Driver)(csiNode) == nil, nil
+	}
+}
+
+// notFound separates an answer that something is absent from a failure to answer.
+func notFound(err error) (bool, error) {
+	if apierrors.IsNotFound(err) {
+		return true, nil
+	}
+	return false, err
+}

@@ -1,0 +1,75 @@
+package rescue
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
+)
+
+// advertises reports whether anything of ours still draws the scheduler to a node.
+func (r *Rescuer) advertises(node string) bool {
+	return len(r.labelsOn(r.View.Nodes.Get(node))) > 0 || len(r.capacitiesOf(node)) > 0
+}
+
+// labelsOn returns the driver's labels on a node, each mapped to nil as in a patch that removes them.
+func (r *Rescuer) labelsOn(node *model.Node) write.Fields {
+	if node == nil || !r.LabelNodes {
+		return nil
+	}
+	ours := []string{names.ReadyLabel(r.View.Driver)}
+	for _, class := range r.View.Classes.List() {
+		if class.Provisioner == r.View.Driver {
+			ours = append(ours, names.ClassLabel(class.Name))
+		}
+	}
+	found := write.Fields{}
+	for _, key := range ours {
+		if _, set := node.Labels[key]; set {
+			found[key] = nil
+		}
+	}
+	return found
+}
+
+func (r *Rescuer) capacitiesOf(node string) []*model.Capacity {
+	return slices.DeleteFunc(r.View.CapacitiesBy.Get(names.ManagedBy(node)), func(c *model.Capacity) bool { return c.Publisher != node })
+}
+
+func (r *Rescuer) withdraw(ctx context.Context, name string) (errs error) {
+	klog.FromContext(ctx).Info("Withdrawing the labels and capacity of a node that cannot answer", "node", name)
+	node := r.View.Nodes.Get(name)
+	if labels := r.labelsOn(node); len(labels) > 0 {
+		patch := write.Patch(write.Fields{"metadata": write.Fields{"resourceVersion": node.ResourceVersion, "labels": labels}})
+		_, err := r.Client.CoreV1().Nodes().Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
+		errs = write.Failure(err, "remove the labels of node "+name)
+	}
+	for _, c := range r.capacitiesOf(name) {
+		err := r.Client.StorageV1().CSIStorageCapacities(c.Namespace).Delete(ctx, c.Name, write.Unchanged(c.UID, c.ResourceVersion))
+		errs = errors.Join(errs, write.Failure(err, "delete CSIStorageCapacity "+c.Name))
+	}
+	return errs
+}
+
+// handedBack reports whether another provisioner has published capacity for a
+// node since its last heartbeat, as after a rollback.
+func (r *Rescuer) handedBack(h *model.Heartbeat) bool {
+	return r.View.Registrations.Get(h.Node) != nil &&
+		slices.ContainsFunc(r.View.CapacitiesBy.Get(names.ManagedBy(h.Node)), func(c *model.Capacity) bool {
+			return c.Publisher == "" && c.Created.After(h.Renewed)
+		})
+}
+
+// forget deletes a heartbeat, which leaves its node to the other provisioner.
+func (r *Rescuer) forget(ctx context.Context, h *model.Heartbeat) error {
+	klog.FromContext(ctx).Info("Another provisioner has taken over a node", "node", h.Node)
+	err := r.Client.CoordinationV1().Leases(r.View.LeaseNamespace).Delete(ctx, h.Name, write.Unchanged(h.UID, h.ResourceVersion))
+	return write.Failure(err, "delete Lease "+h.Name)
+}

@@ -1,0 +1,158 @@
+package route
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
+)
+
+const (
+	// gangPatience is how long the scheduler has to select a node for the rest
+	// of a pod's claims. It writes them one by one, and never takes one back.
+	gangPatience = 10 * time.Second
+	// recheck is the pace for held claims whose way clears without a watch event of ours.
+	recheck = 2 * time.Second
+)
+
+// syncClaim writes to a pending claim only after the scheduler and the PV
+// controller have, and before the PV exists, so as not to make their writes conflict.
+func (r *Router) syncClaim(ctx context.Context, key string) (time.Duration, error) {
+	c := r.View.Claims.Get(key)
+	switch {
+	case c == nil:
+		return 0, nil
+	case c.Volume != "":
+		return 0, r.routeBound(ctx, c)
+	case c.Terminating:
+		return 0, nil
+	case c.Provisioner != r.View.Driver:
+		if c.Provisioner == "" && r.View.Class(c.Class) != nil && c.Selected == "" {
+			return 0, r.setRoute(ctx, c, "") // Copied along with a manifest.
+		}
+		return 0, nil
+	}
+
+	if service := r.View.Service(c.Selected); service == placement.Foreign && !c.EveryNode {
+		return 0, nil
+	}
+	class := r.View.Class(c.Class)
+	c.Announce(r.Events, class)
+	switch {
+	case c.EveryNode && class != nil && class.EveryNodeRefusal(c) == "":
+		return 0, r.setRoute(ctx, c, names.RouteToAll)
+	case c.EveryNode:
+		return recheck, r.setRoute(ctx, c, "")
+	case !c.Ordinary() || c.Selected == "":
+		return 0, r.setRoute(ctx, c, "")
+	}
+	return r.routeSelected(ctx, c)
+}
+
+func (r *Router) setRoute(ctx context.Context, c *model.Claim, route string) error {
+	if c.Route == route && c.Gang == nil {
+		return nil
+	}
+	_, err := r.Writer.Route(ctx, c, route, nil)
+	return err
+}
+
+func (r *Router) routeSelected(ctx context.Context, c *model.Claim) (time.Duration, error) {
+	route := names.Route(c.Selected)
+	if c.Route == route && r.gangStands(c) && c.Source == nil {
+		r.incomplete.Delete(c.UID)
+		return 0, nil
+	}
+	gang, pods, complete := r.gangOf(c)
+	if !complete && (c.Route != route || !r.gangStands(c)) {
+		return r.awaitGang(ctx, c)
+	}
+	r.incomplete.Delete(c.UID)
+
+	if again, held, err := r.followSource(ctx, c, gang, pods); held || err != nil {
+		return again, err
+	}
+	if r.View.Heartbeat(c.Selected) == nil || (c.Route == route && r.gangStands(c)) {
+		return 0, nil // Without a heartbeat, the node's first one will bring the claim back here.
+	}
+	_, err := r.Writer.Route(ctx, c, route, view.Names(gang))
+	return 0, err
+}
+
+// gangStands reports whether no claim in c's recorded gang is pending elsewhere.
+// Bound ones are left in, as rewriting the list would race with the PV controller.
+func (r *Router) gangStands(c *model.Claim) bool {
+	return !slices.ContainsFunc(c.Gang, func(name string) bool {
+		mate := r.View.Claims.Get(mirror.Key(c.Namespace, name))
+		return mate != nil && mate.Pending() && mate.Selected != c.Selected
+	})
+}
+
+// gangOf returns the claims to be made together with c, and their pods. It is
+// incomplete if every pod that mounts c has a claim that is not selected for c's node.
+func (r *Router) gangOf(c *model.Claim) (gang []*model.Claim, pods []*model.Pod, complete bool) {
+	gang = []*model.Claim{c}
+	mounting := r.View.PodsOf(c)
+	for _, pod := range mounting {
+		mates := r.View.Mates(c, pod)
+		if slices.ContainsFunc(mates, func(mate *model.Claim) bool { return mate.Selected != c.Selected }) {
+			continue
+		}
+		pods = append(pods, pod)
+		for _, mate := range mates {
+			if !slices.ContainsFunc(gang, func(member *model.Claim) bool { return member.UID == mate.UID }) {
+				gang = append(gang, mate)
+			}
+		}
+	}
+	return gang, pods, len(mounting) == 0 || len(pods) > 0
+}
+
+// awaitGang holds a claim for its mates, and releases it if they do not come:
+// while it is selected, its pod can go to no other node.
+func (r *Router) awaitGang(ctx context.Context, c *model.Claim) (time.Duration, error) {
+	if left := r.incomplete.Left(c.UID, gangPatience); left > 0 {
+		return left, nil
+	}
+	released, err := r.Writer.Release(ctx, c)
+	if released {
+		r.incomplete.Delete(c.UID)
+		r.Metrics.Rescued(names.PodIncomplete)
+		r.Events.Warn(c.Subject(), names.PodIncomplete,
+			"Node %s was selected for this claim but not for the other claims of its pod. It is released so that all can be placed together.", c.Selected)
+	}
+	return 0, err
+}
+
+// routeBound routes a bound claim if it is growing, and corrects a wrong label.
+func (r *Router) routeBound(ctx context.Context, c *model.Claim) error {
+	pv := r.View.Volumes.Get(c.Volume)
+	switch {
+	case pv == nil || pv.Driver != r.View.Driver:
+		return nil
+	case pv.EveryNode:
+		if c.Growing {
+			r.Events.WarnOnce(c.Subject(), names.VolumeResizeFailed, "A volume on every node cannot be expanded. Create a larger claim in its place.")
+		}
+		return nil
+	}
+	home := r.View.Home(pv)
+	h := r.View.Heartbeat(home)
+	resizing := c.Growing && h != nil && h.Resizes
+	if h == nil || (c.Route == "" && !resizing) {
+		return nil
+	}
+	if resizing && pv.Route != names.Route(home) {
+		if routed, err := r.Writer.RouteVolume(ctx, pv, names.Route(home)); err != nil {
+			return err
+		} else if !routed {
+			r.claims.AddAfter(c.Key(), recheck)
+		}
+	}
+	return r.setRoute(ctx, c, names.Route(home))
+}

@@ -1,0 +1,150 @@
+// Package route gets claims and PVs to the node that must act on them, by
+// setting the label that the node's sidecar watches.
+package route
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/time/rate"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
+)
+
+// Options are a Router's dependencies.
+type Options struct {
+	View    *view.View
+	Client  kubernetes.Interface
+	Sources source.Client
+	Writer  *claims.Writer
+	Events  *events.Recorder
+	Metrics *metrics.Cluster
+}
+
+// A Router labels claims and PVs.
+type Router struct {
+	Options
+	claims, volumes *loop.Loop[string]
+	// rescan queues the PVs that need a node and the claims that are growing.
+	rescan  loop.Task
+	needy   *mirror.Index[model.Volume]
+	growing *mirror.Index[model.Claim]
+	// trickle paces the routing that nobody is waiting for.
+	trickle *rate.Limiter
+
+	incomplete loop.Timers[types.UID]
+	moves      loop.Map[types.UID, moves]
+}
+
+const all = "all"
+
+// New returns a router that follows o.View.
+func New(o Options) *Router {
+	r := &Router{Options: o, trickle: rate.NewLimiter(1, 1)}
+	r.claims = loop.New(r.syncClaim, loop.Options{Name: "route_claims", Workers: 16})
+	r.volumes = loop.New(r.syncVolume, loop.Options{Name: "route_volumes", Workers: 8})
+	r.rescan = loop.NewTask(r.queueWaiting, loop.Options{})
+	r.needy = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return when(r.needsNode(pv)) })
+	r.growing = o.View.Claims.IndexBy(func(c *model.Claim) string { return when(c.Growing) })
+
+	o.View.Claims.OnChange(r.claimChanged)
+	o.View.Volumes.OnChange(r.volumeChanged)
+	o.View.Heartbeats.OnChange(r.heartbeatChanged)
+	o.View.Classes.OnEach(func(*model.Class) { r.rescan.KickAfter(100 * time.Millisecond) })
+	o.View.Nodes.OnChange(func(old, current *model.Node) {
+		if !model.SameNode(old, current) {
+			r.rescan.KickAfter(time.Second)
+		}
+	})
+	o.View.Pods.OnEach(func(pod *model.Pod) {
+		for _, c := range o.View.Mounted(pod) {
+			r.queueIfSelected(c)
+		}
+	})
+	return r
+}
+
+func when(condition bool) string {
+	if condition {
+		return all
+	}
+	return ""
+}
+
+// Run routes until ctx ends.
+func (r *Router) Run(ctx context.Context) { loop.All(ctx, r.claims.Run, r.volumes.Run, r.rescan.Run) }
+
+func (r *Router) claimChanged(old, current *model.Claim) {
+	if old != nil && (current == nil || !current.Pending()) {
+		r.incomplete.Delete(old.UID)
+		r.moves.Delete(old.UID)
+	}
+	if current != nil && r.concerns(current) {
+		r.claims.Add(current.Key())
+	}
+	// A claim's gang may have become complete, or have fallen apart.
+	if old != nil && old.Pending() {
+		for _, name := range old.Gang {
+			r.queueIfSelected(r.View.Claims.Get(mirror.Key(old.Namespace, name)))
+		}
+		for _, pod := range r.View.PodsOf(old) {
+			for _, mate := range r.View.Mounted(pod) {
+				r.queueIfSelected(mate)
+			}
+		}
+	}
+}
+
+// concerns spares the queue the bound claims that need nothing, which is nearly all.
+func (r *Router) concerns(c *model.Claim) bool {
+	if c.Volume == "" {
+		return c.Provisioner == r.View.Driver || c.Route != ""
+	}
+	return c.Growing || (c.Route != "" && c.Route != names.Route(c.Selected))
+}
+
+func (r *Router) queueIfSelected(c *model.Claim) {
+	if c != nil && c.Selected != "" && c.Awaits(r.View.Driver) {
+		r.claims.Add(c.Key())
+	}
+}
+
+func (r *Router) volumeChanged(_, pv *model.Volume) {
+	if pv != nil && pv.Driver == r.View.Driver && (r.needsNode(pv) || pv.EveryNode || (pv.Route != "" && pv.Route != names.Route(pv.Creator))) {
+		r.volumes.Add(pv.Name)
+	}
+}
+
+func (r *Router) heartbeatChanged(old, current *model.Heartbeat) {
+	if old != nil {
+		for _, name := range old.DeletableCopies {
+			r.volumes.Add(name)
+		}
+	}
+	if current != nil && (old == nil || old.Resizes != current.Resizes) {
+		for _, c := range r.View.AwaitingOn.Get(current.Node) {
+			r.claims.Add(c.Key())
+		}
+		r.rescan.KickAfter(100 * time.Millisecond)
+	}
+}
+
+func (r *Router) queueWaiting(context.Context) (time.Duration, error) {
+	for _, pv := range r.needy.Get(all) {
+		r.volumes.Add(pv.Name)
+	}
+	for _, c := range r.growing.Get(all) {
+		r.claims.Add(c.Key())
+	}
+	return 0, nil
+}

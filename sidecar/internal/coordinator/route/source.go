@@ -1,0 +1,91 @@
+package route
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
+)
+
+// blockedRecheck is the pace for a claim whose source's node cannot take it.
+const blockedRecheck = 5 * time.Second
+
+// moves slows down a tug of war with a populator that keeps resetting a claim's node.
+type moves struct {
+	count int
+	next  time.Time
+}
+
+// followSource moves a gang to the node that holds its source. It reports held
+// if c must not be routed to the node that is selected now.
+func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model.Claim, pods []*model.Pod) (again time.Duration, held bool, err error) {
+	sources, err := r.View.Sources(ctx, r.Sources, gang)
+	switch {
+	case err != nil && c.Route == names.Route(c.Selected):
+		return blockedRecheck, false, nil // The node has it, and may be copying already.
+	case err != nil:
+		r.Events.WarnOnce(c.Subject(), names.WaitingForSource, "Waiting for %v.", err)
+		return recheck, true, nil
+	}
+	elsewhere := slices.IndexFunc(sources, func(s placement.Source) bool { return s.Node != c.Selected })
+	if elsewhere < 0 {
+		return 0, false, nil
+	}
+
+	source := sources[elsewhere]
+	obstacle, err := r.obstacle(ctx, source.Node, r.View.Request(gang, pods, sources))
+	if err != nil {
+		return 0, true, err
+	}
+	if obstacle != "" {
+		if r.Events.First(c.Subject(), "blocked at "+source.Node) {
+			r.Events.Warn(c.Subject(), names.SourceUnreachable,
+				"%s can only be copied on node %s, which cannot be used: %s. Nothing is created until that changes. "+
+					"If the driver copies between nodes, annotate the class with %s=any.", source.Source, source.Node, obstacle, names.SourcePlacement)
+		}
+		return blockedRecheck, true, nil
+	}
+	again, err = r.move(ctx, c, gang, source)
+	return again, true, err
+}
+
+// obstacle says why the request cannot be served on a node, or returns "".
+func (r *Router) obstacle(ctx context.Context, name string, request placement.Request) (string, error) {
+	node := r.View.Nodes.Get(name)
+	if node == nil {
+		return string(placement.NoNode), nil
+	}
+	if verdict := placement.Judge(request, r.View.Candidate(node)); verdict.Obstacle != placement.None {
+		return verdict.String(), nil
+	}
+	for _, pod := range request.Pods {
+		if why, err := view.Crowded(ctx, r.Client.CoreV1(), pod, name); why != "" || err != nil {
+			return why, err
+		}
+	}
+	return "", nil
+}
+
+// move moves the whole gang, lest a mate be made on the node that its source has left.
+func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, source placement.Source) (time.Duration, error) {
+	past, _ := r.moves.Get(c.UID)
+	if wait := time.Until(past.next); wait > 0 {
+		return wait, nil
+	}
+	for _, member := range gang {
+		moved, err := r.Writer.Assign(ctx, member, source.Node, view.Names(gang))
+		if err != nil {
+			return 0, err
+		}
+		if moved {
+			r.moves.Set(member.UID, moves{count: past.count + 1, next: time.Now().Add(time.Second << min(past.count, 8))})
+			r.Events.Normal(member.Subject(), names.MovedToSource,
+				"Moved from node %s to node %s, which holds %s.", member.Selected, source.Node, source.Source)
+		}
+	}
+	return recheck, nil
+}

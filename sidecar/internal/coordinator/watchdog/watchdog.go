@@ -1,0 +1,111 @@
+// Package watchdog reports what only a view of the whole cluster shows: volumes
+// without PVs, nodes that cannot be told apart, mistyped classes and claims that
+// wait too long. It changes nothing.
+package watchdog
+
+import (
+	"cmp"
+	"context"
+	"reflect"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
+)
+
+const (
+	// settle lets a node's report and the PVs that it speaks of both arrive.
+	settle   = 2 * time.Second
+	reminder = 10 * time.Minute
+)
+
+// Options are a Watchdog's dependencies.
+type Options struct {
+	View    *view.View
+	Events  *events.Recorder
+	Metrics *metrics.Cluster
+	// Patience is how long a claim may be pending before it counts as waiting.
+	Patience time.Duration
+}
+
+// A Watchdog emits warnings and sets gauges.
+type Watchdog struct {
+	Options
+	nodes, classes *loop.Loop[string]
+	count          loop.Task
+	pending        loop.Timers[types.UID]
+}
+
+// New returns a watchdog that follows o.View.
+func New(o Options) *Watchdog {
+	w := &Watchdog{Options: o}
+	w.nodes = loop.New(w.syncNode, loop.Options{})
+	w.classes = loop.New(w.syncClass, loop.Options{})
+	w.count = loop.NewTask(w.countWaiting, loop.Options{})
+	o.View.Classes.OnEach(func(class *model.Class) { w.classes.Add(class.Name) })
+	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
+		if old == nil || current == nil || !reflect.DeepEqual(old.Audit, current.Audit) || !reflect.DeepEqual(old.Segment, current.Segment) {
+			w.nodes.AddAfter(cmp.Or(current, old).Node, settle)
+		}
+	})
+	o.View.Volumes.OnChange(func(old, current *model.Volume) {
+		// Routed PVs come and go under their node's own eyes.
+		if pv := cmp.Or(current, old); (old == nil || current == nil) && pv.Route == "" && o.View.Heartbeat(pv.Creator) != nil {
+			w.nodes.AddAfter(pv.Creator, settle)
+		}
+	})
+	o.View.Claims.OnChange(func(old, current *model.Claim) {
+		if old != nil && (current == nil || current.UID != old.UID || !current.Pending()) {
+			w.pending.Delete(old.UID)
+		}
+		if current != nil && current.Provisioner == o.View.Driver && current.Pending() && !current.Populated {
+			w.pending.Left(current.UID, 0)
+		}
+	})
+	return w
+}
+
+// Run watches until ctx ends.
+func (w *Watchdog) Run(ctx context.Context) { loop.All(ctx, w.nodes.Run, w.classes.Run, w.count.Run) }
+
+func (w *Watchdog) syncNode(_ context.Context, node string) (time.Duration, error) {
+	h := w.View.Heartbeat(node)
+	if h == nil || h.Unrouted {
+		w.Metrics.OrphanedVolumes.DeleteLabelValues(node)
+		w.Metrics.MissingVolumes.DeleteLabelValues(node)
+		return 0, nil
+	}
+	if twins := w.View.Twins(h); len(twins) > 0 {
+		w.Events.WarnOnce(events.Node(node), names.SharedTopology, "%s", view.TwinWarning(h, twins[0]))
+	}
+	if h.Audit != nil {
+		w.View.Findings(h).Announce(node, w.Events, w.Metrics)
+	}
+	return reminder, nil
+}
+
+func (w *Watchdog) syncClass(_ context.Context, name string) (time.Duration, error) {
+	class := w.View.Class(name)
+	if class == nil || len(class.Problems) == 0 {
+		return 0, nil
+	}
+	class.Announce(w.Events)
+	return reminder, nil
+}
+
+func (w *Watchdog) countWaiting(context.Context) (time.Duration, error) {
+	waiting := 0
+	for _, uid := range w.pending.Keys() {
+		if since, pending := w.pending.Get(uid); pending && time.Since(since) >= w.Patience {
+			waiting++
+		}
+	}
+	w.Metrics.WaitingClaims.Set(float64(waiting))
+	return settle, nil
+}
