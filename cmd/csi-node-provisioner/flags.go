@@ -1,0 +1,64 @@
+package main
+
+import (
+	"github.com/spf13/pflag"
+	logsapi "k8s.io/component-base/logs/api/v1"
+)
+
+// addSharedFlags adds the flags of the coordinator, which a sidecar may become.
+func (o *options) addSharedFlags(f *pflag.FlagSet) {
+	f.StringVar(&o.kubeconfig, "kubeconfig", "", "Path to a kubeconfig, for running outside a cluster. The KUBECONFIG environment variable overrides it.")
+	f.StringVar(&o.master, "master", "", "URL of the API server, for running outside a cluster.")
+	f.Float32Var(&o.CoordinatorQPS, "coordinator-api-qps", o.CoordinatorQPS, "Requests per second to the API server as the coordinator. Its burst is twice that.")
+	f.StringVar(&o.LeaseNamespace, "leader-election-namespace", "", "Namespace of the heartbeat and coordinator Leases. Defaults to the pod's.")
+
+	f.DurationVar(&o.HeartbeatInterval, "heartbeat-interval", o.HeartbeatInterval, "Time between heartbeats. A sidecar counts as dead after three.")
+	f.DurationVar(&o.RescueGrace, "rescue-grace", o.RescueGrace, "How long a claim waits on a node whose driver is absent before it is released.")
+	f.DurationVar(&o.LostNodeGrace, "lost-node-grace", o.LostNodeGrace, "How long a Node must be absent before its volumes count as lost.")
+	f.IntVar(&o.LostNodeMaxPercent, "lost-node-max-percent", o.LostNodeMaxPercent, "Delete no claims while two or more nodes, and more than this share of all, are lost.")
+	f.BoolVar(&o.ImmediateBinding, "node-deployment-immediate-binding", o.ImmediateBinding, "Select nodes for Immediate claims. Turn it off if another controller does.")
+	f.IntVar(&o.CloningProtectionThreads, "cloning-protection-threads", o.CloningProtectionThreads, "Workers that remove the finalizers of clone and restore sources.")
+	f.DurationVar(&o.SnapshotOrphanSweepInterval, "snapshot-orphan-sweep-interval", o.SnapshotOrphanSweepInterval, "Time between searches for snapshots with a leftover finalizer; 0 for never.")
+
+	f.StringVar(&o.HTTPEndpoint, "http-endpoint", "", "Address for /metrics, /healthz and /readyz, such as :8080. Off if empty.")
+	f.StringVar(&o.metricsAddress, "metrics-address", "", "An older name for --http-endpoint.")
+	f.StringVar(&o.MetricsPath, "metrics-path", o.MetricsPath, "Path of the metrics.")
+	f.BoolVar(&o.EnablePprof, "enable-pprof", false, "Serve profiles under /debug/pprof/.")
+	o.gates.AddFlag(f)
+	logsapi.AddFlags(o.logging, f)
+}
+
+func (o *options) addSidecarFlags(f *pflag.FlagSet) {
+	f.StringVar(&o.CSIAddress, "csi-address", o.CSIAddress, "The driver's socket.")
+	f.StringVar(&o.StateDir, "state-dir", "", "Directory on the node for the journal. Defaults to csi-node-provisioner/ beside the socket.")
+	f.BoolVar(&o.nodeDeployment, "node-deployment", true, "Serve one node. This is the only mode.")
+	f.BoolVar(&o.Coordinator, "coordinator", o.Coordinator, "Stand for election as the coordinator.")
+	f.BoolVar(&o.Routing, "routing", o.Routing, "Watch only this node's claims and PVs, which needs a coordinator.")
+	f.BoolVar(&o.EnableResize, "enable-resize", false, "Expand this node's volumes. Do not run external-resizer as well.")
+	f.DurationVar(&o.AuditInterval, "audit-interval", o.AuditInterval, "Time between comparisons of the driver's volumes with the PVs; 0 for never.")
+
+	f.DurationVar(&o.Timeout, "timeout", o.Timeout, "Time limit of each call to the driver.")
+	f.IntVar(&o.WorkerThreads, "worker-threads", o.WorkerThreads, "Creates, and deletes, that may run at once.")
+	f.DurationVar(&o.RetryIntervalStart, "retry-interval-start", o.RetryIntervalStart, "First delay after a failure. It doubles each time.")
+	f.DurationVar(&o.RetryIntervalMax, "retry-interval-max", o.RetryIntervalMax, "Longest delay after a failure.")
+	f.Float32Var(&o.KubeAPIQPS, "kube-api-qps", o.KubeAPIQPS, "Requests per second to the API server, for this node's volumes.")
+	f.IntVar(&o.KubeAPIBurst, "kube-api-burst", o.KubeAPIBurst, "Burst for --kube-api-qps.")
+	f.DurationVar(&o.ImmediateBaseDelay, "node-deployment-base-delay", o.ImmediateBaseDelay, "Without a coordinator: the longest wait before bidding for an Immediate claim.")
+	f.DurationVar(&o.ImmediateMaxDelay, "node-deployment-max-delay", o.ImmediateMaxDelay, "Without a coordinator: how far that wait grows when bids collide.")
+
+	f.StringVar(&o.VolumeNamePrefix, "volume-name-prefix", o.VolumeNamePrefix, "Prefix of volume and PV names.")
+	f.IntVar(&o.VolumeNameUUIDLength, "volume-name-uuid-length", o.VolumeNameUUIDLength, "Digits of the claim's UID in a volume's name; -1 for all.")
+	f.StringVar(&o.DefaultFSType, "default-fstype", "", "File system for classes that name none.")
+	f.BoolVar(&o.StrictTopology, "strict-topology", false, "Send the driver only this node's topology, and not all that the class allows.")
+	f.BoolVar(&o.ExtraCreateMetadata, "extra-create-metadata", false, "Send the driver the names of the claim and the PV.")
+	f.BoolVar(&o.ControllerPublishReadOnly, "controller-publish-readonly", false, "Mark the PVs of ReadOnlyMany claims as read-only.")
+	f.BoolVar(&o.PreventVolumeModeConversion, "prevent-volume-mode-conversion", o.PreventVolumeModeConversion, "Refuse to restore a snapshot to another volume mode, unless its content allows that.")
+
+	f.BoolVar(&o.EnableCapacity, "enable-capacity", false, "Publish CSIStorageCapacity objects.")
+	f.BoolVar(&o.CapacityForImmediateBinding, "capacity-for-immediate-binding", false, "Publish them for Immediate classes too.")
+	f.DurationVar(&o.CapacityPollInterval, "capacity-poll-interval", o.CapacityPollInterval, "Time between checks of free space, and of every-node copies.")
+	f.IntVar(&o.CapacityThreads, "capacity-threads", o.CapacityThreads, "Classes that may be measured at once.")
+	f.IntVar(&o.CapacityOwnerRefLevel, "capacity-ownerref-level", o.CapacityOwnerRefLevel, "Owner of the capacity objects: -1 none, 0 the pod, 1 its DaemonSet.")
+	f.Float32Var(&o.CapacityQPS, "kube-api-capacity-qps", o.CapacityQPS, "Requests per second to the API server, for capacity objects.")
+	f.IntVar(&o.CapacityBurst, "kube-api-capacity-burst", o.CapacityBurst, "Burst for --kube-api-capacity-qps.")
+}

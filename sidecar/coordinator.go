@@ -1,0 +1,169 @@
+package sidecar
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"runtime/debug"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/apimachinery/pkg/util/uuid"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/lostnode"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/place"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/rescue"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/route"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/watchdog"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
+)
+
+// coordinatorExtras are what a coordinator can do without.
+var coordinatorExtras = []*access.Feature{access.PatchClaims, access.LabelNodes, access.WithdrawCapacity, access.SeePods, access.Recover}
+
+// RunCoordinator stands for election as the coordinator of c.Driver, on its own,
+// until ctx ends. Any number may run. It returns once everything has stopped.
+func RunCoordinator(ctx context.Context, c Config) error {
+	if err := c.validateCoordinator(); err != nil {
+		return err
+	}
+	clients, err := newClients(c)
+	if err != nil {
+		return err
+	}
+	host, err := os.Hostname()
+	if err != nil {
+		return fmt.Errorf("find the host name: %w", err)
+	}
+	return serving(ctx, c, func(server *server) error {
+		grant, err := clients.review(ctx, c, access.Coordinate, coordinatorExtras...)
+		if err != nil {
+			return unlessStopped(ctx, err)
+		}
+		registry := prometheus.NewRegistry()
+		co := &coordinator{config: c, clients: clients, driver: c.Driver, grant: grant, metrics: metrics.NewCluster(registry)}
+		co.join(fmt.Sprintf("%s_%s", host, uuid.NewUUID()), true, registry)
+		server.show(func() string { return "" }, registry)
+		co.election.Run(ctx)
+		return nil
+	})
+}
+
+// A coordinator is a process's part in a driver's election, and its work when it wins.
+type coordinator struct {
+	config  Config
+	clients *clients
+	driver  string
+	// node is empty for a coordinator that runs on its own.
+	node     string
+	grant    access.Grant
+	metrics  *metrics.Cluster
+	election *lease.Election
+}
+
+func (co *coordinator) join(identity string, candidate bool, registry prometheus.Registerer) {
+	namespace := co.config.leaseNamespace()
+	o := lease.ElectionOptions{
+		Leases:   co.clients.vital.CoordinationV1().Leases(namespace),
+		Watch:    co.clients.watch.CoordinationV1().Leases(namespace),
+		Driver:   co.driver,
+		Identity: identity,
+		Interval: co.config.HeartbeatInterval,
+	}
+	if candidate {
+		o.Lead = loop.Named("coordinator", co.lead)
+	}
+	if co.node == "" {
+		o.Problems = co.grant.Lacking // A sidecar's are in its heartbeat.
+	}
+	co.election = lease.NewElection(o)
+	metrics.Election{Leading: co.election.Leading, Held: co.election.Held}.Register(registry)
+}
+
+// lead does the coordinator's work for one term. Each starts from nothing, so
+// no silence is ever timed across a gap.
+func (co *coordinator) lead(ctx context.Context) {
+	defer debug.FreeOSMemory() // A sidecar goes back to costing what its own node does.
+	defer co.metrics.EndTerm()
+	recorder := events.NewRecorder(ctx, co.clients.coordinator.CoreV1(), co.driver+"_coordinator", co.node)
+	defer recorder.Close()
+
+	v := view.New(view.Options{
+		Client:            co.clients.watch,
+		Driver:            co.driver,
+		LeaseNamespace:    co.config.leaseNamespace(),
+		CapacityNamespace: co.config.capacityNamespace(),
+		SeePods:           co.grant.Allows(access.SeePods),
+		SeeCapacity:       co.grant.Allows(access.WithdrawCapacity),
+		CoordinatorNode:   co.node,
+	})
+	follow(ctx, v.Mirrors(), co.parts(v, recorder)...)
+}
+
+func (co *coordinator) parts(v *view.View, recorder *events.Recorder) []func(context.Context) {
+	c, api := co.config, co.clients.coordinator
+	writer := claims.NewWriter(api.CoreV1(), co.grant.Allows(access.PatchClaims))
+	sources := co.clients.sources(api)
+
+	parts := []func(context.Context){
+		loop.Named("route", route.New(route.Options{
+			View: v, Client: api, Sources: sources, Writer: writer, Events: recorder, Metrics: co.metrics,
+		}).Run),
+		loop.Named("rescue", rescue.New(rescue.Options{
+			View: v, Client: api, Writer: writer, Events: recorder, Metrics: co.metrics,
+			Grace: c.RescueGrace, LabelNodes: co.grant.Allows(access.LabelNodes), Leading: co.election.Leading,
+		}).Run),
+		loop.Named("lostnode", lostnode.New(lostnode.Options{
+			View: v, Client: api, Events: recorder, Metrics: co.metrics,
+			Grace: c.LostNodeGrace, MaxPercent: c.LostNodeMaxPercent, MayDelete: co.grant.Allows(access.Recover), Leading: co.election.Leading,
+		}).Run),
+		loop.Named("watchdog", watchdog.New(watchdog.Options{View: v, Events: recorder, Metrics: co.metrics, Patience: c.RescueGrace}).Run),
+		loop.Named("sources", co.sweeper(v, sources).Run),
+	}
+	if c.ImmediateBinding {
+		parts = append(parts, loop.Named("place", place.New(place.Options{View: v, Sources: sources, Writer: writer, Events: recorder}).Run))
+	}
+	return parts
+}
+
+func (co *coordinator) sweeper(v *view.View, sources source.Client) *source.Sweeper {
+	sweeper := source.NewSweeper(source.SweeperOptions{
+		Client: sources, InUse: v.SourceInUse, Workers: co.config.CloningProtectionThreads, Interval: co.config.SnapshotOrphanSweepInterval,
+	})
+	v.Claims.OnChange(sweeper.ClaimChanged)
+	v.Heartbeats.OnChange(func(old, _ *model.Heartbeat) {
+		if old != nil {
+			for _, copied := range old.Sources {
+				sweeper.Consider(copied)
+			}
+		}
+	})
+	return sweeper
+}
+
+// follow runs the mirrors and, once they are full, the parts. The mirrors go on
+// until the parts have drained their work.
+func follow(ctx context.Context, mirrors mirror.Set, parts ...func(context.Context)) {
+	watching, stop := context.WithCancel(context.WithoutCancel(ctx))
+	loop.All(watching, append(mirrors.Runs(), func(context.Context) {
+		defer stop()
+		mirrors.WaitSynced(ctx)
+		loop.All(ctx, parts...) // If ctx has ended, this only shuts their queues down.
+	})...)
+}
+
+// unlessStopped drops an error that only says that the process was asked to stop.
+func unlessStopped(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return nil
+	}
+	return err
+}

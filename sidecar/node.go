@@ -1,0 +1,237 @@
+package sidecar
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/audit"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/everynode"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/expand"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
+)
+
+// A node is a session's parts, wired together. Those that are off are nil.
+type node struct {
+	*session
+	local   *local.View
+	journal *journal.Journal
+	writer  *claims.Writer
+	room    *room
+
+	heartbeat *lease.Heartbeat
+	election  *lease.Election
+	auditor   *audit.Auditor
+
+	mirrors mirror.Set
+	parts   []func(context.Context)
+	running atomic.Bool
+}
+
+func (s *session) assemble(ctx context.Context) (*node, error) {
+	c := s.config
+	settings, err := s.volumeSettings(ctx)
+	if err != nil {
+		return nil, err
+	}
+	n := &node{session: s, writer: claims.NewWriter(s.clients.api.CoreV1(), s.grant.Allows(access.PatchClaims))}
+	n.local = local.New(local.Options{
+		API: s.clients.api, Watch: s.clients.watch, NodeName: c.NodeName, Driver: s.driver,
+		Planner: volume.NewPlanner(settings, s.driver.Info, c.NodeName), Routed: s.routed(),
+	})
+	n.mirrors = n.local.Mirrors()
+	n.addJournal()
+	if err := n.addRoom(ctx); err != nil {
+		return nil, err
+	}
+	n.addVolumes(klog.FromContext(ctx))
+	n.addAudit()
+	n.addHeartbeat()
+	if s.routed() {
+		n.addElection()
+	} else {
+		n.addSelfReliance()
+	}
+	return n, nil
+}
+
+func (n *node) add(name string, run func(context.Context)) {
+	n.parts = append(n.parts, loop.Named(name, run))
+}
+
+// run runs the parts until ctx ends or the driver changes.
+func (n *node) run(ctx context.Context) (err error) {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	n.add("driver", func(ctx context.Context) {
+		defer stop()
+		n.running.Store(ctx.Err() == nil)
+		defer n.running.Store(false)
+		err = n.driver.Follow(ctx)
+	})
+	follow(ctx, n.mirrors, n.parts...)
+
+	if n.heartbeat != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
+		defer cancel()
+		if err := n.heartbeat.SignOff(ctx); err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot sign off; the heartbeat will expire")
+		}
+	}
+	return err
+}
+
+func (n *node) unready() string {
+	switch {
+	case !n.running.Load():
+		return "starting or stopping"
+	case !n.driver.Up():
+		return "the driver does not answer"
+	case n.local.Node() == nil:
+		return "there is no Node named " + n.config.NodeName
+	}
+	return ""
+}
+
+func (s *session) volumeSettings(ctx context.Context) (volume.Settings, error) {
+	c := s.config
+	settings := volume.Settings{
+		NamePrefix: c.VolumeNamePrefix, NameUIDLength: c.VolumeNameUUIDLength, DefaultFSType: c.DefaultFSType,
+		StrictTopology: c.StrictTopology, ExtraMetadata: c.ExtraCreateMetadata, PublishReadOnly: c.ControllerPublishReadOnly,
+	}
+	if c.VolumeAttributesClass != nil {
+		settings.AttributesClasses = *c.VolumeAttributesClass
+		return settings, nil
+	}
+	return settings, persist(ctx, "Cannot discover the storage API", func() error {
+		served, err := s.clients.vital.Discovery().ServerResourcesForGroupVersion("storage.k8s.io/v1")
+		settings.AttributesClasses = err == nil &&
+			slices.ContainsFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Kind == "VolumeAttributesClass" })
+		return err
+	})
+}
+
+func (n *node) addJournal() {
+	n.journal = journal.New(journal.Options{
+		Node: n.config.NodeName, Segment: n.driver.Segment, Store: n.store, Found: n.found,
+		Driver: n.driver.Client, Cluster: journal.Live(n.clients.api.CoreV1()),
+	})
+	metrics.Node{
+		DriverReady:     n.driver.Up,
+		JournalDurable:  func() bool { return n.volatile == nil },
+		OpenRecords:     n.openRecords,
+		UnusableRecords: func() int { return len(n.found.Unusable) },
+	}.Register(n.registry)
+}
+
+// openRecords leaves out the records of copies, which stay open by design.
+func (n *node) openRecords() int {
+	return len(slices.DeleteFunc(n.journal.Entries(), func(e journal.Entry) bool { return e.State == journal.Copy }))
+}
+
+func (n *node) addVolumes(logger klog.Logger) {
+	c := n.config
+	n.add("provision", provision.New(logger, provision.Options{
+		Local: n.local, Journal: n.journal, Sources: n.clients.sources(n.clients.api), Writer: n.writer, Room: n.room,
+		Events: n.events, EventAPI: n.clients.events.CoreV1(), Registry: n.registry, Metrics: n.metrics,
+		Workers: c.WorkerThreads, RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
+		Grace: c.RescueGrace, KeepVolumeMode: c.PreventVolumeModeConversion,
+	}).Run)
+	n.add("everynode", everynode.New(everynode.Options{
+		Local: n.local, Journal: n.journal, Events: n.events, Changed: n.room.Changed,
+		Poll: c.CapacityPollInterval, RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
+	}).Run)
+	if n.grant.Allows(access.Resize) {
+		n.add("expand", expand.New(expand.Options{
+			Local: n.local, Events: n.events, Changed: n.room.Changed,
+			Workers: min(c.WorkerThreads, 10), RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
+		}).Run)
+	}
+}
+
+func (n *node) addAudit() {
+	if !n.driver.Can.List || n.config.AuditInterval == 0 {
+		return
+	}
+	n.auditor = audit.New(audit.Options{Local: n.local, Journal: n.journal, Interval: n.config.AuditInterval, Changed: func() {
+		if n.reportChanged(); !n.routed() {
+			n.announceAudit(n.auditor.Result())
+		}
+	}})
+	n.add("audit", n.auditor.Run)
+}
+
+// report is what the heartbeat tells the coordinator.
+func (n *node) report() model.Report {
+	r := model.Report{
+		State:             model.Ready,
+		Segment:           n.driver.Segment,
+		Space:             n.room.Spaces(),
+		Volumes:           len(n.local.Volumes.List()),
+		Resizes:           n.grant.Allows(access.Resize),
+		PublishesCapacity: n.room.publisher != nil,
+		Unrouted:          !n.routed(),
+		OpenRecords:       n.openRecords(),
+		Problems:          n.problems,
+	}
+	if !n.driver.Up() {
+		r.State = model.DriverAway
+	}
+	if n.auditor != nil {
+		r.Audit = n.auditor.Result()
+	}
+	for _, e := range n.journal.Entries() {
+		if e.Source != nil && !slices.Contains(r.Sources, *e.Source) {
+			r.Sources = append(r.Sources, *e.Source)
+		}
+		if e.State == journal.Copy && e.Deletable() {
+			r.DeletableCopies = append(r.DeletableCopies, e.Name())
+		}
+	}
+	return r
+}
+
+func (n *node) reportChanged() {
+	if n.heartbeat != nil {
+		n.heartbeat.Changed()
+	}
+}
+
+func (n *node) addHeartbeat() {
+	if !n.grant.Allows(access.Heartbeat) {
+		return
+	}
+	n.heartbeat = lease.NewHeartbeat(lease.HeartbeatOptions{
+		Leases: n.clients.vital.CoordinationV1().Leases(n.config.leaseNamespace()),
+		Driver: n.driver.Name, Interval: n.config.HeartbeatInterval, Node: n.local.Node, Report: n.report,
+		Leading: func() bool { return n.election != nil && n.election.Leading() },
+	})
+	// What the coordinator acts on is sent at once; the rest waits for the next beat.
+	n.local.OnNodeChange(n.reportChanged)
+	n.driver.OnChange(n.reportChanged)
+	n.room.OnReading(func(_ string, urgent bool) {
+		if urgent {
+			n.reportChanged()
+		}
+	})
+	n.journal.OnChange(func(r journal.Record) {
+		if r.Source != nil || r.State == journal.Copy {
+			n.reportChanged()
+		}
+	})
+	n.add("heartbeat", n.heartbeat.Run)
+}

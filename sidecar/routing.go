@@ -1,0 +1,83 @@
+package sidecar
+
+import (
+	"context"
+	"slices"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/bid"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
+)
+
+// addElection has a routed sidecar stand for coordinator if it may, and notice when there is none.
+func (n *node) addElection() {
+	c := n.config
+	co := &coordinator{config: c, clients: n.clients, driver: n.driver.Name, node: c.NodeName, grant: n.grant, metrics: n.metrics}
+	co.join(lease.NodeIdentity(c.NodeName), c.Coordinator, n.registry)
+	n.election = co.election
+	n.add("election", n.election.Run)
+
+	n.add("election", func(ctx context.Context) {
+		for vacant := 0; loop.Pause(ctx, c.HeartbeatInterval); {
+			if vacant++; n.election.Held() {
+				vacant = 0
+			}
+			if vacant >= 2 {
+				n.events.WarnOnce(events.Node(c.NodeName), names.NoCoordinator,
+					"Driver %s has no coordinator, so new claims do not reach their nodes. Run `csi-node-provisioner coordinator` "+
+						"with Leases in namespace %s, or give the sidecars --coordinator=true or --routing=false.", n.driver.Name, c.leaseNamespace())
+			}
+		}
+	})
+}
+
+// addSelfReliance has an unrouted sidecar do what it can of the coordinator's work.
+func (n *node) addSelfReliance() {
+	c, sources := n.config, n.clients.sources(n.clients.api)
+	if c.ImmediateBinding {
+		n.add("bid", bid.New(bid.Options{
+			Local: n.local, Sources: sources, Writer: n.writer, Spaces: n.room.Spaces,
+			BaseDelay: c.ImmediateBaseDelay, MaxDelay: c.ImmediateMaxDelay,
+		}).Run)
+	}
+	n.local.OnOwnClass(func(name string) {
+		if class := n.local.Class(name); class != nil {
+			class.Announce(n.events)
+		}
+	})
+
+	copying := n.local.Claims.IndexBy(func(c *local.Claim) string { return c.CopiesFrom() })
+	sweeper := source.NewSweeper(source.SweeperOptions{
+		Client: sources, Workers: c.CloningProtectionThreads, Interval: c.SnapshotOrphanSweepInterval,
+		InUse: func(s model.Source) bool {
+			return copying.Count(s.String()) > 0 ||
+				slices.ContainsFunc(n.journal.Entries(), func(e journal.Entry) bool { return e.Source != nil && *e.Source == s })
+		},
+	})
+	read := func(c *local.Claim) *model.Claim {
+		if c == nil {
+			return nil
+		}
+		return c.Claim
+	}
+	n.local.Claims.OnChange(func(old, current *local.Claim) { sweeper.ClaimChanged(read(old), read(current)) })
+	n.add("sources", sweeper.Run)
+}
+
+// announceAudit is for an unrouted sidecar, which sees all of its PVs.
+func (n *node) announceAudit(result *model.Audit) {
+	found := findings.Findings{Orphans: result.Unmatched}
+	for _, name := range result.Missing {
+		if pv := n.local.Volumes.Get(name); pv != nil {
+			found.Missing = append(found.Missing, pv.Volume)
+		}
+	}
+	found.Announce(n.config.NodeName, n.events, n.metrics)
+}

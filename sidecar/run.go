@@ -1,0 +1,169 @@
+// Package sidecar assembles the two roles of csi-node-provisioner: the sidecar,
+// which serves one driver on one node, and the coordinator, which does for one
+// driver what no single node can. docs/design.md describes both.
+package sidecar
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	csimetrics "github.com/kubernetes-csi/csi-lib-utils/metrics"
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+)
+
+// Run serves the driver at c.CSIAddress on node c.NodeName until ctx ends. It
+// waits for the driver and the API server, and outlives both. Before it returns,
+// it withdraws the node's labels, hands over the coordinator's role and lets
+// calls under way finish.
+func Run(ctx context.Context, c Config) error {
+	if err := c.validateSidecar(); err != nil {
+		return err
+	}
+	clients, err := newClients(c)
+	if err != nil {
+		return err
+	}
+	return serving(ctx, c, func(server *server) error {
+		for {
+			err := runSession(ctx, c, clients, server)
+			if !errors.Is(err, local.ErrDriverChanged) || ctx.Err() != nil {
+				return unlessStopped(ctx, err)
+			}
+			klog.FromContext(ctx).Info("The driver came back with other properties; starting over")
+		}
+	})
+}
+
+// A session is the sidecar's work for as long as its driver stays the same.
+type session struct {
+	config   Config
+	clients  *clients
+	driver   *local.Driver
+	grant    access.Grant
+	registry *prometheus.Registry
+	metrics  *metrics.Cluster
+	events   *events.Recorder
+
+	store journal.Store
+	found journal.Contents
+	// volatile says why the journal is in memory only, or is nil.
+	volatile error
+	// problems are set-up mistakes, for the status command.
+	problems []string
+}
+
+func runSession(ctx context.Context, c Config, clients *clients, server *server) error {
+	calls := csimetrics.NewCSIMetricsManagerWithOptions("", csimetrics.WithProcessStartTime(false))
+	client, err := csiclient.New(c.CSIAddress, c.Timeout, calls.RecordMetrics)
+	if err != nil {
+		return err
+	}
+	defer client.Close() //nolint:errcheck // Nothing is in flight by then.
+
+	s := &session{config: c, clients: clients, registry: prometheus.NewRegistry()}
+	server.waitingFor("the driver at " + c.CSIAddress)
+	if s.driver, err = local.AwaitDriver(ctx, client); err != nil {
+		return err
+	}
+	if faults := driverNameFaults(s.driver.Name); len(faults) > 0 {
+		return fmt.Errorf("the driver's name %q is not valid: %s", s.driver.Name, faults[0])
+	}
+	calls.SetDriverName(s.driver.Name)
+
+	server.waitingFor("the lock on the state directory")
+	defer s.openStore(ctx)()
+	server.waitingFor("the API server, and permission to provision")
+	if s.grant, err = clients.review(ctx, c, access.Provision, s.optionalFeatures()...); err != nil {
+		return err
+	}
+	s.problems = append(s.problems, s.grant.Lacking...)
+	s.metrics = metrics.NewCluster(s.registry)
+	s.events = events.NewRecorder(ctx, clients.events.CoreV1(), s.driver.Name+"_"+names.Route(c.NodeName), c.NodeName)
+	defer s.events.Close()
+	s.reportStore()
+
+	n, err := s.assemble(ctx)
+	if err != nil {
+		return err
+	}
+	klog.FromContext(ctx).Info("Serving", "driver", s.driver.Name, "node", c.NodeName, "topology", s.driver.Segment, "routed", s.routed())
+	server.show(n.unready, s.registry, calls.GetRegistry())
+	return n.run(ctx)
+}
+
+func (s *session) optionalFeatures() []*access.Feature {
+	c := s.config
+	features := []*access.Feature{access.Heartbeat}
+	if c.Routing && c.Coordinator {
+		features = append(append(features, access.Coordinate), coordinatorExtras...)
+	} else {
+		features = append(features, access.PatchClaims, access.LabelNodes)
+	}
+	if c.EnableCapacity {
+		features = append(features, access.PublishCapacity)
+	}
+	if c.EnableResize {
+		features = append(features, access.Resize)
+	}
+	return features
+}
+
+// routed reports whether to count on a coordinator. With --coordinator=false,
+// the user has promised one.
+func (s *session) routed() bool {
+	return s.config.Routing && s.grant.Allows(access.Heartbeat) && (!s.config.Coordinator || s.grant.Allows(access.Coordinate))
+}
+
+// openStore opens the journal's directory, or falls back on memory. It returns
+// the function that closes it.
+func (s *session) openStore(ctx context.Context) (closeStore func()) {
+	var disk *journal.Disk
+	dir, err := s.config.stateDir()
+	if err == nil {
+		disk, s.found, err = journal.OpenDisk(ctx, filepath.Join(dir, s.driver.Name))
+	}
+	if err != nil {
+		s.store, s.volatile = journal.Memory{}, err
+		return func() {}
+	}
+	s.store = disk
+	return func() { _ = disk.Close() } // The lock ends with the process in any case.
+}
+
+func (s *session) reportStore() {
+	node := events.Node(s.config.NodeName)
+	if s.volatile != nil {
+		problem := fmt.Sprintf("The journal is kept in memory, so a crash can leak a volume: %v", s.volatile)
+		s.events.Warn(node, names.JournalUnwritable, "%s. Point --state-dir at a writable directory on the node.", problem)
+		s.problems = append(s.problems, problem)
+	}
+	for i, problem := range s.found.Unusable {
+		s.events.Warn(node, names.JournalDamaged, "%s. Its volume is not touched, and may have no PV.", problem)
+		if i < 5 { // Heartbeats stay small.
+			s.problems = append(s.problems, problem)
+		}
+	}
+}
+
+func (c Config) stateDir() (string, error) {
+	if c.StateDir != "" {
+		return c.StateDir, nil
+	}
+	socket, isUnix := strings.CutPrefix(c.CSIAddress, "unix:")
+	if !isUnix && !filepath.IsAbs(socket) {
+		return "", fmt.Errorf("--csi-address %s is not a socket that it could be kept beside", c.CSIAddress)
+	}
+	return filepath.Join(filepath.Dir(socket), "csi-node-provisioner"), nil
+}
