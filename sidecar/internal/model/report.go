@@ -106,6 +106,7 @@ func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
 		return nil
 	}
 	h := &Heartbeat{
+		Report:          ReportOf(lease),
 		Node:            node,
 		Name:            lease.Name,
 		UID:             lease.UID,
@@ -116,8 +117,13 @@ func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
 	if lease.Spec.RenewTime != nil {
 		h.Renewed = lease.Spec.RenewTime.Time
 	}
-	if err := json.Unmarshal([]byte(lease.Annotations[names.Report]), &h.Report); err != nil {
-		h.Report = Report{State: DriverAway, Problems: []string{"its heartbeat cannot be read: " + err.Error()}}
-	}
 	return h
+}
+
+// ReportOf reads the report on a Lease.
+func ReportOf(lease *coordinationv1.Lease) (r Report) {
+	if err := json.Unmarshal([]byte(lease.Annotations[names.Report]), &r); err != nil {
+		return Report{State: DriverAway, Problems: []string{"its report cannot be read: " + err.Error()}}
+	}
+	return r
 }

@@ -25,6 +25,8 @@ const (
 	Cordoned        Obstacle = "Cordoned"
 	NotReady        Obstacle = "NotReady"
 	Tainted         Obstacle = "Tainted"
+	// Crowd is a finding of Crowded, which Judge lacks the facts for.
+	Crowd Obstacle = "Crowded"
 	// Dedicated nodes have a taint that the claim's future pod may or may not tolerate.
 	Dedicated Obstacle = "Dedicated"
 	// Unmeasured nodes have not yet reported their room in a new class.
@@ -50,7 +52,7 @@ func (v Verdict) String() string {
 		return fmt.Sprintf("the pod's volume %s is on another node", v.Subject)
 	case TiedElsewhere:
 		return "tied to claims on node " + v.Subject
-	case Unserved:
+	case Unserved, Crowd:
 		return v.Subject
 	case NotAllowed:
 		return fmt.Sprintf("not in the allowedTopologies of class %s", v.Subject)

@@ -8,7 +8,9 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 // Heartbeat returns a node's last heartbeat, or nil if it never sent one.
@@ -41,6 +43,23 @@ func (v *View) Candidate(node *model.Node) placement.Candidate {
 		c.Report = h.Report
 	}
 	return c
+}
+
+// LabelsOn returns the driver's labels on a node, each mapped to nil as in a patch that removes them.
+func (v *View) LabelsOn(node *model.Node) write.Fields {
+	ours := []string{names.ReadyLabel(v.Driver)}
+	for _, class := range v.Classes.List() {
+		if class.Provisioner == v.Driver {
+			ours = append(ours, names.ClassLabel(class.Name))
+		}
+	}
+	found := write.Fields{}
+	for _, key := range ours {
+		if _, set := node.Labels[key]; set {
+			found[key] = nil
+		}
+	}
+	return found
 }
 
 // Twins returns, sorted, the other nodes whose driver reports the same topology as h's.

@@ -19,24 +19,11 @@ func (r *Rescuer) advertises(node string) bool {
 	return len(r.labelsOn(r.View.Nodes.Get(node))) > 0 || len(r.capacitiesOf(node)) > 0
 }
 
-// labelsOn returns the driver's labels on a node, each mapped to nil as in a patch that removes them.
 func (r *Rescuer) labelsOn(node *model.Node) write.Fields {
 	if node == nil || !r.LabelNodes {
 		return nil
 	}
-	ours := []string{names.ReadyLabel(r.View.Driver)}
-	for _, class := range r.View.Classes.List() {
-		if class.Provisioner == r.View.Driver {
-			ours = append(ours, names.ClassLabel(class.Name))
-		}
-	}
-	found := write.Fields{}
-	for _, key := range ours {
-		if _, set := node.Labels[key]; set {
-			found[key] = nil
-		}
-	}
-	return found
+	return r.View.LabelsOn(node)
 }
 
 func (r *Rescuer) capacitiesOf(node string) []*model.Capacity {

@@ -1,0 +1,48 @@
+package main
+
+import (
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/inspect"
+)
+
+// statusReport is an object, so that its JSON can grow.
+type statusReport struct {
+	Drivers []inspect.DriverStatus `json:"drivers"`
+}
+
+func (r statusReport) String() string {
+	if len(r.Drivers) == 0 {
+		return "No sidecar has sent a heartbeat. Check that its pods run, and that they may write Leases.\n"
+	}
+	pages := make([]string, len(r.Drivers))
+	for i, driver := range r.Drivers {
+		pages[i] = driver.String()
+	}
+	return strings.Join(pages, "\n")
+}
+
+func newStatusCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "status", Short: "Show each node's readiness, volumes and free space, and set-up mistakes", Args: cobra.NoArgs}
+	cluster, format := addClusterFlags(cmd), addOutputFlag(cmd)
+	drivers := cmd.Flags().StringSlice("driver", nil, "Show only these drivers")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		inspector, err := newInspector(cluster)
+		if err == nil && len(*drivers) == 0 {
+			*drivers, err = inspector.Drivers(cmd.Context())
+		}
+		if err != nil {
+			return err
+		}
+		report := statusReport{Drivers: make([]inspect.DriverStatus, len(*drivers))}
+		for i, driver := range *drivers {
+			if report.Drivers[i], err = inspector.Status(cmd.Context(), driver); err != nil {
+				return err
+			}
+		}
+		return format.print(cmd, report)
+	}
+	return cmd
+}

@@ -1,0 +1,99 @@
+package inspect
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+)
+
+func (q inquiry) bound(ctx context.Context) (Explanation, error) {
+	c := q.claim
+	pv := q.Volumes.Get(c.Volume)
+	switch {
+	case pv == nil:
+		return stuck("PVMissing", "Recreate the PV for the same volume, or delete the claim.", "Claim %s is bound to PV %s, which does not exist.", c.Name, c.Volume), nil
+	case c.Terminating && c.Protected && q.SourceInUse(model.Source{Kind: model.FromClaim, Namespace: c.Namespace, Name: c.Name}):
+		return stuck("Terminating", "Let the clone finish, or delete it.", "Claim %s is being deleted, but is kept for a clone that is still pending.", c.Name), nil
+	case c.Terminating:
+		return stuck("Terminating", "Delete the pods that mount it.", "Claim %s is being deleted, and goes once nothing uses it.", c.Name), nil
+	case pv.EveryNode:
+		return q.copies(ctx)
+	}
+
+	home := q.Home(pv)
+	h := q.Heartbeat(home)
+	switch {
+	case home == "" && !slices.ContainsFunc(q.Nodes.List(), q.Admitter(pv.Affinity)):
+		return stuck("NodeLost", fmt.Sprintf("Bring the node back, or delete the claim, its pod and the PV to start afresh. A class annotated %s=delete has that done.", names.OnNodeLoss),
+			"The volume of claim %s is on node %s, which no longer exists.", c.Name, cmp.Or(pv.Creator, "unknown")), nil
+	case h != nil && slices.Contains(q.Findings(h).Missing, pv):
+		return stuck("VolumeMissing", "Restore the disk, or delete the claim. No empty volume is made in its place.",
+			"The driver on node %s does not have the volume of claim %s.", home, c.Name), nil
+	}
+	if e, found, err := q.confinement(ctx, home); found || err != nil {
+		return e, err
+	}
+	if c.Growing {
+		return q.growing(ctx, home, h)
+	}
+	if service := q.Service(home); h != nil && service != placement.Serving {
+		return stuck("VolumeNodeUnserved", "Start the driver and its sidecar on that node.", "The volume of claim %s is on node %s: %s.", c.Name, home, service), nil
+	}
+	return fine("Bound", "Claim %s is bound to volume %s on node %s.", c.Name, pv.Name, cmp.Or(home, pv.Creator, "unknown")), nil
+}
+
+// confinement finds out whether the pod's volumes leave it a node to run on.
+func (q inquiry) confinement(ctx context.Context, home string) (e Explanation, found bool, err error) {
+	if q.pod == nil || home == "" {
+		return e, false, nil
+	}
+	pod := model.PodOf(q.pod)
+	if node := q.pod.Spec.NodeName; node != "" {
+		pv, there := q.Volumes.Get(q.claim.Volume), q.Nodes.Get(node)
+		return stuck("PodOnWrongNode", "Remove nodeName from the pod, or set it to the volume's node.",
+			"Pod %s is on node %s, but the volume of claim %s is on node %s.", pod.Name, node, q.claim.Name, home), there != nil && !q.Admitter(pv.Affinity)(there), nil
+	}
+	request := q.Request(nil, []*model.Pod{pod}, nil)
+	request.Among = []string{home}
+	chosen, verdicts, err := q.judge(ctx, request)
+	if chosen != "" || err != nil || q.Volumes.Get(q.claim.Volume).Affinity == "" {
+		return e, false, err
+	}
+	e = stuck("PodCannotRunAtVolume", "Let the pod run on that node. Or, if the data is expendable, delete the claim so that it is made elsewhere.",
+		"The volume of claim %s is on node %s, where pod %s cannot run: %s.", q.claim.Name, home, pod.Name, verdictOn(verdicts, home))
+	for _, other := range q.Mounted(pod) {
+		if pv := q.Volumes.Get(other.Volume); pv != nil && q.Place(pv) != "" && !q.Admitter(pv.Affinity)(q.Nodes.Get(home)) {
+			e = stuck("VolumesSplit", fmt.Sprintf("Delete one claim, or copy its data, and create it again with the same %s annotation as the other, or along with the pod.", names.Group),
+				"Pod %s can run nowhere: the volume of claim %s is on node %s, and that of claim %s on node %s.", pod.Name, q.claim.Name, home, other.Name, cmp.Or(q.Home(pv), pv.Creator))
+		}
+	}
+	e.Nodes = verdictsOf(verdicts)
+	return e, true, nil
+}
+
+func (q inquiry) growing(ctx context.Context, home string, h *model.Heartbeat) (Explanation, error) {
+	c := q.claim
+	if h != nil && !h.Resizes {
+		return stuck("ResizeOff", "Give the sidecar --enable-resize, unless the driver runs a resizer of its own.",
+			"Claim %s asks to grow, but the sidecar on node %s does not expand volumes.", c.Name, home), nil
+	}
+	failure, err := q.lastWarning(ctx, names.VolumeResizeFailed)
+	if failure != "" {
+		return stuck("ResizeFailed", "Free space on the node, or lower the request.", "The last attempt to grow claim %s failed: %s", c.Name, failure), nil
+	}
+	return fine("Resizing", "Claim %s is growing on node %s. A file system grows once a pod mounts it.", c.Name, home), err
+}
+
+func (q inquiry) copies(ctx context.Context) (Explanation, error) {
+	failure, err := q.lastWarning(ctx, names.CopyFailed, names.CopyIDMismatch)
+	e := fine("Bound", "Claim %s is bound to volume %s, of which each eligible node makes its own copy.", q.claim.Name, q.claim.Volume)
+	if failure != "" {
+		e.Advice = "The last warning was: " + failure
+	}
+	return e, err
+}

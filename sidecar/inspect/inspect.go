@@ -1,0 +1,119 @@
+// Package inspect makes the reports behind the explain and status commands, and
+// does the work of cleanup. It reads the cluster once, and applies the same
+// rules as the coordinator.
+package inspect
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	snapshotclient "github.com/kubernetes-csi/external-snapshotter/client/v8/clientset/versioned/typed/volumesnapshot/v1"
+	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
+)
+
+// An Inspector looks into one cluster. It needs to list the objects that the coordinator watches.
+type Inspector struct {
+	client  kubernetes.Interface
+	sources source.Client
+}
+
+// New returns an inspector for the cluster behind config.
+func New(config *rest.Config) (*Inspector, error) {
+	config = rest.CopyConfig(config)
+	config.QPS, config.Burst = 50, 100
+	client, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	snapshots, err := snapshotclient.NewForConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	return &Inspector{client: client, sources: source.Client{Core: client.CoreV1(), Snapshots: snapshots}}, nil
+}
+
+// Coordinator describes a driver's coordinator.
+type Coordinator struct {
+	// Holder is "node/NAME" for a sidecar, and starts with the pod's name otherwise.
+	Holder  string    `json:"holder"`
+	Renewed time.Time `json:"renewed"`
+	// Live is judged by this machine's clock.
+	Live bool `json:"live"`
+}
+
+// A snapshot is the cluster at one moment, as a driver sees it.
+type snapshot struct {
+	*view.View
+	coordinator Coordinator
+	// problems are those of a coordinator that runs on its own.
+	problems []string
+}
+
+func (i *Inspector) leases(ctx context.Context, selector string) ([]coordinationv1.Lease, error) {
+	list, err := i.client.CoordinationV1().Leases(metav1.NamespaceAll).List(ctx, metav1.ListOptions{LabelSelector: selector})
+	if err != nil {
+		return nil, fmt.Errorf("list Leases: %w", err)
+	}
+	return list.Items, nil
+}
+
+func (i *Inspector) leasesOf(ctx context.Context, driver string) ([]coordinationv1.Lease, error) {
+	selector, err := labels.ValidatedSelectorFromSet(labels.Set{names.DriverLabel: driver})
+	if err != nil {
+		return nil, fmt.Errorf("%q is not the name of a CSI driver", driver)
+	}
+	return i.leases(ctx, selector.String())
+}
+
+func (i *Inspector) load(ctx context.Context, driver string) (*snapshot, error) {
+	leases, err := i.leasesOf(ctx, driver)
+	if err != nil {
+		return nil, err
+	}
+	s, o := &snapshot{}, view.Options{Client: i.client, Driver: driver, SeePods: true, SeeCapacity: true, TrustClocks: true}
+	for _, l := range leases {
+		if l.Name != names.CoordinatorLease(driver) || l.Spec.RenewTime == nil || s.coordinator.Live {
+			continue
+		}
+		holder, duration := ptr.Deref(l.Spec.HolderIdentity, ""), time.Duration(ptr.Deref(l.Spec.LeaseDurationSeconds, 0))*time.Second
+		s.coordinator = Coordinator{Holder: holder, Renewed: l.Spec.RenewTime.Time, Live: holder != "" && time.Since(l.Spec.RenewTime.Time) < duration}
+		if s.coordinator.Live {
+			s.problems = model.ReportOf(&l).Problems
+			o.CoordinatorNode, _ = strings.CutPrefix(holder, lease.NodeIdentity(""))
+		}
+	}
+	s.View = view.New(o)
+	if err := s.Mirrors().Load(ctx); err != nil {
+		return nil, fmt.Errorf("read the cluster: %w", err)
+	}
+	return s, nil
+}
+
+// sortedNodes returns every node, by name.
+func (s *snapshot) sortedNodes() []*model.Node {
+	nodes := s.Nodes.List()
+	slices.SortFunc(nodes, func(a, b *model.Node) int { return cmp.Compare(a.Name, b.Name) })
+	return nodes
+}
+
+// needsCoordinator reports whether a sidecar counts on a coordinator that is not there.
+func (s *snapshot) needsCoordinator() bool {
+	return !s.coordinator.Live && slices.ContainsFunc(s.Heartbeats.List(), func(h *model.Heartbeat) bool { return !h.Unrouted })
+}
+
+const startCoordinator = "Start `csi-node-provisioner coordinator`, or give the sidecars --coordinator=true, and check their logs for missing permissions."

@@ -1,0 +1,179 @@
+package inspect
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
+)
+
+// DriverStatus is the state of one driver across the cluster.
+type DriverStatus struct {
+	Driver string `json:"driver"`
+	// Coordinator is nil if there has never been one.
+	Coordinator *Coordinator `json:"coordinator"`
+	Nodes       []NodeStatus `json:"nodes"`
+	// Unplaced are the claims, as "namespace/name", that wait with no node or on one that is gone.
+	Unplaced []string `json:"unplaced,omitempty"`
+	// Problems are set-up mistakes.
+	Problems []string `json:"problems,omitempty"`
+}
+
+// NodeStatus is the state of a driver on one node.
+type NodeStatus struct {
+	Node  string `json:"node"`
+	Ready bool   `json:"ready"`
+	// State is "ready", or says what is amiss.
+	State   string `json:"state"`
+	Volumes int    `json:"volumes"`
+	// Classes is sorted by name.
+	Classes     []ClassSpace `json:"classes,omitempty"`
+	Pending     []string     `json:"pending,omitempty"`
+	OpenRecords int          `json:"openRecords,omitempty"`
+	// Orphaned are the IDs of volumes without a PV, and Missing the PVs without a volume.
+	Orphaned []string `json:"orphaned,omitempty"`
+	Missing  []string `json:"missing,omitempty"`
+}
+
+// ClassSpace is a node's use of one class.
+type ClassSpace struct {
+	Class string `json:"class"`
+	// UsedBytes sums the requests of the bound claims.
+	UsedBytes int64 `json:"usedBytes"`
+	// FreeBytes is what the node advertises, or nil if its driver does not say.
+	FreeBytes *int64 `json:"freeBytes"`
+}
+
+// Drivers returns the drivers that csi-node-provisioner runs for.
+func (i *Inspector) Drivers(ctx context.Context) ([]string, error) {
+	leases, err := i.leases(ctx, names.DriverLabel)
+	drivers := sets.New[string]()
+	for _, l := range leases {
+		drivers.Insert(l.Labels[names.DriverLabel])
+	}
+	return sets.List(drivers), err
+}
+
+// Status reports on a driver.
+func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, error) {
+	s, err := i.load(ctx, driver)
+	if err != nil {
+		return DriverStatus{}, err
+	}
+	status := DriverStatus{Driver: driver, Nodes: []NodeStatus{}}
+	if !s.coordinator.Renewed.IsZero() {
+		status.Coordinator = &s.coordinator
+	}
+	for _, node := range s.sortedNodes() {
+		status.Nodes = append(status.Nodes, s.nodeStatus(node.Name))
+	}
+	for _, node := range s.AwaitingOn.Terms() {
+		if s.Nodes.Get(node) == nil {
+			status.Unplaced = append(status.Unplaced, s.awaiting(node)...)
+		}
+	}
+	slices.Sort(status.Unplaced)
+
+	csiDriver, err := i.client.StorageV1().CSIDrivers().Get(ctx, driver, metav1.GetOptions{})
+	tracked := err == nil && ptr.Deref(csiDriver.Spec.StorageCapacity, false)
+	status.Problems = slices.Concat(s.coordinatorProblems(), s.classProblems(tracked), s.nodeProblems(tracked))
+	return status, write.Failure(err, "read CSIDriver "+driver)
+}
+
+func (s *snapshot) awaiting(node string) (keys []string) {
+	for _, c := range s.AwaitingOn.Get(node) {
+		keys = append(keys, c.Key())
+	}
+	slices.Sort(keys)
+	return keys
+}
+
+func (s *snapshot) nodeStatus(node string) NodeStatus {
+	service := s.Service(node)
+	status := NodeStatus{Node: node, Ready: service == placement.Serving, State: string(service), Pending: s.awaiting(node)}
+	used := map[string]int64{}
+	for _, pv := range s.VolumesAt.Get(node) {
+		status.Volumes++
+		if c := s.Claims.Get(pv.Claim); c != nil && c.Volume == pv.Name {
+			used[pv.Class] += c.Bytes
+		}
+	}
+	h := s.Heartbeat(node)
+	if h == nil {
+		return status
+	}
+	for _, class := range slices.Sorted(maps.Keys(h.Space)) {
+		status.Classes = append(status.Classes, ClassSpace{Class: class, UsedBytes: used[class], FreeBytes: h.Space[class].Free})
+	}
+	found := s.Findings(h)
+	status.OpenRecords, status.Orphaned = h.OpenRecords, found.Orphans
+	for _, pv := range found.Missing {
+		status.Missing = append(status.Missing, pv.Name)
+	}
+	return status
+}
+
+func (s *snapshot) coordinatorProblems() (problems []string) {
+	if s.needsCoordinator() {
+		problems = append(problems, "There is no coordinator, so new claims reach no node. "+startCoordinator)
+	}
+	for _, problem := range s.problems {
+		problems = append(problems, "Coordinator: "+problem)
+	}
+	return problems
+}
+
+func (s *snapshot) classProblems(tracked bool) (problems []string) {
+	for _, class := range s.Classes.List() {
+		if class.Provisioner != s.Driver {
+			continue
+		}
+		if !class.Guarded() && !tracked {
+			problems = append(problems, fmt.Sprintf("Nothing keeps the claims of class %s off nodes without the driver; %s.", class.Name, class.GuardAdvice()))
+		}
+		for _, problem := range class.Problems {
+			problems = append(problems, fmt.Sprintf("Class %s: %s.", class.Name, problem))
+		}
+	}
+	slices.Sort(problems)
+	return problems
+}
+
+// nodeProblems says each problem once, since most are the same on every node.
+func (s *snapshot) nodeProblems(tracked bool) (problems []string) {
+	nodesWith := map[string][]string{}
+	for _, node := range s.sortedNodes() {
+		h := s.Heartbeat(node.Name)
+		if h == nil {
+			continue
+		}
+		own := slices.Clone(h.Problems)
+		if tracked && !h.PublishesCapacity {
+			own = append(own, "the CSIDriver asks for storageCapacity, but none is published, so the scheduler selects no node; give the sidecar --enable-capacity")
+		}
+		for _, problem := range own {
+			nodesWith[problem] = append(nodesWith[problem], node.Name)
+		}
+		if twins := s.Twins(h); len(twins) > 0 && h.Node < twins[0] {
+			problems = append(problems, view.TwinWarning(h, twins[0]))
+		}
+	}
+	for _, problem := range slices.Sorted(maps.Keys(nodesWith)) {
+		where := "Node " + nodesWith[problem][0]
+		if others := len(nodesWith[problem]) - 1; others > 0 {
+			where += " and " + model.Count(others, "other")
+		}
+		problems = append(problems, where+": "+problem)
+	}
+	return problems
+}
