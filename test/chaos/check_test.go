@@ -1,0 +1,219 @@
+package chaos
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
+)
+
+// A problem is a broken promise. claim is nil if it concerns none.
+type problem struct {
+	claim *claim
+	text  string
+}
+
+// converge waits until every promise holds.
+func (w *world) converge(when string) {
+	ticker, start := time.NewTicker(2*tick), time.Now()
+	defer ticker.Stop()
+	for ; ; <-ticker.C {
+		w.tend()
+		problems := w.inspect()
+		if len(problems) == 0 {
+			w.t.Logf("seed %d: converged %s in %.1fs", w.seed, when, time.Since(start).Seconds())
+			return
+		}
+		if time.Since(start) > *patience {
+			w.fail(when, problems)
+		}
+	}
+}
+
+// An inspection is one look at the API and the disks.
+type inspection struct {
+	*world
+	pvcs     map[string]*corev1.PersistentVolumeClaim
+	pvs      map[string]*corev1.PersistentVolume
+	disks    map[*node][]driver.Volume
+	problems []problem
+}
+
+func (w *world) inspect() []problem {
+	in := &inspection{world: w, pvcs: w.listClaims(), pvs: w.listPVs(), disks: map[*node][]driver.Volume{}}
+	for _, n := range w.nodes {
+		in.disks[n] = w.volumesOn(n)
+		in.checkVolumes(n)
+		in.checkRecords(n)
+		in.checkProcess(n)
+	}
+	for _, c := range w.claims {
+		in.checkClaim(c)
+		in.checkPV(c)
+		in.checkBytes(c)
+	}
+	return in.problems
+}
+
+func (in *inspection) report(c *claim, format string, args ...any) {
+	in.problems = append(in.problems, problem{c, fmt.Sprintf(format, args...)})
+}
+
+func (in *inspection) checkClaim(c *claim) {
+	switch pvc := in.pvcs[c.name]; {
+	case c.deleted:
+		if pvc != nil && !in.awaitedByClone(c) {
+			in.report(c, "was deleted, but is held by %v", pvc.Finalizers)
+		}
+	case pvc == nil || pvc.DeletionTimestamp != nil:
+		if !in.forfeit(c) {
+			in.report(c, "was removed, but neither by its owner nor with its node")
+		}
+	case pvc.Status.Phase != corev1.ClaimBound:
+		if in.satisfiable(c) {
+			in.report(c, "is %s", pvc.Status.Phase)
+		}
+	case in.pvs[c.volume] == nil:
+		in.report(c, "is bound, but has no PV")
+	case in.stranded(c):
+	case len(c.written) == 0:
+		in.report(c, "is bound, but could not be written to")
+	case pvc.Status.Capacity.Storage().Value() < c.bytes:
+		in.report(c, "has not grown to %d bytes", c.bytes)
+	}
+}
+
+func (in *inspection) checkPV(c *claim) {
+	pv, pvc := in.pvs[c.volume], in.pvcs[c.name]
+	switch {
+	case pv == nil:
+		if c.class.retain && len(c.written) > 0 {
+			in.report(c, "has lost its retained PV")
+		}
+	case in.stranded(c):
+		if c.class.expendable && !in.awaitedByClone(c) {
+			in.report(c, "still has a PV on the lost node")
+		}
+	case pvc == nil && !c.class.retain:
+		in.report(c, "is gone, but its PV is not")
+	case pvc == nil && c.class.everyNode: // Nodes do not copy a released volume.
+	default:
+		for _, n := range in.homes(pv) {
+			if v, found := find(in.disks[n], pv); !found {
+				in.report(c, "has a PV, but no volume on %s", n.name)
+			} else if v.Bytes < pv.Spec.Capacity.Storage().Value() {
+				in.report(c, "has a PV that is larger than its volume on %s", n.name)
+			}
+		}
+	}
+}
+
+func (in *inspection) checkBytes(c *claim) {
+	for n := range c.written {
+		if n == in.lost || (c.deleted && !c.class.retain) {
+			continue
+		}
+		if err := c.intact(n); err != nil {
+			in.report(c, "%v", err)
+		}
+	}
+}
+
+func (in *inspection) checkVolumes(n *node) {
+	for _, v := range in.disks[n] {
+		c, pv := in.claimOf(v.Name), in.pvs[v.Name]
+		switch {
+		case pv != nil && pv.Spec.CSI.VolumeHandle == v.ID && slices.Contains(in.homes(pv), n):
+		case in.waiting(c):
+		case pv == nil && c != nil && c.deleted && c.class.retain && saidKept(n, v.Name):
+		default:
+			in.report(c, "has leaked volume %s on %s", v.ID, n.name)
+		}
+	}
+}
+
+func saidKept(n *node, volume string) bool {
+	for line := range strings.Lines(n.sidecar.Log()) {
+		if strings.Contains(line, "VolumeKept") && strings.Contains(line, volume) {
+			return true
+		}
+	}
+	return false
+}
+
+func (in *inspection) checkRecords(n *node) {
+	paths, err := filepath.Glob(filepath.Join(n.stateDir, in.driver, "pvc-*"))
+	must(in.t, err)
+	for _, path := range paths {
+		var file struct{ Record struct{ State string } }
+		if data, err := os.ReadFile(path); err == nil {
+			_ = json.Unmarshal(data, &file) // Without a state, it is reported below.
+		}
+		name := strings.TrimSuffix(filepath.Base(path), ".json")
+		if c := in.claimOf(name); !in.waiting(c) && (file.Record.State != "copy" || in.pvs[name] == nil) {
+			in.report(c, "has record %s open on %s, in state %q", filepath.Base(path), n.name, file.Record.State)
+		}
+	}
+}
+
+func (in *inspection) checkProcess(n *node) {
+	if code, exited := n.sidecar.ExitCode(); exited {
+		in.report(nil, "the sidecar on %s has exited with code %d:\n%s", n.name, code, n.sidecar.LogTail(10))
+	}
+}
+
+var panicked = regexp.MustCompile(`(?m)^(panic: |fatal error: |.*Observed a panic).*`)
+
+func (w *world) checkNoPanic() {
+	for _, n := range append(slices.Clone(w.nodes), w.lost) {
+		if n == nil {
+			continue
+		}
+		if line := panicked.FindString(n.sidecar.Log()); line != "" {
+			w.t.Errorf("seed %d: the sidecar on %s panicked: %s", w.seed, n.name, line)
+		}
+	}
+}
+
+func (in *inspection) claimOf(volume string) *claim {
+	if i := slices.IndexFunc(in.claims, func(c *claim) bool { return c.volume == volume }); i >= 0 {
+		return in.claims[i]
+	}
+	return nil
+}
+
+// waiting claims may have a volume under way. Whether they may wait is checkClaim's concern.
+func (in *inspection) waiting(c *claim) bool {
+	return c != nil && !c.deleted && in.pvcs[c.name] != nil && in.pvs[c.volume] == nil
+}
+
+// stranded claims have their PV on the lost node.
+func (in *inspection) stranded(c *claim) bool {
+	pv := in.pvs[c.volume]
+	return pv != nil && len(in.homes(pv)) == 0
+}
+
+// forfeit claims were on the lost node, in a class that lets them go with it.
+func (in *inspection) forfeit(c *claim) bool {
+	return c.class.expendable && in.lost != nil && (len(c.written) == 0 || c.written[in.lost] != "") &&
+		slices.ContainsFunc(in.volumesOn(in.lost), func(v driver.Volume) bool { return v.Name == c.volume })
+}
+
+// satisfiable claims have their source, and a pod that can still run somewhere.
+func (in *inspection) satisfiable(c *claim) bool {
+	unusable := func(other *claim) bool { return other.deleted || in.pvcs[other.name] == nil || in.stranded(other) }
+	return !slices.ContainsFunc(c.mates, unusable) && (c.source == nil || !unusable(c.source))
+}
+
+// awaitedByClone claims may be held by a finalizer until that clone goes.
+func (in *inspection) awaitedByClone(c *claim) bool {
+	return slices.ContainsFunc(in.claims, func(clone *claim) bool { return clone.source == c && in.waiting(clone) })
+}

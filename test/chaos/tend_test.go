@@ -1,0 +1,116 @@
+package chaos
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
+)
+
+// tend stands in for the applications, which write to their volumes, and for the
+// pod garbage collector, which takes a minute to notice a lost node.
+func (w *world) tend() {
+	if w.lost != nil {
+		w.insist("delete the lost node's pods", func(ctx context.Context) error {
+			return w.api.Pods(w.name).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{FieldSelector: "spec.nodeName=" + w.lost.name})
+		})
+	}
+	pvcs := w.listClaims()
+	for _, c := range w.claims {
+		done := len(c.written) > 0 && (!c.class.everyNode || !slices.ContainsFunc(w.nodes, func(n *node) bool { return c.written[n] == "" }))
+		if pvc := pvcs[c.name]; !c.deleted && !done && pvc != nil && pvc.Status.Phase == corev1.ClaimBound {
+			w.fill(c)
+		}
+	}
+}
+
+// fill writes a bound claim's payload wherever its PV points.
+func (w *world) fill(c *claim) {
+	pv, err := w.api.PersistentVolumes().Get(w.t.Context(), c.volume, metav1.GetOptions{})
+	if err != nil {
+		return // The next tick tries again, and the final check sees a PV that is gone.
+	}
+	for _, n := range w.homes(pv) {
+		volume, found := find(w.volumesOn(n), pv)
+		switch {
+		case c.written[n] != "", !found && c.class.everyNode:
+		case !found:
+			w.fail("while bound", []problem{{c, fmt.Sprintf("is bound, but %s has no volume %s", n.name, pv.Spec.CSI.VolumeHandle)}})
+		default:
+			must(w.t, os.WriteFile(filepath.Join(volume.Path, c.name), c.payload(n), 0o600))
+			c.written[n] = volume.Path
+			if err := c.intact(n); err != nil {
+				w.fail("while bound", []problem{{c, err.Error()}})
+			}
+		}
+	}
+}
+
+func (c *claim) payload(n *node) []byte { return []byte(c.volume + " on " + n.name) }
+
+// intact checks a claim's own payload, and those of the claims that it descends from.
+func (c *claim) intact(n *node) error {
+	for from := c; from != nil; from = from.source {
+		got, err := os.ReadFile(filepath.Join(c.written[n], from.name))
+		if err != nil || string(got) != string(from.payload(n)) {
+			return fmt.Errorf("has lost the bytes of %s on %s: read %q, %v", from.name, n.name, got, err)
+		}
+	}
+	return nil
+}
+
+// homes returns the live nodes on which a PV says that its volume is.
+func (w *world) homes(pv *corev1.PersistentVolume) []*node {
+	if pv.Annotations[domain+"/every-node"] == "true" {
+		return w.nodes
+	}
+	at := pv.Spec.NodeAffinity.Required.NodeSelectorTerms[0].MatchExpressions[0].Values[0]
+	return slices.DeleteFunc(slices.Clone(w.nodes), func(n *node) bool { return n.name != at })
+}
+
+func (w *world) volumesOn(n *node) []driver.Volume {
+	volumes, err := n.driver.Volumes()
+	must(w.t, err)
+	return volumes
+}
+
+func find(volumes []driver.Volume, pv *corev1.PersistentVolume) (driver.Volume, bool) {
+	for _, v := range volumes {
+		if v.ID == pv.Spec.CSI.VolumeHandle && v.Name == pv.Name {
+			return v, true
+		}
+	}
+	return driver.Volume{}, false
+}
+
+func (w *world) listClaims() map[string]*corev1.PersistentVolumeClaim {
+	pvcs := map[string]*corev1.PersistentVolumeClaim{}
+	w.insist("list claims", func(ctx context.Context) error {
+		list, err := w.api.PersistentVolumeClaims(w.name).List(ctx, metav1.ListOptions{})
+		for i := 0; err == nil && i < len(list.Items); i++ {
+			pvcs[list.Items[i].Name] = &list.Items[i]
+		}
+		return err
+	})
+	return pvcs
+}
+
+func (w *world) listPVs() map[string]*corev1.PersistentVolume {
+	pvs := map[string]*corev1.PersistentVolume{}
+	w.insist("list PVs", func(ctx context.Context) error {
+		list, err := w.api.PersistentVolumes().List(ctx, metav1.ListOptions{})
+		for i := 0; err == nil && i < len(list.Items); i++ {
+			if pv := &list.Items[i]; pv.Spec.CSI.Driver == w.driver {
+				pvs[pv.Name] = pv
+			}
+		}
+		return err
+	})
+	return pvs
+}

@@ -1,0 +1,224 @@
+package chaos
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
+)
+
+const (
+	domain    = "csi-node-provisioner.io"
+	seedLabel = "chaos.example.com/seed"
+	mib       = 1 << 20
+	ample     = 1 << 40
+	// scarcePool fills up on the first node, so that claims are turned away.
+	scarcePool = "scarce"
+)
+
+var sidecarArgs = []string{
+	"--heartbeat-interval=1s", "--rescue-grace=2s", "--lost-node-grace=2s", "--timeout=1s",
+	"--retry-interval-start=100ms", "--retry-interval-max=2s", "--capacity-poll-interval=1s",
+	"--enable-resize", "--kube-api-qps=100", "--kube-api-burst=200", "--kube-api-capacity-qps=20", "-v=2",
+}
+
+// A world is one seed's driver, nodes and namespace. One goroutine drives it.
+type world struct {
+	t     *testing.T
+	plane *plane
+	api   typedcorev1.CoreV1Interface
+	seed  uint64
+	// name is the namespace, and the prefix of all that has none.
+	name, driver string
+	// Faults and workloads have their own dice, so that neither shifts the other's.
+	faultDice, workDice *rand.Rand
+	stableIDs, noList   bool
+
+	now       int // In ticks.
+	nodes     []*node
+	lost      *node
+	wounds    []wound
+	deck      []fault
+	struck    tally
+	claims    []*claim
+	workloads []workload
+	diary     []string
+}
+
+type node struct {
+	name     string
+	stateDir string
+	driver   *cluster.Driver
+	sidecar  *cluster.Sidecar
+	proxy    *cluster.Proxy
+}
+
+// A class is a StorageClass, less the world's prefix.
+type class struct {
+	name, pool                               string
+	immediate, retain, expendable, everyNode bool
+}
+
+var (
+	lateClass       = class{name: "late"}
+	immediateClass  = class{name: "immediate", immediate: true}
+	retainClass     = class{name: "retain", retain: true}
+	expendableClass = class{name: "expendable", expendable: true}
+	scarceClass     = class{name: "scarce", pool: scarcePool}
+	copiesClass     = class{name: "copies", immediate: true, everyNode: true}
+	keptCopiesClass = class{name: "kept-copies", immediate: true, everyNode: true, retain: true}
+)
+
+func newWorld(t *testing.T, p *plane, seed uint64) *world {
+	name := fmt.Sprint("s", seed)
+	w := &world{
+		t: t, plane: p, api: p.Client.CoreV1(), seed: seed, name: name, driver: name + ".chaos.example.com",
+		faultDice: rand.New(rand.NewPCG(seed, 1)), workDice: rand.New(rand.NewPCG(seed, 2)),
+		stableIDs: seed%2 == 1, noList: seed%3 == 1,
+	}
+	t.Logf("seed %d: stable IDs and every-node volumes %t, ListVolumes %t", seed, w.stableIDs, !w.noList)
+	create(w, w.api.Namespaces().Create, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}})
+	create(w, p.Client.StorageV1().CSIDrivers().Create, &storagev1.CSIDriver{
+		ObjectMeta: metav1.ObjectMeta{Name: w.driver},
+		Spec:       storagev1.CSIDriverSpec{AttachRequired: new(false), StorageCapacity: new(true)},
+	})
+	for _, c := range []class{lateClass, immediateClass, retainClass, expendableClass, scarceClass, copiesClass, keptCopiesClass} {
+		create(w, p.Client.StorageV1().StorageClasses().Create, w.storageClass(c))
+	}
+	w.addNode("a", 3*mib)
+	w.addNode("b", ample)
+	w.addNode("c", ample)
+	w.insist("wait for a coordinator", func(context.Context) error {
+		_, err := w.coordinator()
+		return err
+	})
+	return w
+}
+
+func (w *world) storageClass(c class) *storagev1.StorageClass {
+	object := &storagev1.StorageClass{
+		ObjectMeta:           metav1.ObjectMeta{Name: w.name + "-" + c.name, Annotations: map[string]string{}},
+		Provisioner:          w.driver,
+		AllowVolumeExpansion: new(true),
+		AllowedTopologies: []corev1.TopologySelectorTerm{{MatchLabelExpressions: []corev1.TopologySelectorLabelRequirement{
+			{Key: "ready." + domain + "/" + w.driver, Values: []string{"true"}},
+		}}},
+	}
+	if !c.immediate {
+		object.VolumeBindingMode = new(storagev1.VolumeBindingWaitForFirstConsumer)
+	}
+	if c.retain {
+		object.ReclaimPolicy = new(corev1.PersistentVolumeReclaimRetain)
+	}
+	if c.pool != "" {
+		object.Parameters = map[string]string{driver.PoolParameter: c.pool}
+	}
+	if c.expendable {
+		object.Annotations[domain+"/on-node-loss"] = "delete"
+	}
+	if c.everyNode {
+		object.Annotations[domain+"/every-node"] = "allowed"
+	}
+	return object
+}
+
+func (w *world) addNode(suffix string, scarce int64) {
+	n := &node{name: w.name + "-" + suffix}
+	config := driver.Config{
+		Name: w.driver, NodeID: "id-" + n.name, Topology: map[string]string{w.driver + "/node": n.name},
+		Pools:     map[string]int64{driver.DefaultPool: ample, scarcePool: scarce},
+		StableIDs: w.stableIDs, NoListVolumes: w.noList, NoSync: true,
+	}
+	w.insist("add node "+n.name, func(ctx context.Context) error {
+		if err := w.plane.AddNode(ctx, n.name, map[string]string{seedLabel: w.name}); err != nil && !apierrors.IsAlreadyExists(err) {
+			return err
+		}
+		return w.plane.Register(ctx, n.name, w.driver, config.NodeID, config.Topology)
+	})
+
+	var err error
+	n.driver, err = w.plane.StartDriver(w.t.Context(), config, "--lose-replies=0.15", fmt.Sprint("--seed=", w.faultDice.Uint64()))
+	must(w.t, err)
+	n.proxy, err = w.plane.StartProxy(w.plane.Config)
+	must(w.t, err)
+	n.stateDir = filepath.Join(filepath.Dir(n.driver.Socket), "state")
+	if *noJournal {
+		n.stateDir = filepath.Join(n.proxy.Kubeconfig, "state") // Not even root can make a directory in a file.
+	}
+	n.sidecar, err = w.plane.StartSidecar(w.t.Context(), cluster.SidecarOptions{
+		Node: n.name, Socket: n.driver.Socket, Kubeconfig: n.proxy.Kubeconfig, Namespace: w.name,
+		Args: slices.Concat(sidecarArgs, []string{"--state-dir=" + n.stateDir}),
+	})
+	must(w.t, err)
+	w.t.Cleanup(n.stop)
+	w.nodes = append(w.nodes, n)
+}
+
+func (n *node) stop() {
+	n.sidecar.Kill()
+	n.driver.Kill()
+}
+
+// coordinator returns the node that holds the coordinator's Lease.
+func (w *world) coordinator() (*node, error) {
+	lease, err := w.plane.Client.CoordinationV1().Leases(w.name).Get(w.t.Context(), w.driver+"-coordinator", metav1.GetOptions{})
+	if err != nil {
+		return nil, err
+	}
+	for _, n := range w.nodes {
+		if holder := lease.Spec.HolderIdentity; holder != nil && *holder == "node/"+n.name {
+			return n, nil
+		}
+	}
+	return nil, fmt.Errorf("no live node holds Lease %s", lease.Name)
+}
+
+// insist repeats a step until it works: any seed may restart the API server.
+func (w *world) insist(what string, step func(context.Context) error) {
+	w.t.Helper()
+	var last error
+	err := wait.PollUntilContextTimeout(w.t.Context(), 100*time.Millisecond, 3*time.Minute, true, func(ctx context.Context) (bool, error) {
+		last = step(ctx)
+		return last == nil, nil
+	})
+	if err != nil {
+		w.t.Fatalf("seed %d: %s: %v", w.seed, what, last)
+	}
+}
+
+func create[T metav1.Object](w *world, call func(context.Context, T, metav1.CreateOptions) (T, error), object T) {
+	w.insist("create "+object.GetName(), func(ctx context.Context) error {
+		if _, err := call(ctx, object, metav1.CreateOptions{}); !apierrors.IsAlreadyExists(err) {
+			return err
+		}
+		return nil
+	})
+}
+
+func (w *world) delete(call func(context.Context, string, metav1.DeleteOptions) error, name string) {
+	w.insist("delete "+name, func(ctx context.Context) error {
+		return unlessGone(call(ctx, name, metav1.DeleteOptions{}))
+	})
+}
+
+func unlessGone(err error) error {
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	return err
+}
+
+func pick[T any](dice *rand.Rand, among []T) T { return among[dice.IntN(len(among))] }
