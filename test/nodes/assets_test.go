@@ -1,0 +1,72 @@
+//go:build nodes
+
+package nodes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
+)
+
+// imageVersion is stamped into the product's image.
+const imageVersion = "v0.0.0-nodes"
+
+// assetsDir holds what every machine needs: kubelet and the images.
+func assetsDir(work string) string { return filepath.Join(work, "assets") }
+
+// prepareAssets does all that may need the network, which the tests lack.
+func prepareAssets(ctx context.Context, work string) error {
+	for _, name := range []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"} {
+		if _, err := cluster.KubernetesBinary(ctx, name); err != nil {
+			return err
+		}
+	}
+	if _, err := cluster.EtcdBinary(ctx); err != nil {
+		return err
+	}
+	kubelet, err := cluster.KubernetesBinary(ctx, "kubelet")
+	if err != nil {
+		return err
+	}
+	if err := copyProgram(kubelet, assetsDir(work)); err != nil {
+		return err
+	}
+	return buildImages(ctx, work)
+}
+
+func buildImages(ctx context.Context, work string) error {
+	if _, err := output(exec.CommandContext(ctx, "go", "mod", "download")); err != nil {
+		return err
+	}
+	driver, err := cluster.Build(ctx, cluster.DriverPackage)
+	if err != nil {
+		return err
+	}
+	contents := filepath.Join(work, "context")
+	if err := errors.Join(copyProgram(driver, contents), copyProgram("busybox", contents)); err != nil {
+		return err
+	}
+	fmt.Fprintln(os.Stderr, "Building the images...")
+	_, err = output(isolated(ctx, work, "bash", "images/build.sh", contents, assetsDir(work), imageVersion))
+	return err
+}
+
+func copyProgram(name, dir string) error {
+	path, err := exec.LookPath(name)
+	if err != nil {
+		return err
+	}
+	program, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(dir, filepath.Base(name)), program, 0o755)
+}

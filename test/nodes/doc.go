@@ -1,0 +1,17 @@
+// Package nodes tests the image and the chart under real kubelets, with pods
+// that write and read data. As root, on Linux:
+//
+//	go test -tags nodes -count=1 -timeout 20m ./test/nodes
+//
+// It needs helm on the PATH and, on Debian, these packages:
+//
+//	buildah busybox-static containerd containernetworking-plugins iproute2 iptables runc
+//
+// Each test has a control plane and two machines of its own. A machine is a
+// set of namespaces around containerd and kubelet. There is no route out, no
+// daemon or registry is used, and no setting of the host is changed.
+//
+// The cluster has no DNS, and no Service but the API server. It also has no
+// node lifecycle controller, so a dead node stays Ready and nothing but the
+// product steers pods away from it.
+package nodes

@@ -1,0 +1,55 @@
+image: {repository: localhost/csi-node-provisioner, tag: test, pullPolicy: Never}
+
+driver:
+  name: test.csi-node-provisioner.io
+  container:
+    name: driver
+    image: localhost/testdriver:test
+    imagePullPolicy: Never
+    args:
+      - --dir=/data
+      - --pool=default=10Gi
+      - --node-id=id-of-$(NODE_NAME)
+      - --topology=test.csi-node-provisioner.io/node=$(NODE_NAME)
+      - --stable-ids
+      - --node-expansion-required
+      - --registration-dir=/registration
+      - --kubelet-endpoint=/var/lib/kubelet/plugins/test.csi-node-provisioner.io/csi.sock
+    securityContext: {privileged: true}
+    volumeMounts:
+      - {name: data, mountPath: /data}
+      - {name: registration, mountPath: /registration}
+      - {name: pods, mountPath: /var/lib/kubelet/pods, mountPropagation: Bidirectional}
+  volumes:
+    - {name: data, hostPath: {path: /var/lib/testdriver, type: DirectoryOrCreate}}
+    - {name: registration, hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}}
+    - {name: pods, hostPath: {path: /var/lib/kubelet/pods, type: Directory}}
+
+daemonSet:
+  # Lets a test take the driver from a node.
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          - matchExpressions: [{key: no-driver, operator: DoesNotExist}]
+
+sidecar:
+  # Any shorter, and a busy host would make live nodes look dead.
+  extraArgs: [--heartbeat-interval=5s]
+
+coordinator:
+  extraArgs: [--heartbeat-interval=5s, --rescue-grace=5s]
+  # One replica on each node, for certain.
+  affinity:
+    podAntiAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels: {app.kubernetes.io/component: coordinator}
+
+resize: {enabled: true}
+
+storageClasses:
+  - name: local
+  - name: everywhere
+    annotations: {csi-node-provisioner.io/every-node: allowed}
