@@ -71,6 +71,10 @@ type Entry struct {
 	Sent bool
 	// doubt says that a CreateVolume call may have had an effect beyond VolumeID.
 	doubt bool
+	// promised says that the store may hold the record as Publishing.
+	promised bool
+	// unstored says that the store may not hold the record at all.
+	unstored bool
 }
 
 // New returns a journal that carries on from o.Found.
@@ -171,7 +175,8 @@ func (j *Journal) make(ctx context.Context, e Entry, recorded bool) error {
 	if err != nil {
 		return err
 	}
-	if !recorded {
+	if !recorded || e.unstored {
+		e.unstored = false
 		if err := j.put(e); err != nil {
 			return err
 		}
@@ -203,6 +208,7 @@ func (j *Journal) notMade(e Entry, err error) error {
 		return err
 	}
 	if e.VolumeID == "" && (!e.doubt || provesAbsence(outcome, e.Request)) {
+		e.doubt = false
 		if failed := j.close(e); failed != nil {
 			return errors.Join(err, failed)
 		}
@@ -246,6 +252,8 @@ func (j *Journal) put(e Entry) error {
 
 func (j *Journal) close(e Entry) error {
 	if err := j.Store.Remove(e.Name()); err != nil {
+		e.unstored = true
+		j.open.Set(e.Name(), e)
 		return WriteError{err}
 	}
 	j.open.Delete(e.Name())

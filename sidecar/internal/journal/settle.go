@@ -1,17 +1,13 @@
 package journal
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
 
 // A Fate is what became of a record.
@@ -39,6 +35,8 @@ func (j *Journal) Publish(ctx context.Context, name string) (Fate, error) {
 	case e.Sent:
 		return j.settle(ctx, e)
 	}
+	e.promised = true
+	j.open.Set(name, e)
 	e.State = Publishing
 	if err := j.put(e); err != nil {
 		return Unsettled, err
@@ -95,7 +93,7 @@ func (j *Journal) settle(ctx context.Context, e Entry) (Fate, error) {
 	case e.State == Discarding:
 		return j.discard(ctx, e, nil)
 	case claim != nil && claim.Volume == e.Name():
-		return Kept, j.close(e) // It was bound, and someone removed the PV.
+		return j.keepBound(ctx, e)
 	case e.Sent && claim != nil && claim.Volume == "":
 		// The earlier write could still land and bind the claim, even if that has
 		// moved on. Only a PV under this name rules it out, so write ours again.
@@ -107,6 +105,19 @@ func (j *Journal) settle(ctx context.Context, e Entry) (Fate, error) {
 		return Unsettled, nil
 	}
 	return j.discard(ctx, e, nil)
+}
+
+// keepBound settles a record whose claim was bound to a PV that is gone. Either
+// someone forced the PV out, or claim and PV both went between the two reads.
+func (j *Journal) keepBound(ctx context.Context, e Entry) (Fate, error) {
+	claim, err := j.Cluster.Claim(ctx, e.Claim())
+	switch {
+	case err != nil:
+		return Unsettled, err
+	case claim == nil:
+		return j.settle(ctx, e)
+	}
+	return Kept, j.close(e)
 }
 
 // yield settles a record whose name a PV has taken.
@@ -138,64 +149,4 @@ func (j *Journal) Idle(name string, do func()) bool {
 		do()
 	}
 	return free
-}
-
-// discard deletes e's volume, unless rival, a PV of the same name, may point to it.
-func (j *Journal) discard(ctx context.Context, e Entry, rival *corev1.PersistentVolume) (Fate, error) {
-	// As for any deletion, the driver decides whether it can do without the secret.
-	secrets, noSecret := j.Cluster.Secret(ctx, e.Secret)
-	if e.doubt {
-		id, err := j.replay(ctx, e, secrets, noSecret == nil)
-		if err != nil {
-			return Unsettled, fmt.Errorf("%w: repeat the create of %s to learn its ID: %w", ErrCleanup, e.Name(), errors.Join(err, noSecret))
-		}
-		e.VolumeID, e.doubt = cmp.Or(id, e.VolumeID), false
-	}
-	if e.VolumeID == "" {
-		return Discarded, j.close(e)
-	}
-	if rival != nil && j.mayPointHere(rival, e) {
-		return Kept, j.close(e)
-	}
-
-	if e.State != Copy {
-		e.State = Discarding
-	}
-	e.Made, e.Sent = false, false
-	if err := j.put(e); err != nil {
-		j.open.Set(e.Name(), e) // A full disk must not stop what frees space.
-	}
-	if err := j.Driver.Delete(ctx, e.VolumeID, secrets); err != nil {
-		return Unsettled, fmt.Errorf("%w: delete volume %s: %w", ErrCleanup, e.VolumeID, errors.Join(err, noSecret))
-	}
-	return Discarded, j.close(e)
-}
-
-// replay returns the ID of e's volume, or "" if the driver shows that there is
-// none. CSI has no other way to get from a name to an ID.
-func (j *Journal) replay(ctx context.Context, e Entry, secrets map[string]string, faithful bool) (string, error) {
-	request := withSecrets(e.Request, secrets)
-	made, err := j.Driver.Create(ctx, request)
-	if csiclient.OutcomeOf(err) == csiclient.Missing && request.GetVolumeContentSource() != nil {
-		request = withSecrets(e.Request, secrets)
-		request.VolumeContentSource = nil
-		made, err = j.Driver.Create(ctx, request)
-	}
-	if err != nil && (!faithful || !provesAbsence(csiclient.OutcomeOf(err), request)) {
-		return "", err
-	}
-	return made.GetVolumeId(), nil
-}
-
-// mayPointHere reports whether pv could be about this node's volume. Drivers
-// that derive IDs from names give another node's volume the same handle.
-func (j *Journal) mayPointHere(pv *corev1.PersistentVolume, e Entry) bool {
-	if pv.Spec.CSI == nil || pv.Spec.CSI.VolumeHandle != e.VolumeID {
-		return false
-	}
-	if creator := model.Creator(pv); creator == "" || creator == e.Node {
-		return true
-	}
-	// Two nodes in one segment may share their storage.
-	return pv.Spec.NodeAffinity != nil && topology.Admits(pv.Spec.NodeAffinity, j.Node, j.Segment)
 }
