@@ -1,0 +1,21 @@
+{{- define "cnp.coordinator.clusterRules" }}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update, patch]}
+- {apiGroups: [""], resources: [persistentvolumes, nodes], verbs: [get, list, watch, patch]}
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+{{- if .Values.coordinator.deleteOnNodeLoss }}
+- {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes, pods], verbs: [delete]}
+{{- end }}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
+- {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
+- {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, update]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get]}
+{{- end }}
+
+{{- define "cnp.coordinator.namespacedRules" }}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
+- {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, delete]}
+{{- end }}
+
+{{- include "cnp.account" (dict "root" . "component" "coordinator"
+      "cluster" (include "cnp.coordinator.clusterRules" .) "namespaced" (include "cnp.coordinator.namespacedRules" .)) }}

@@ -1,0 +1,123 @@
+image:
+  repository: csi-node-provisioner
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The socket and the journal live in <kubeletDir>/plugins/<driver.name>.
+kubeletDir: /var/lib/kubelet
+
+driver:
+  # Required: the name that the driver reports.
+  name: ""
+  # The socket's file name under /csi.
+  socket: csi.sock
+  # Required: any container spec. The chart adds the /csi mount and NODE_NAME.
+  container: {}
+  # Such as a registrar. They get /csi and NODE_NAME too.
+  extraContainers: []
+  initContainers: []
+  volumes: []
+
+# The pod that the driver and the sidecar share.
+daemonSet:
+  nodeSelector: {}
+  affinity: {}
+  # The startup taint is tolerated in any case.
+  tolerations:
+    - operator: Exists
+  priorityClassName: system-node-critical
+  podAnnotations: {}
+  hostNetwork: false
+  hostPID: false
+  maxUnavailable: 1
+
+sidecar:
+  # Flags that follow the chart's, and so override them.
+  extraArgs: []
+  port: 9810
+  # No CPU limit: a throttled sidecar misses heartbeats, and loses its claims.
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  # Root owns the socket and its directory, so it needs no capability.
+  securityContext:
+    runAsUser: 0
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+    seccompProfile: {type: RuntimeDefault}
+
+coordinator:
+  # One works. The other takes over if that one's node dies.
+  replicas: 2
+  # Lets it delete claims, PVs and pods, for classes with on-node-loss: delete.
+  deleteOnNodeLoss: false
+  extraArgs: []
+  port: 9811
+  # Its memory grows with the cluster, so no limit suits everyone.
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+    seccompProfile: {type: RuntimeDefault}
+  nodeSelector: {}
+  # By default the replicas prefer different nodes.
+  affinity: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+  podAnnotations: {}
+  hostNetwork: false
+
+# Publish free space for the scheduler. Turn it off if the driver has no GetCapacity.
+capacity:
+  enabled: true
+
+# Expand volumes. Do not run external-resizer as well.
+resize:
+  enabled: false
+
+# Needed by classes that name any Secret.
+secrets:
+  enabled: false
+  # Empty means all.
+  namespaces: []
+
+# Confine each sidecar to its own node's objects.
+policy:
+  enabled: true
+
+csiDriver:
+  create: true
+  # storageCapacity follows capacity.enabled.
+  spec:
+    attachRequired: false
+    podInfoOnMount: false
+    volumeLifecycleModes: [Persistent]
+
+# Each entry has a name and any of a StorageClass's fields. Its guard adds one of
+# our labels to allowedTopologies:
+#   ready  nodes where the driver answers (the default)
+#   class  those that also have room in this class
+#   none   no label
+storageClasses: []
+#  - name: local
+#  - name: local-fast
+#    guard: class
+#    parameters: {pool: fast}
+#    annotations: {csi-node-provisioner.io/on-node-loss: delete}
+
+# For Cluster Autoscaler: by class, the room that a new node will have.
+templateCapacity: {}
+#  local: 100Gi
+
+# These need the Prometheus operator.
+monitoring:
+  podMonitor: false
+  prometheusRule: false
+  # For Prometheus to select them by.
+  labels: {}

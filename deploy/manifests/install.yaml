@@ -1,0 +1,702 @@
+# Rendered from deploy/chart and deploy/examples/values.yaml. Do not edit it here:
+#   go test ./test/deploy -run TestManifests -update
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: example-csi
+  labels: {pod-security.kubernetes.io/enforce: privileged}
+---
+# Source: csi-node-provisioner/templates/coordinator-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: example-coordinator
+  namespace: "example-csi"
+  labels:
+    app.kubernetes.io/name: csi-node-provisioner
+    app.kubernetes.io/instance: "example"
+    app.kubernetes.io/component: coordinator
+---
+# Source: csi-node-provisioner/templates/sidecar-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: example-sidecar
+  namespace: "example-csi"
+  labels:
+    app.kubernetes.io/name: csi-node-provisioner
+    app.kubernetes.io/instance: "example"
+    app.kubernetes.io/component: sidecar
+---
+# Source: csi-node-provisioner/templates/storageclasses.yaml
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: local
+provisioner: "local.example.com"
+allowVolumeExpansion: false
+allowedTopologies:
+- matchLabelExpressions:
+  - key: ready.csi-node-provisioner.io/local.example.com
+    values:
+    - "true"
+volumeBindingMode: WaitForFirstConsumer
+---
+# Source: csi-node-provisioner/templates/storageclasses.yaml
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: local-fast
+provisioner: "local.example.com"
+allowVolumeExpansion: false
+allowedTopologies:
+- matchLabelExpressions:
+  - key: class.csi-node-provisioner.io/local-fast
+    values:
+    - "true"
+parameters:
+  pool: fast
+volumeBindingMode: WaitForFirstConsumer
+---
+# Source: csi-node-provisioner/templates/storageclasses.yaml
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  annotations:
+    csi-node-provisioner.io/every-node: allowed
+  name: local-immediate
+provisioner: "local.example.com"
+allowVolumeExpansion: false
+allowedTopologies:
+- matchLabelExpressions:
+  - key: ready.csi-node-provisioner.io/local.example.com
+    values:
+    - "true"
+volumeBindingMode: Immediate
+---
+# Source: csi-node-provisioner/templates/coordinator-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: example-coordinator
+rules:
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update, patch]}
+  - {apiGroups: [""], resources: [persistentvolumes, nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, update]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get]}
+---
+# Source: csi-node-provisioner/templates/sidecar-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: example-sidecar
+rules:
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update, patch]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get]}
+  - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, update]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get]}
+---
+# Source: csi-node-provisioner/templates/coordinator-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: example-coordinator
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: example-coordinator}
+subjects:
+  - {kind: ServiceAccount, name: example-coordinator, namespace: "example-csi"}
+---
+# Source: csi-node-provisioner/templates/sidecar-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: example-sidecar
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: example-sidecar}
+subjects:
+  - {kind: ServiceAccount, name: example-sidecar, namespace: "example-csi"}
+---
+# Source: csi-node-provisioner/templates/coordinator-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: example-coordinator
+  namespace: example-csi
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
+  - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, delete]}
+---
+# Source: csi-node-provisioner/templates/sidecar-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: example-sidecar
+  namespace: example-csi
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update]}
+  - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [list, watch, create, update, delete]}
+  # To find the DaemonSet, which owns the capacity objects.
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+---
+# Source: csi-node-provisioner/templates/coordinator-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: example-coordinator
+  namespace: example-csi
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: example-coordinator}
+subjects:
+  - {kind: ServiceAccount, name: example-coordinator, namespace: "example-csi"}
+---
+# Source: csi-node-provisioner/templates/sidecar-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: example-sidecar
+  namespace: example-csi
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: example-sidecar}
+subjects:
+  - {kind: ServiceAccount, name: example-sidecar, namespace: "example-csi"}
+---
+# Source: csi-node-provisioner/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: example-sidecar
+  namespace: "example-csi"
+  labels:
+    app.kubernetes.io/name: csi-node-provisioner
+    app.kubernetes.io/instance: "example"
+    app.kubernetes.io/component: sidecar
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: csi-node-provisioner
+      app.kubernetes.io/instance: "example"
+      app.kubernetes.io/component: sidecar
+  updateStrategy:
+    type: RollingUpdate
+    # No surge: a second sidecar on a node waits for the first one's lock, and never gets ready.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: csi-node-provisioner
+        app.kubernetes.io/instance: "example"
+        app.kubernetes.io/component: sidecar
+    spec:
+      serviceAccountName: example-sidecar
+      priorityClassName: system-node-critical
+      tolerations:
+      - operator: Exists
+      - key: not-ready.csi-node-provisioner.io/local.example.com
+        operator: Exists
+      containers:
+        - name: csi-node-provisioner
+          args:
+            - --csi-address=/csi/csi.sock
+            - --coordinator=false
+            - --strict-topology
+            - --http-endpoint=:9810
+            - --enable-capacity
+            - --capacity-ownerref-level=1
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+          volumeMounts:
+            - {name: socket-dir, mountPath: /csi}
+          image: "csi-node-provisioner:v0.1.0"
+          imagePullPolicy: IfNotPresent
+          ports:
+            - {name: provisioner, containerPort: 9810}
+          livenessProbe:
+            httpGet: {path: /healthz, port: provisioner}
+            periodSeconds: 20
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: provisioner}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+            runAsUser: 0
+            seccompProfile:
+              type: RuntimeDefault
+        - args:
+          - --endpoint=unix:///csi/csi.sock
+          - --node-id=$(NODE_NAME)
+          env:
+          - name: NODE_NAME
+            valueFrom:
+              fieldRef:
+                fieldPath: spec.nodeName
+          image: example-csi-driver:v1
+          name: driver
+          securityContext:
+            privileged: true
+          volumeMounts:
+          - mountPath: /csi
+            name: socket-dir
+          - mountPath: /var/lib/kubelet/pods
+            mountPropagation: Bidirectional
+            name: pods
+          - mountPath: /data
+            name: data
+        - args:
+          - --csi-address=/csi/csi.sock
+          - --kubelet-registration-path=/var/lib/kubelet/plugins/local.example.com/csi.sock
+          env:
+          - name: NODE_NAME
+            valueFrom:
+              fieldRef:
+                fieldPath: spec.nodeName
+          image: csi-node-driver-registrar:v2.15.0
+          name: registrar
+          volumeMounts:
+          - mountPath: /csi
+            name: socket-dir
+          - mountPath: /registration
+            name: registration
+      volumes:
+        # On the host, because the journal beside the socket must outlive the pod.
+        - name: socket-dir
+          hostPath:
+            path: "/var/lib/kubelet/plugins/local.example.com"
+            type: DirectoryOrCreate
+        - hostPath:
+            path: /var/lib/kubelet/pods
+            type: Directory
+          name: pods
+        - hostPath:
+            path: /var/lib/kubelet/plugins_registry
+            type: Directory
+          name: registration
+        - hostPath:
+            path: /var/lib/example-csi
+            type: DirectoryOrCreate
+          name: data
+---
+# Source: csi-node-provisioner/templates/coordinator.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: example-coordinator
+  namespace: "example-csi"
+  labels:
+    app.kubernetes.io/name: csi-node-provisioner
+    app.kubernetes.io/instance: "example"
+    app.kubernetes.io/component: coordinator
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: csi-node-provisioner
+      app.kubernetes.io/instance: "example"
+      app.kubernetes.io/component: coordinator
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: csi-node-provisioner
+        app.kubernetes.io/instance: "example"
+        app.kubernetes.io/component: coordinator
+    spec:
+      serviceAccountName: example-coordinator
+      priorityClassName: system-cluster-critical
+      tolerations:
+      - key: not-ready.csi-node-provisioner.io/local.example.com
+        operator: Exists
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/name: csi-node-provisioner
+                    app.kubernetes.io/instance: "example"
+                    app.kubernetes.io/component: coordinator
+      containers:
+        - name: coordinator
+          args:
+            - coordinator
+            - --driver=local.example.com
+            - --http-endpoint=:9811
+          env:
+            - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+          image: "csi-node-provisioner:v0.1.0"
+          imagePullPolicy: IfNotPresent
+          ports:
+            - {name: provisioner, containerPort: 9811}
+          livenessProbe:
+            httpGet: {path: /healthz, port: provisioner}
+            periodSeconds: 20
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: provisioner}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+            runAsNonRoot: true
+            runAsUser: 65532
+            seccompProfile:
+              type: RuntimeDefault
+---
+# Source: csi-node-provisioner/templates/csidriver.yaml
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: "local.example.com"
+spec:
+  attachRequired: false
+  podInfoOnMount: false
+  storageCapacity: true
+  volumeLifecycleModes:
+  - Persistent
+---
+# Source: csi-node-provisioner/templates/policy/capacity.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-sidecar-capacity
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: ["storage.k8s.io"], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [csistoragecapacities]}
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: "example-csi"}
+  matchConditions:
+    - name: sidecar
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-sidecar'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
+    # The managed-by label. From 43 characters its prefix is cut short, and from 53 the name is hashed.
+    - name: manager
+      expression: >-
+        size(variables.node) >= 53 ? '^external-provisioner-[0-9a-f]{8}$' :
+        (size(variables.node) <= 42 ? '^external-provisioner-' : '^' + 'external-provisioner'.substring(0, 53 - size(variables.node)) + '-[0-9a-f]{8}-') +
+        variables.node.replace('.', '[.]') + '$'
+  validations:
+    - message: a sidecar's token must be bound to a pod on a node
+      expression: variables.node != ''
+    # Objects inherited from external-provisioner have no publisher.
+    - message: a sidecar may write only its own node's capacity
+      expression: >-
+        [object, oldObject].all(o, o == null || (
+        o.metadata.?labels[?'csi.storage.k8s.io/drivername'].orValue('') == 'local.example.com' &&
+        o.metadata.?labels[?'csi.storage.k8s.io/managed-by'].orValue('').matches(variables.manager) &&
+        o.metadata.?annotations[?'csi-node-provisioner.io/publisher'].orValue(variables.node) == variables.node))
+    - message: a sidecar must name itself as the publisher
+      expression: object == null || object.metadata.?annotations[?'csi-node-provisioner.io/publisher'].hasValue()
+---
+# Source: csi-node-provisioner/templates/policy/claims.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-sidecar-claims
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [persistentvolumeclaims]}
+  matchConditions:
+    - name: sidecar
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-sidecar'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
+    - name: changedMetadata
+      expression: >-
+        [dyn(oldObject).?metadata.orValue({})].map(was, [dyn(object).?metadata.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+        .filter(k, !(k in ['managedFields', 'resourceVersion', 'generation']))
+    - name: changedLabels
+      expression: >-
+        [dyn(oldObject).?metadata.labels.orValue({})].map(was, [dyn(object).?metadata.labels.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+    - name: changedAnnotations
+      expression: >-
+        [dyn(oldObject).?metadata.annotations.orValue({})].map(was, [dyn(object).?metadata.annotations.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+    - name: annotations
+      expression: oldObject.metadata.?annotations.orValue({})
+    - name: selected
+      expression: >-
+        variables.annotations[?'volume.kubernetes.io/selected-node']
+        .or(variables.annotations[?'volume.alpha.kubernetes.io/selected-node']).orValue('') == variables.node
+    # A claim has no provisioner just after it is created, or if it was bound by hand.
+    - name: ourDriver
+      expression: >-
+        ['volume.kubernetes.io/storage-provisioner', 'volume.beta.kubernetes.io/storage-provisioner']
+        .all(k, !(k in variables.annotations) || variables.annotations[k] == 'local.example.com')
+  validations:
+    - message: a sidecar's token must be bound to a pod on a node
+      expression: variables.node != ''
+    - message: a sidecar may change only a claim's labels, annotations and finalizers
+      expression: object.spec == oldObject.spec && variables.changedMetadata.all(k, k in ['labels', 'annotations', 'finalizers'])
+    - message: a sidecar may release only its driver's claims that select its node
+      expression: size(variables.changedLabels + variables.changedAnnotations) == 0 || (variables.selected && variables.ourDriver)
+    - message: a sidecar may only remove a claim's selected node, gang and route
+      expression: >-
+        variables.changedLabels.all(k, k == 'csi-node-provisioner.io/node' && !object.metadata.?labels[?k].hasValue()) &&
+        variables.changedAnnotations.all(k, !object.metadata.?annotations[?k].hasValue() &&
+        k in ['volume.kubernetes.io/selected-node', 'volume.alpha.kubernetes.io/selected-node', 'csi-node-provisioner.io/gang'])
+    # A clone's source may be on any node.
+    - message: a sidecar may only add the cloning finalizer, to a bound claim of its driver
+      expression: >-
+        !('finalizers' in variables.changedMetadata) || (variables.ourDriver && has(oldObject.spec.volumeName) &&
+        object.metadata.?finalizers.orValue([]) == oldObject.metadata.?finalizers.orValue([]) + ['provisioner.storage.kubernetes.io/cloning-protection'])
+---
+# Source: csi-node-provisioner/templates/policy/leases.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-sidecar-leases
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: ["coordination.k8s.io"], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [leases]}
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: "example-csi"}
+  matchConditions:
+    - name: sidecar
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-sidecar'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
+    - name: heartbeat
+      expression: "'local.example.com-node-' + variables.node"
+  validations:
+    - message: a sidecar's token must be bound to a pod on a node
+      expression: variables.node != ''
+    - message: a sidecar may write only its own heartbeat
+      expression: >-
+        (size(variables.heartbeat) <= 253 ? object.metadata.name == variables.heartbeat :
+        object.metadata.name.startsWith(variables.heartbeat.substring(0, 236).find('^.*[^.-]') + '-')) &&
+        [object, oldObject].all(o, o == null || (o.spec.?holderIdentity.orValue('') == variables.node &&
+        o.metadata.?labels[?'csi-node-provisioner.io/driver'].orValue('') == 'local.example.com'))
+---
+# Source: csi-node-provisioner/templates/policy/nodes.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-sidecar-nodes
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: sidecar
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-sidecar'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
+    - name: changedMetadata
+      expression: >-
+        [dyn(oldObject).?metadata.orValue({})].map(was, [dyn(object).?metadata.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+        .filter(k, !(k in ['managedFields', 'resourceVersion', 'generation']))
+    - name: changedLabels
+      expression: >-
+        [dyn(oldObject).?metadata.labels.orValue({})].map(was, [dyn(object).?metadata.labels.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+    - name: changedSpec
+      expression: >-
+        [dyn(oldObject).?spec.orValue({})].map(was, [dyn(object).?spec.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+  validations:
+    - message: a sidecar's token must be bound to a pod on a node
+      expression: variables.node != ''
+    - message: a sidecar may change only its own Node
+      expression: request.name == variables.node
+    - message: a sidecar may change only a Node's labels and taints
+      expression: variables.changedMetadata.all(k, k == 'labels') && variables.changedSpec.all(k, k == 'taints')
+    - message: a sidecar may change only its ready label and class labels
+      expression: >-
+        variables.changedLabels.all(k,
+        k == 'ready.csi-node-provisioner.io/local.example.com' || k.startsWith('class.csi-node-provisioner.io/'))
+    - message: a sidecar may only remove its startup taint
+      expression: >-
+        size(variables.changedSpec) == 0 || object.spec.?taints.orValue([]) ==
+        oldObject.spec.?taints.orValue([]).filter(t, t.key != 'not-ready.csi-node-provisioner.io/local.example.com')
+---
+# Source: csi-node-provisioner/templates/policy/snapshots.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-sidecar-snapshots
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: ["snapshot.storage.k8s.io"], apiVersions: ["*"], operations: [UPDATE], resources: [volumesnapshots]}
+  matchConditions:
+    - name: sidecar
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-sidecar'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
+    - name: changedMetadata
+      expression: >-
+        [dyn(oldObject).?metadata.orValue({})].map(was, [dyn(object).?metadata.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+        .filter(k, !(k in ['managedFields', 'resourceVersion', 'generation']))
+  validations:
+    - message: a sidecar's token must be bound to a pod on a node
+      expression: variables.node != ''
+    - message: a sidecar may only add the restore finalizer to a snapshot
+      expression: >-
+        object.spec == oldObject.spec && variables.changedMetadata.all(k, k == 'finalizers' &&
+        object.metadata.?finalizers.orValue([]) == oldObject.metadata.?finalizers.orValue([]) + ['provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection'])
+---
+# Source: csi-node-provisioner/templates/policy/volumes.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-sidecar-volumes
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [persistentvolumes]}
+  matchConditions:
+    - name: sidecar
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-sidecar'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
+    - name: pv
+      expression: "request.operation == 'CREATE' ? object : oldObject"
+    - name: created
+      expression: >-
+        [variables.pv.spec.?csi.volumeAttributes[?'storage.kubernetes.io/csiProvisionerIdentity'].orValue('')].all(id,
+        id == id.find('^[0-9]+-[0-9]+-') + 'local.example.com-' + variables.node)
+    - name: everyNode
+      expression: >-
+        variables.pv.metadata.?labels[?'csi-node-provisioner.io/node'].orValue('') == 'EveryNode' &&
+        variables.pv.metadata.?annotations[?'csi-node-provisioner.io/every-node'].orValue('') == 'true'
+    # CEL cannot hash, so of a shortened name only the readable part is checked.
+    - name: routed
+      expression: >-
+        [variables.pv.metadata.?labels[?'csi-node-provisioner.io/node'].orValue('')].all(route,
+        size(variables.node) <= 63 ? route == variables.node :
+        route.startsWith(variables.node.substring(0, 46).find('^.*[^.-]') + '_'))
+    - name: changedMetadata
+      expression: >-
+        [dyn(oldObject).?metadata.orValue({})].map(was, [dyn(object).?metadata.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+        .filter(k, !(k in ['managedFields', 'resourceVersion', 'generation']))
+    - name: changedSpec
+      expression: >-
+        [dyn(oldObject).?spec.orValue({})].map(was, [dyn(object).?spec.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+  validations:
+    - message: a sidecar's token must be bound to a pod on a node
+      expression: variables.node != ''
+    - message: a sidecar may write only CSI PVs of its driver
+      expression: variables.pv.spec.?csi.driver.orValue('') == 'local.example.com'
+    - message: a sidecar may create a PV only in its own node's name, and for a claim
+      expression: >-
+        request.operation != 'CREATE' ||
+        (variables.created && (variables.routed || variables.everyNode) && object.spec.?claimRef.uid.hasValue())
+    # Kubelet may read the Secrets that its pods' PVs name.
+    - message: a PV may name only Secrets that the chart values secrets.enabled and secrets.namespaces allow
+      expression: >-
+        request.operation != 'CREATE' || dyn(object).spec.?csi.orValue({}).all(k, !k.endsWith('SecretRef'))
+    - message: a sidecar may change or delete only its own node's PVs
+      expression: variables.created || variables.routed || variables.everyNode
+    - message: a sidecar may change only a PV's provisioner finalizer
+      expression: >-
+        request.operation != 'UPDATE' || (variables.changedMetadata.all(k, k == 'finalizers') &&
+        size(variables.changedSpec) == 0 &&
+        object.metadata.?finalizers.orValue([]).filter(f, f != 'external-provisioner.volume.kubernetes.io/finalizer') ==
+        oldObject.metadata.?finalizers.orValue([]).filter(f, f != 'external-provisioner.volume.kubernetes.io/finalizer'))
+    - message: a sidecar may not delete a bound PV
+      expression: request.operation != 'DELETE' || oldObject.?status.phase.orValue('') != 'Bound'
+---
+# Source: csi-node-provisioner/templates/policy/capacity.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-sidecar-capacity
+spec:
+  policyName: example-sidecar-capacity
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/claims.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-sidecar-claims
+spec:
+  policyName: example-sidecar-claims
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/leases.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-sidecar-leases
+spec:
+  policyName: example-sidecar-leases
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/nodes.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-sidecar-nodes
+spec:
+  policyName: example-sidecar-nodes
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/snapshots.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-sidecar-snapshots
+spec:
+  policyName: example-sidecar-snapshots
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/volumes.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-sidecar-volumes
+spec:
+  policyName: example-sidecar-volumes
+  validationActions: [Deny]
