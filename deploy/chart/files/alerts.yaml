@@ -1,0 +1,81 @@
+# A job is taken to hold one driver's sidecars and coordinators.
+groups:
+  - name: csi-node-provisioner
+    rules:
+      - alert: CSINodeProvisionerNoCoordinator
+        expr: max by (job) (csi_node_provisioner_coordinator_present) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }} has no coordinator, so new claims do not reach their nodes."
+          description: Check the coordinator's pods and their logs.
+      - alert: CSINodeProvisionerDriverDown
+        expr: csi_node_provisioner_driver_ready == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The driver beside {{ $labels.instance }} does not answer."
+          description: The node gets no new volumes. Check the driver's container.
+      - alert: CSINodeProvisionerClaimsWaiting
+        expr: max by (job) (csi_node_provisioner_waiting_claims) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Claims waiting for a volume from {{ $labels.job }}: {{ $value }}."
+          description: Run csi-node-provisioner status to list them, and explain pvc/NAME for the cause.
+      - alert: CSINodeProvisionerFrequentRescues
+        expr: sum by (job, reason) (increase(csi_node_provisioner_rescues_total[30m])) > 5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Claims of {{ $labels.job }} keep going to nodes that cannot serve them ({{ $labels.reason }})."
+          description: Run csi-node-provisioner status, and check that each class is guarded by the ready label.
+      - alert: CSINodeProvisionerCreateUnsettled
+        expr: csi_node_provisioner_journal_open_records > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has had an unfinished create for an hour."
+          description: It may hold space. The sidecar's log has the driver's answers.
+      - alert: CSINodeProvisionerJournalVolatile
+        expr: csi_node_provisioner_journal_durable == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps its journal in memory, so a crash can leak a volume."
+          description: Point --state-dir at a writable directory on the node.
+      - alert: CSINodeProvisionerJournalDamaged
+        expr: csi_node_provisioner_journal_unusable_records > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has journal records that it cannot read."
+          description: Their volumes may have no PV. The Node's events name the files.
+      - alert: CSINodeProvisionerOrphanedVolumes
+        expr: max by (job, node) (csi_node_provisioner_orphaned_volumes) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "Volumes with no PV on node {{ $labels.node }}: {{ $value }}."
+          description: They may be retained data, and are never deleted for you. Run csi-node-provisioner status.
+      - alert: CSINodeProvisionerMissingVolumes
+        expr: max by (job, node) (csi_node_provisioner_missing_volumes) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "PVs whose volume is gone from node {{ $labels.node }}: {{ $value }}."
+          description: Check the node's disks. Run csi-node-provisioner status to list the PVs.
+      - alert: CSINodeProvisionerLostNodes
+        expr: max by (job) (csi_node_provisioner_lost_nodes) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Deleted nodes that still have PVs of {{ $labels.job }}: {{ $value }}."
+          description: Their pods cannot run. Bring the nodes back, or delete the claims and PVs.
+      - alert: CSINodeProvisionerLostNodeBrake
+        expr: max by (job) (csi_node_provisioner_lost_node_brake) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "So many nodes of {{ $labels.job }} are lost that recovery has stopped."
+          description: If they are gone for good, raise --lost-node-max-percent.

@@ -1,0 +1,8 @@
+# Only a value for the replacement; it is not part of the output.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: csi-node-provisioner-image
+  annotations: {config.kubernetes.io/local-config: "true"}
+data:
+  image: csi-node-provisioner:v0.1.0

@@ -1,0 +1,117 @@
+package deploy
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	storagev1 "k8s.io/api/storage/v1"
+)
+
+const (
+	chart         = "../../deploy/chart"
+	exampleValues = "../../deploy/examples/values.yaml"
+	manifests     = "../../deploy/manifests/install.yaml"
+)
+
+var update = flag.Bool("update", false, "render deploy/manifests again")
+
+// render runs helm template on the example's values, and then these.
+func render(t *testing.T, release, namespace string, values ...string) (string, error) {
+	t.Helper()
+	args := []string{"template", release, chart, "--namespace", namespace, "--values", exampleValues}
+	for i, text := range values {
+		path := filepath.Join(t.TempDir(), fmt.Sprint(i))
+		must(t, os.WriteFile(path, []byte(text), 0o600))
+		args = append(args, "--values", path)
+	}
+	return run(t, "", tool(t, "helm"), args...)
+}
+
+// document returns the first document of a kind, from its kind on.
+func document(manifests, kind string) string {
+	_, rest, _ := strings.Cut(manifests, "\nkind: "+kind+"\n")
+	first, _, _ := strings.Cut(rest, "\n---")
+	return first
+}
+
+func TestManifests(t *testing.T) {
+	t.Parallel()
+	rendered, err := render(t, "example", "example-csi")
+	must(t, err)
+	// Releases of Helm differ in their blank lines.
+	want := `# Rendered from deploy/chart and deploy/examples/values.yaml. Do not edit it here:
+#   go test ./test/deploy -run TestManifests -update
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: example-csi
+  labels: {pod-security.kubernetes.io/enforce: privileged}
+` + regexp.MustCompile(`\n\s*\n`).ReplaceAllString(rendered, "\n")
+	if *update {
+		must(t, os.WriteFile(manifests, []byte(want), 0o600))
+	}
+	if diff := cmp.Diff(read(t, manifests), want); diff != "" {
+		t.Errorf("deploy/manifests has drifted; run go test ./test/deploy -run TestManifests -update\n%s", diff)
+	}
+}
+
+func TestChartLints(t *testing.T) {
+	t.Parallel()
+	_, err := run(t, "", tool(t, "helm"), "lint", "--strict", chart, "--values", exampleValues)
+	must(t, err)
+}
+
+func TestChartRefusesMistakes(t *testing.T) {
+	t.Parallel()
+	for values, complaint := range map[string]string{
+		`driver: {name: ""}`:                       "name",
+		`driver: {name: "it's"}`:                   "name",
+		`driver: {container: {image: null}}`:       "image",
+		`resize: {enable: true}`:                   "enable",
+		`daemonSet: {maxUnavailable: 0}`:           "maxUnavailable",
+		`storageClasses: [{name: a, guard: room}]`: "guard",
+		`templateCapacity: {a: 10GB}`:              "templateCapacity",
+		`storageClasses: [{name: a, annotations: {csi-node-provisioner.io/on-node-loss: " Delete"}}]`: "deleteOnNodeLoss",
+	} {
+		_, err := render(t, "x", "x", values)
+		if _, said, _ := strings.Cut(fmt.Sprint(err), "Error:"); !strings.Contains(said, complaint) {
+			t.Errorf("%s: got %v, want a complaint about %s", values, err, complaint)
+		}
+	}
+}
+
+func TestChartGuardsClasses(t *testing.T) {
+	t.Parallel()
+	const zone = "{matchLabelExpressions: [{key: zone, values: [a]}]}"
+	long := strings.Repeat("a", 45) + "-" + strings.Repeat("b", 30)
+	for class, want := range map[string]string{
+		"{name: a}":                          "[{[{" + readyPrefix + "local.example.com [true]}]}]",
+		"{name: a, guard: none}":             "[]",
+		"{name: " + long + ", guard: class}": "[{[{" + classPrefix + route(long) + " [true]}]}]",
+		"{name: a, guard: class, allowedTopologies: [" + zone + ", " + zone + "]}": strings.ReplaceAll(
+			"[@ @]", "@", "{[{zone [a]} {"+classPrefix+"a [true]}]}"),
+	} {
+		rendered, err := render(t, "x", "x", "storageClasses: ["+class+"]")
+		must(t, err)
+		if got := fmt.Sprint(decode[storagev1.StorageClass](t, document(rendered, "StorageClass")).AllowedTopologies); got != want {
+			t.Errorf("%s:\n got %s\nwant %s", class, got, want)
+		}
+	}
+}
+
+func TestChartGrantsLittleByDefault(t *testing.T) {
+	t.Parallel()
+	rendered, err := render(t, "x", "x")
+	must(t, err)
+	for _, optional := range []string{"resources: [secrets]", "persistentvolumeclaims/status", "pods], verbs: [delete]"} {
+		if strings.Contains(rendered, optional) {
+			t.Errorf("the defaults grant %q", optional)
+		}
+	}
+}
