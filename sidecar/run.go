@@ -135,7 +135,7 @@ func (s *session) openStore(ctx context.Context) (closeStore func()) {
 		disk, s.found, err = journal.OpenDisk(ctx, filepath.Join(dir, s.driver.Name))
 	}
 	if err != nil {
-		s.store, s.volatile = journal.Memory{}, err
+		s.store, s.volatile = journal.Memory{}, fmt.Errorf("state directory %q: %w", dir, err)
 		return func() {}
 	}
 	s.store = disk

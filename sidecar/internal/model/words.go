@@ -9,7 +9,7 @@ import (
 // Size formats bytes the way users write them, to one decimal place.
 func Size(bytes int64) string {
 	exact := resource.NewQuantity(bytes, resource.BinarySI).String()
-	if len(exact) <= len("1023Mi") {
+	if len(exact) <= len("1023Mi") || bytes < 1024 {
 		return exact
 	}
 	value, unit := float64(bytes), -1

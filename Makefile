@@ -1,0 +1,44 @@
+# Static binaries, which also share one build cache. Only -race needs cgo.
+export CGO_ENABLED := 0
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
+UNIT := ./cmd/... ./csiclient/... ./topology/... ./sidecar/... ./test/driver/... ./test/cluster/... ./test/bench/...
+
+.PHONY: build demo test test-unit test-e2e test-nodes chaos bench fuzz lint manifests
+
+build: ## bin/csi-node-provisioner
+	go build -ldflags "-X main.version=$(VERSION)" -o bin/ ./cmd/csi-node-provisioner
+
+demo: ## Show where volumes land and why. KEEP=1 leaves the cluster running.
+	@go run ./test/demo $(if $(KEEP),--keep) $(ARGS)
+
+test: test-unit test-e2e ## Everything that needs no root.
+
+test-unit: ## Unit and property tests, and csi-sanity.
+	CGO_ENABLED=1 go test -race $(UNIT)
+
+# One control plane at a time. The test cache cannot see the binaries that these build.
+test-e2e: ## End-to-end, chart and short chaos tests. PEER=path adds those with external-provisioner.
+	PEER_SIDECAR=$(PEER) go test -count=1 -p 1 -timeout 20m ./test/e2e ./test/deploy ./test/chaos
+
+test-nodes: ## The chart on two real kubelets. Needs root.
+	go test -tags nodes -count=1 -timeout 20m ./test/nodes
+
+chaos: ## Random faults under load. ARGS="-seed N" repeats a run.
+	go test -count=1 -timeout 0 -v ./test/chaos -seed 0 -faults 100 $(ARGS)
+
+bench: ## Measure, side by side with PEER=path if it is given.
+	go run ./test/bench $(if $(PEER),--peer $(PEER)) $(ARGS)
+
+FUZZTIME ?= 30s
+fuzz: ## Fuzz each parser.
+	go test -run - -fuzztime $(FUZZTIME) -fuzz FuzzDecode ./sidecar/internal/journal
+	go test -run - -fuzztime $(FUZZTIME) -fuzz FuzzSecretTemplates ./sidecar/internal/volume
+	go test -run - -fuzztime $(FUZZTIME) -fuzz FuzzAnnotations ./sidecar/internal/model
+
+lint:
+	golangci-lint run ./...
+	go vet -tags nodes ./...
+
+manifests: ## Render deploy/manifests from the chart.
+	go test -count=1 ./test/deploy -run TestManifests -update

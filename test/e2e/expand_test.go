@@ -1,0 +1,134 @@
+package e2e
+
+import (
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
+)
+
+func (w *world) resize(claim, size string) {
+	w.editClaim(claim, func(c *pvc) { c.Spec.Resources.Requests = sized(size) })
+}
+
+func (w *world) awaitSize(claim, size string) {
+	w.Helper()
+	w.eventually(claim+" to have "+size, func() bool { return w.getClaim(claim).Status.Capacity.Storage().Value() == bytesOf(size) })
+}
+
+func (w *world) awaitResizeState(claim string, state corev1.ClaimResourceStatus, conditions ...corev1.PersistentVolumeClaimConditionType) {
+	w.Helper()
+	w.eventually(claim+" to be "+string(state), func() bool {
+		status := w.getClaim(claim).Status
+		return status.AllocatedResourceStatuses[corev1.ResourceStorage] == state && len(status.Conditions) == len(conditions) &&
+			!slices.ContainsFunc(status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool { return !slices.Contains(conditions, c.Type) })
+	})
+}
+
+func (n *node) expands() []*csi.ControllerExpandVolumeRequest {
+	return driver.Calls[*csi.ControllerExpandVolumeRequest](n.driver)
+}
+
+func TestOnlyTheOwnerExpandsAVolume(t *testing.T) {
+	bothModes(t, func(w *world) {
+		w.secret("key", "open sesame")
+		w.class(parameters(map[string]string{"csi.storage.k8s.io/controller-expand-secret-name": "key", "csi.storage.k8s.io/controller-expand-secret-namespace": w.name}))
+		a, b := w.node("a", "10Gi", flags("--enable-resize")), w.node("b", "10Gi", flags("--enable-resize"))
+		name := w.bind("data", a)
+		w.legacy("old", a)
+		w.resize("data", "2Gi")
+		w.awaitSize("data", "2Gi")
+		w.awaitResizeState("data", "")
+		equal(w, "annotation", w.getClaim("data").Annotations["volume.kubernetes.io/node-expansion-not-required"], "true")
+		equal(w, "PV size", w.getPV(name).Spec.Capacity.Storage().String(), "2Gi")
+		equal(w, "secrets", a.expands()[0].GetSecrets(), map[string]string{"password": "open sesame"})
+		w.awaitEvent("data", "Resizing")
+		w.awaitEvent("data", "VolumeResizeSuccessful")
+
+		w.resize("old", "3Gi")
+		w.awaitSize("old", "3Gi")
+		a.awaitCapacity("5Gi")
+		equal(w, "calls", []int{len(a.expands()), len(b.expands())}, []int{2, 0})
+	})
+}
+
+func TestNeedForNodeExpansionSurvivesConflicts(t *testing.T) {
+	w := newWorld(t, "--enable-resize")
+	w.class()
+	a := w.node("a", "10Gi", configured(func(c *driver.Config) { c.NodeExpansionRequired = true }))
+	w.bind("data", a)
+	status := func(r *http.Request) bool { return strings.HasSuffix(r.URL.Path, "/status") }
+	a.proxy.Intercept(cluster.Matcher(status).First(1), cluster.Conflict)
+	awaitCall, release := a.hold("ControllerExpandVolume", true)
+	w.resize("data", "2Gi")
+	awaitCall()
+	w.awaitResizeState("data", corev1.PersistentVolumeClaimControllerResizeInProgress, corev1.PersistentVolumeClaimResizing)
+	a.proxy.Intercept(cluster.Matcher(status).First(1), cluster.Conflict)
+	release()
+	w.awaitResizeState("data", corev1.PersistentVolumeClaimNodeResizePending, corev1.PersistentVolumeClaimFileSystemResizePending)
+	w.awaitEvent("data", "FileSystemResizeRequired")
+
+	// A further request waits for kubelet to finish this one.
+	w.resize("data", "3Gi")
+	w.throughout(aWhile, "the claim is left to kubelet", func() bool { return len(a.expands()) == 1 })
+	c := w.getClaim("data")
+	c.Status.Capacity, c.Status.AllocatedResourceStatuses, c.Status.Conditions = sized("2Gi"), nil, nil
+	must(w.api.CoreV1().PersistentVolumeClaims(w.name).UpdateStatus(w.ctx, c, metav1.UpdateOptions{}))(w)
+	a.awaitCapacity("7Gi")
+}
+
+func TestDriverThatExpandsOnlyOnTheNode(t *testing.T) {
+	w := newWorld(t, "--enable-resize")
+	w.class()
+	a := w.node("a", "10Gi", configured(func(c *driver.Config) { c.NoControllerExpansion, c.NodeExpansionRequired = true, true }))
+	name := w.bind("data", a)
+	w.resize("data", "2Gi")
+	w.awaitResizeState("data", corev1.PersistentVolumeClaimNodeResizePending, corev1.PersistentVolumeClaimFileSystemResizePending)
+	equal(w, "PV size, and calls", []any{w.getPV(name).Spec.Capacity.Storage().String(), len(a.expands())}, []any{"2Gi", 0})
+}
+
+func TestFailedExpansionCanBeLowered(t *testing.T) {
+	w := newWorld(t, "--enable-resize")
+	w.class()
+	a := w.node("a", "10Gi")
+	w.bind("data", a)
+	asks := func(size string) func(any) bool {
+		return func(r any) bool {
+			return r.(*csi.ControllerExpandVolumeRequest).GetCapacityRange().GetRequiredBytes() == bytesOf(size)
+		}
+	}
+	a.driver.Inject("ControllerExpandVolume", driver.Fault{Code: codes.OutOfRange, Match: asks("9Gi")})
+	w.resize("data", "9Gi")
+	w.awaitResizeState("data", corev1.PersistentVolumeClaimControllerResizeInfeasible, corev1.PersistentVolumeClaimResizing, corev1.PersistentVolumeClaimControllerResizeError)
+	w.awaitEvent("data", "VolumeResizeFailed", "9Gi", "Lower the request")
+	w.awaitExplained("pvc/data", "ResizeFailed")
+	equal(w, "calls for an infeasible size", len(a.expands()), 1)
+	w.resize("data", "2Gi")
+	w.awaitSize("data", "2Gi")
+
+	// After an uncertain error the volume may have grown, so its target stands.
+	recovered := a.driver.Inject("ControllerExpandVolume", driver.Fault{Code: codes.Unavailable, Match: asks("8Gi")})
+	w.resize("data", "8Gi")
+	w.awaitEvent("data", "VolumeResizeFailed", "8Gi")
+	w.resize("data", "3Gi")
+	recovered()
+	w.eventually("the volume to reach its target", func() bool { return a.driver.Volumes()[0].Bytes == bytesOf("8Gi") })
+}
+
+func TestResizeIsOffByDefault(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	a := w.node("a", "10Gi")
+	w.bind("data", a)
+	w.resize("data", "2Gi")
+	w.awaitExplained("pvc/data", "ResizeOff", "--enable-resize")
+	equal(w, "calls", len(a.expands()), 0)
+}

@@ -1,0 +1,235 @@
+package e2e
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
+	snapshotclient "github.com/kubernetes-csi/external-snapshotter/client/v8/clientset/versioned/typed/volumesnapshot/v1"
+	"google.golang.org/grpc/codes"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
+)
+
+const (
+	cloneFinalizer    = "provisioner.storage.kubernetes.io/cloning-protection"
+	snapshotFinalizer = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection"
+)
+
+func (w *world) snapshots() *snapshotclient.SnapshotV1Client {
+	config := rest.CopyConfig(control.Config)
+	config.ContentType, config.AcceptContentTypes = "", "" // Custom resources speak no protobuf.
+	return must(snapshotclient.NewForConfig(config))(w)
+}
+
+// snapshot takes a snapshot of a claim, and records it as csi-snapshotter's distributed mode does.
+func (w *world) snapshot(name, claim string, n *node) {
+	w.Helper()
+	handle := w.awaitBoundOn(claim, n).Spec.CSI.VolumeHandle
+	taken, api, contentName := must(n.driver.AddSnapshot(name, handle))(w), w.snapshots(), w.name+"-"+name
+	snapshot := must(api.VolumeSnapshots(w.name).Create(w.ctx, &snapshotv1.VolumeSnapshot{
+		ObjectMeta: metav1.ObjectMeta{Name: name},
+		Spec:       snapshotv1.VolumeSnapshotSpec{Source: snapshotv1.VolumeSnapshotSource{PersistentVolumeClaimName: &claim}},
+	}, metav1.CreateOptions{}))(w)
+	content := must(api.VolumeSnapshotContents().Create(w.ctx, &snapshotv1.VolumeSnapshotContent{
+		ObjectMeta: metav1.ObjectMeta{Name: contentName, Labels: map[string]string{"snapshot.storage.kubernetes.io/managed-by": n.name}},
+		Spec: snapshotv1.VolumeSnapshotContentSpec{
+			Driver: w.driver, DeletionPolicy: snapshotv1.VolumeSnapshotContentDelete, SourceVolumeMode: new(corev1.PersistentVolumeFilesystem),
+			Source:            snapshotv1.VolumeSnapshotContentSource{VolumeHandle: &handle},
+			VolumeSnapshotRef: corev1.ObjectReference{Namespace: w.name, Name: name, UID: snapshot.UID},
+		},
+	}, metav1.CreateOptions{}))(w)
+	content.Status = &snapshotv1.VolumeSnapshotContentStatus{SnapshotHandle: &taken.ID, ReadyToUse: new(true)}
+	must(api.VolumeSnapshotContents().UpdateStatus(w.ctx, content, metav1.UpdateOptions{}))(w)
+	snapshot.Status = &snapshotv1.VolumeSnapshotStatus{BoundVolumeSnapshotContentName: &contentName, ReadyToUse: new(true), RestoreSize: new(resource.MustParse("1Gi"))}
+	must(api.VolumeSnapshots(w.name).UpdateStatus(w.ctx, snapshot, metav1.UpdateOptions{}))(w)
+}
+
+func (w *world) getSnapshot(name string) *snapshotv1.VolumeSnapshot {
+	object, err := w.snapshots().VolumeSnapshots(w.name).Get(w.ctx, name, metav1.GetOptions{})
+	return found(w, object, err)
+}
+
+func (w *world) deleteSnapshot(name string) {
+	w.check(w.snapshots().VolumeSnapshots(w.name).Delete(w.ctx, name, metav1.DeleteOptions{}))
+}
+
+func TestCopiesMoveToTheirSource(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	now := inClass(w.namedClass(w.name+"-now", immediate))
+	a, b := w.node("a", "20Gi"), w.node("b", "100Gi")
+	a.write(w.bind("origin", a), "payload")
+	w.snapshot("snap", "origin", a)
+
+	sources := map[string]func(*pvc){"clone": cloneOf("origin"), "restore": restoreOf("snap")}
+	for name, source := range sources {
+		w.claim(name, "1Gi", source)
+		w.claim(name+"-mate", "1Gi")
+		w.pod(name, name+"-mate "+name, prefers(b))
+		w.claim(name+"-now", "1Gi", source, now)
+	}
+	for name := range sources {
+		w.awaitPodOn(name, a)
+		w.awaitEvent(name, "MovedToSource", a.name, b.name)
+		equal(w, "data", a.read(w.awaitBoundOn(name, a).Name)+a.read(w.awaitBoundOn(name+"-now", a).Name), "payloadpayload")
+	}
+	equal(w, "creates on the preferred node", len(b.creates()), 0)
+	w.eventually("the snapshot's finalizer to go", func() bool { return len(w.getSnapshot("snap").Finalizers) == 0 })
+}
+
+func TestWithoutACoordinatorACloneStillFindsItsSource(t *testing.T) {
+	w := newWorld(t, "--routing=false")
+	w.class()
+	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
+	w.bind("origin", a)
+	w.claim("copy", "1Gi", cloneOf("origin"))
+	w.pod("db", "copy", prefers(b))
+	w.awaitPodOn("db", a)
+	w.deleteClaim("origin")
+}
+
+func TestCloneWaitsWhileItsPodCannotRunAtTheSource(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	a, b := w.node("a", "10Gi", tainted("maintenance")), w.node("b", "10Gi")
+	w.bind("origin", a)
+	w.claim("copy", "1Gi", cloneOf("origin"))
+	w.pod("db", "copy")
+	w.awaitEvent("copy", "SourceUnreachable", a.name, "maintenance")
+	w.awaitExplained("pod/db", "SourceUnreachable", "source is on node "+a.name)
+	equal(w, "creates", len(a.creates())+len(b.creates()), 1)
+
+	cpus := func(spec *corev1.PodSpec) {
+		spec.Containers[0].Resources.Requests = corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("10")}
+	}
+	w.pod("hog", "", cpus, func(spec *corev1.PodSpec) { spec.NodeName = a.name })
+	a.edit(func(n *corev1.Node) { n.Spec.Taints = nil })
+	w.awaitPodOn("db", a)
+
+	w.claim("second", "1Gi", cloneOf("origin"))
+	w.pod("hungry", "second", cpus)
+	w.awaitEvent("second", "SourceUnreachable", "cpu")
+	equal(w, "creates", len(a.creates())+len(b.creates()), 2)
+	w.deletePod("hog")
+	w.awaitPodOn("hungry", a)
+}
+
+func TestClassCanLetTheDriverCopyBetweenNodes(t *testing.T) {
+	w := newWorld(t)
+	w.class(classNote("source-placement", " Any "))
+	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
+	handle := w.getPV(w.bind("origin", a)).Spec.CSI.VolumeHandle
+	must(b.driver.AddVolume(driver.Volume{Name: "reachable", ID: handle, Bytes: 1 << 30}))(w)
+	w.bind("copy", b, cloneOf("origin"))
+}
+
+func TestPopulatorsClaimIsPlacedWithoutATightLoop(t *testing.T) {
+	w := newWorld(t, "--timeout=1m")
+	w.class()
+	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
+	w.bind("origin", a)
+	w.snapshot("snap", "origin", a)
+	w.claim("target", "1Gi", on(b), func(c *pvc) {
+		c.Spec.DataSourceRef = &corev1.TypedObjectReference{APIGroup: new("backup.example.com"), Kind: "Restore", Name: "x"}
+	})
+	w.awaitEvent("target", "Provisioning", "populator")
+
+	// The populator keeps copying its target's node to the claim that it makes.
+	_, release := a.hold("CreateVolume", false)
+	w.claim("prime", "1Gi", on(b), restoreOf("snap"))
+	w.awaitEvent("prime", "MovedToSource")
+	resets := 0
+	w.throughout(2*aWhile, "the tug of war is slow", func() bool {
+		if w.selected("prime") != b.name {
+			w.editClaim("prime", on(b))
+			resets++
+		}
+		return resets < 6
+	})
+	release()
+	w.awaitBoundOn("prime", a)
+	equal(w, "creates on the target's node, and its binding", []any{len(b.creates()), w.isBound("target")}, []any{0, false})
+}
+
+func TestSourcesAreKeptUntilTheCopyIsMade(t *testing.T) {
+	bothModes(t, func(w *world) {
+		w.class()
+		a := w.node("a", "10Gi", flags("--timeout=1m"))
+		origin := w.bind("origin", a)
+		w.snapshot("snap", "origin", a)
+		_, release := a.hold("CreateVolume", true)
+		w.claim("clone", "1Gi", on(a), cloneOf("origin"))
+		w.claim("restore", "1Gi", on(a), restoreOf("snap"))
+		a.awaitVolumes(3)
+
+		w.deleteSnapshot("snap")
+		w.check(w.api.CoreV1().PersistentVolumeClaims(w.name).Delete(w.ctx, "origin", metav1.DeleteOptions{}))
+		a.restartSidecar()
+		w.throughout(aWhile, "the sources are held", func() bool {
+			return slices.Contains(w.getClaim("origin").Finalizers, cloneFinalizer) && slices.Contains(w.getSnapshot("snap").Finalizers, snapshotFinalizer)
+		})
+		release()
+		w.awaitBoundOn("clone", a)
+		w.awaitBoundOn("restore", a)
+		w.awaitNoPV(origin)
+		w.eventually("the snapshot to go", func() bool { return w.getSnapshot("snap") == nil })
+	})
+}
+
+func TestTimedOutRestoreIsUndoneWhenItsSnapshotIsGone(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	w.startCoordinator()
+	a := w.node("a", "10Gi", follower, noListing)
+	w.bind("origin", a)
+	w.snapshot("snap", "origin", a)
+	recovered := a.driver.Inject("CreateVolume", driver.Fault{Code: codes.DeadlineExceeded, AfterEffect: true})
+	w.claim("restore", "1Gi", on(a), restoreOf("snap"))
+	w.awaitEvent("restore", "ProvisioningFailed", "DeadlineExceeded")
+	a.sidecar.Kill()
+	recovered()
+
+	w.deleteClaim("restore")
+	w.deleteSnapshot("snap")
+	a.restartSidecar()
+	a.awaitVolumes(1)
+	creates := a.creates()
+	equal(w, "the replay", creates[len(creates)-1], creates[1])
+	w.eventually("the snapshot to go", func() bool { return w.getSnapshot("snap") == nil })
+}
+
+func TestFinalizersLeftByAnotherProvisionerAreSwept(t *testing.T) {
+	w := newWorld(t, "--snapshot-orphan-sweep-interval=2s")
+	w.class()
+	a := w.node("a", "10Gi")
+	w.bind("origin", a, func(c *pvc) { c.Finalizers = []string{cloneFinalizer} })
+	w.snapshot("snap", "origin", a)
+	snapshot := w.getSnapshot("snap")
+	snapshot.Finalizers = []string{snapshotFinalizer}
+	must(w.snapshots().VolumeSnapshots(w.name).Update(w.ctx, snapshot, metav1.UpdateOptions{}))(w)
+	w.deleteSnapshot("snap")
+	w.eventually("the snapshot to go", func() bool { return w.getSnapshot("snap") == nil })
+	w.deleteClaim("origin")
+}
+
+func TestUnsuitableSourcesAreRefused(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	a := w.node("a", "10Gi")
+	w.bind("origin", a)
+	w.snapshot("snap", "origin", a)
+	block := func(c *pvc) { c.Spec.VolumeMode = new(corev1.PersistentVolumeBlock) }
+	for i, source := range []func(*pvc){cloneOf("origin"), restoreOf("snap")} {
+		w.claim(fmt.Sprint("small", i), "1Mi", on(a), source)
+		w.claim(fmt.Sprint("block", i), "1Gi", on(a), source, block)
+		w.awaitEvent(fmt.Sprint("small", i), "ProvisioningFailed", "more than the 1Mi")
+		w.awaitEvent(fmt.Sprint("block", i), "ProvisioningFailed", "volume mode")
+	}
+	equal(w, "creates", len(a.creates()), 1)
+}

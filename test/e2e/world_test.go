@@ -1,0 +1,230 @@
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"os/exec"
+	"slices"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+	"google.golang.org/protobuf/testing/protocmp"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
+)
+
+// The public names are spelled out, so that a change to one fails a test.
+const (
+	selectedNode    = "volume.kubernetes.io/selected-node"
+	routeLabel      = "csi-node-provisioner.io/node"
+	volumeFinalizer = "external-provisioner.volume.kubernetes.io/finalizer"
+	ours            = "csi-node-provisioner.io/"
+	metric          = "csi_node_provisioner_"
+
+	// patience is far beyond what anything should take: speed is for benchmarks.
+	patience = 90 * time.Second
+	// aWhile is how long something must go on not happening.
+	aWhile = 3 * time.Second
+)
+
+// brisk shortens the timers that tests of failure wait for.
+var brisk = []string{"--heartbeat-interval=3s", "--rescue-grace=3s"}
+
+var worlds atomic.Int32
+
+// A world is one test's share of the control plane. Its name is also its namespace's.
+type world struct {
+	*testing.T
+	ctx    context.Context
+	api    kubernetes.Interface
+	name   string
+	driver string
+	// args go to every sidecar, which acts as account if that is set.
+	args    []string
+	account *rest.Config
+	logs    map[string]*cluster.Process
+}
+
+func newWorld(t *testing.T, args ...string) *world {
+	t.Parallel()
+	name := fmt.Sprintf("w%d", worlds.Add(1))
+	w := &world{T: t, ctx: t.Context(), api: control.Client, name: name, driver: name + ".example.com", args: args, logs: map[string]*cluster.Process{}}
+	must(w.api.CoreV1().Namespaces().Create(w.ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(w)
+	w.eventually("the default service account", func() bool {
+		_, err := w.api.CoreV1().ServiceAccounts(name).Get(w.ctx, "default", metav1.GetOptions{})
+		return err == nil
+	})
+	t.Cleanup(w.finish)
+	return w
+}
+
+func (w *world) finish() {
+	w.ctx = context.Background()
+	for name, process := range w.logs {
+		process.Kill()
+		if strings.Contains(process.Log(), "panic") {
+			w.Errorf("%s panicked", name)
+		}
+		if w.Failed() {
+			w.Logf("log of %s:\n%s", name, process.LogTail(25))
+		}
+	}
+	if list, err := w.api.CoreV1().Events(w.name).List(w.ctx, metav1.ListOptions{}); w.Failed() && err == nil {
+		for _, e := range list.Items {
+			w.Logf("event on %s: %s x%d: %s", e.InvolvedObject.Name, e.Reason, e.Count, e.Message)
+		}
+	}
+	// Pending pods would keep the shared scheduler busy.
+	_ = w.api.CoreV1().Pods(w.name).DeleteCollection(w.ctx, *metav1.NewDeleteOptions(0), metav1.ListOptions{})
+}
+
+// must turns a call's results into its value, or ends the test: must(f())(w).
+func must[T any](value T, err error) func(*world) T {
+	return func(w *world) T {
+		w.Helper()
+		w.check(err)
+		return value
+	}
+}
+
+func (w *world) check(err error) {
+	w.Helper()
+	if err != nil {
+		w.Fatal(err)
+	}
+}
+
+func (w *world) poll(limit time.Duration, done func() bool) bool {
+	return wait.PollUntilContextTimeout(w.ctx, 100*time.Millisecond, limit, true, func(context.Context) (bool, error) { return done(), nil }) == nil
+}
+
+func (w *world) eventually(what string, holds func() bool) {
+	w.Helper()
+	if !w.poll(patience, holds) {
+		w.Fatalf("gave up waiting for %s", what)
+	}
+}
+
+func (w *world) throughout(period time.Duration, what string, holds func() bool) {
+	w.Helper()
+	if w.poll(period, func() bool { return !holds() }) {
+		w.Fatalf("it stopped being true that %s", what)
+	}
+}
+
+// slowly is throughout for long periods, in which it looks once a second.
+func (w *world) slowly(period time.Duration, what string, holds func() bool) {
+	w.Helper()
+	if wait.PollUntilContextTimeout(w.ctx, time.Second, period, true, func(context.Context) (bool, error) { return !holds(), nil }) == nil {
+		w.Fatalf("it stopped being true that %s", what)
+	}
+}
+
+func equal[T any](w *world, what string, got, want T) {
+	w.Helper()
+	if diff := cmp.Diff(want, got, protocmp.Transform(), cmpopts.EquateEmpty()); diff != "" {
+		w.Errorf("%s (-want +got):\n%s", what, diff)
+	}
+}
+
+func (w *world) contains(text string, parts ...string) {
+	w.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			w.Errorf("%q is missing from:\n%s", part, text)
+		}
+	}
+}
+
+func (w *world) readyLabel() string  { return "ready.csi-node-provisioner.io/" + w.driver }
+func (w *world) topologyKey() string { return w.driver + "/node" }
+
+// trackCapacity has the scheduler go by the published capacity.
+func (w *world) trackCapacity() {
+	object := &storagev1.CSIDriver{ObjectMeta: metav1.ObjectMeta{Name: w.driver}, Spec: storagev1.CSIDriverSpec{StorageCapacity: new(true)}}
+	must(w.api.StorageV1().CSIDrivers().Create(w.ctx, object, metav1.CreateOptions{}))(w)
+}
+
+// events returns the events with a reason about the named claim, PV, class or node.
+func (w *world) events(about, reason string) (found []corev1.Event) {
+	selector := metav1.ListOptions{FieldSelector: "involvedObject.name=" + about + ",reason=" + reason}
+	for _, e := range must(w.api.CoreV1().Events(metav1.NamespaceAll).List(w.ctx, selector))(w).Items {
+		if e.InvolvedObject.Namespace == "" || e.InvolvedObject.Namespace == w.name {
+			found = append(found, e)
+		}
+	}
+	return found
+}
+
+// awaitEvent waits for an event whose message has all the parts, and returns that message.
+func (w *world) awaitEvent(about, reason string, parts ...string) (message string) {
+	w.Helper()
+	w.eventually(fmt.Sprintf("a %s event on %s with %q", reason, about, parts), func() bool {
+		return slices.ContainsFunc(w.events(about, reason), func(e corev1.Event) bool {
+			message = e.Message
+			return !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(e.Message, part) })
+		})
+	})
+	return message
+}
+
+// timesSaid counts events with their repeats.
+func (w *world) timesSaid(about, reason string) (times int) {
+	for _, e := range w.events(about, reason) {
+		times += int(e.Count)
+	}
+	return times
+}
+
+// coordinator returns who holds the coordinator's Lease.
+func (w *world) coordinator() string {
+	lease, err := w.api.CoordinationV1().Leases(w.name).Get(w.ctx, w.driver+"-coordinator", metav1.GetOptions{})
+	if err != nil {
+		return ""
+	}
+	return *lease.Spec.HolderIdentity
+}
+
+// startCoordinator runs a coordinator on its own, behind a proxy.
+func (w *world) startCoordinator(args ...string) (*cluster.Sidecar, *cluster.Proxy) {
+	proxy, address := w.proxy(), must(control.FreeAddress())(w)
+	process := must(control.StartProcess("coordinator", cluster.Command{
+		Path: binary, Env: []string{"NAMESPACE=" + w.name},
+		Args: slices.Concat([]string{"coordinator", "--driver", w.driver, "--kubeconfig", proxy.Kubeconfig, "--http-endpoint", address}, args),
+	}))(w)
+	w.logs["coordinator at "+address] = process
+	return &cluster.Sidecar{Process: process, Address: address}, proxy
+}
+
+func (w *world) proxy() *cluster.Proxy {
+	config := w.account
+	if config == nil {
+		config = control.Config
+	}
+	return must(control.StartProxy(config))(w)
+}
+
+func (w *world) awaitMetric(of *cluster.Sidecar, name string, want float64) {
+	w.Helper()
+	w.eventually(fmt.Sprintf("%s to be %v", name, want), func() bool {
+		got, err := of.Metric(w.ctx, name, nil)
+		return err == nil && got == want
+	})
+}
+
+// command runs a subcommand against the world's namespace.
+func (w *world) command(args ...string) (string, error) {
+	out, err := exec.CommandContext(w.ctx, binary, append(args, "--kubeconfig", control.Kubeconfig, "-n", w.name)...).CombinedOutput()
+	return string(out), err
+}
