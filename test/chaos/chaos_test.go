@@ -23,6 +23,8 @@ var (
 const (
 	tick          = 250 * time.Millisecond
 	ticksPerFault = 3
+	// Storms are short because the next restart or deletion would hide a stuck claim.
+	faultsPerStorm = 12
 )
 
 func TestChaos(t *testing.T) {
@@ -42,8 +44,10 @@ func TestChaos(t *testing.T) {
 			w := newWorld(t, plane, seed)
 			defer w.summarize(total)
 
-			w.storm()
-			w.converge("after healing")
+			for w.struck.sum() < *faults {
+				w.storm(min(w.struck.sum()+faultsPerStorm, *faults))
+				w.converge(fmt.Sprintf("after %d faults", w.struck.sum()))
+			}
 			for len(w.workloads) > 0 {
 				w.remove(0)
 			}
@@ -52,11 +56,11 @@ func TestChaos(t *testing.T) {
 	}
 }
 
-// storm runs workloads under faults until enough have struck, and heals them all.
-func (w *world) storm() {
+// storm runs workloads under faults until that many have struck in all, and heals them.
+func (w *world) storm(until int) {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
-	for ; w.struck.sum() < *faults; w.now++ {
+	for ; w.struck.sum() < until; w.now++ {
 		<-ticker.C
 		w.heal(func(d wound) bool { return d.until <= w.now })
 		w.tend()
@@ -101,7 +105,7 @@ func startPlane(t *testing.T) *plane {
 func (p *plane) mayRestart() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if time.Since(p.restarted) < 90*time.Second {
+	if time.Since(p.restarted) < 3*time.Minute {
 		return false
 	}
 	p.restarted = time.Now()

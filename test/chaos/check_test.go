@@ -29,7 +29,8 @@ func (w *world) converge(when string) {
 		w.tend()
 		problems := w.inspect()
 		if len(problems) == 0 {
-			w.t.Logf("seed %d: converged %s in %.1fs", w.seed, when, time.Since(start).Seconds())
+			w.note("converged %s", when)
+			w.slowest = max(w.slowest, time.Since(start))
 			return
 		}
 		if time.Since(start) > *patience {

@@ -58,8 +58,11 @@ func (c *claim) payload(n *node) []byte { return []byte(c.volume + " on " + n.na
 func (c *claim) intact(n *node) error {
 	for from := c; from != nil; from = from.source {
 		got, err := os.ReadFile(filepath.Join(c.written[n], from.name))
-		if err != nil || string(got) != string(from.payload(n)) {
-			return fmt.Errorf("has lost the bytes of %s on %s: read %q, %v", from.name, n.name, got, err)
+		if err != nil {
+			return fmt.Errorf("has lost the bytes of %s on %s: %w", from.name, n.name, err)
+		}
+		if string(got) != string(from.payload(n)) {
+			return fmt.Errorf("holds %q in place of the bytes of %s on %s", got, from.name, n.name)
 		}
 	}
 	return nil

@@ -56,6 +56,7 @@ type world struct {
 	claims    []*claim
 	workloads []workload
 	diary     []string
+	slowest   time.Duration // To converge.
 }
 
 type node struct {
