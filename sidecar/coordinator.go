@@ -136,7 +136,7 @@ func (co *coordinator) parts(v *view.View, recorder *events.Recorder) []func(con
 
 func (co *coordinator) sweeper(v *view.View, sources source.Client) *source.Sweeper {
 	sweeper := source.NewSweeper(source.SweeperOptions{
-		Client: sources, InUse: v.SourceInUse, Workers: co.config.CloningProtectionThreads, Interval: co.config.SnapshotOrphanSweepInterval,
+		Client: sources, Driver: co.driver, InUse: v.SourceInUse, Workers: co.config.CloningProtectionThreads, Interval: co.config.SnapshotOrphanSweepInterval,
 	})
 	v.Claims.OnChange(sweeper.ClaimChanged)
 	v.Heartbeats.OnChange(func(old, _ *model.Heartbeat) {

@@ -55,7 +55,7 @@ func (n *node) addSelfReliance() {
 
 	copying := n.local.Claims.IndexBy(func(c *local.Claim) string { return c.CopiesFrom() })
 	sweeper := source.NewSweeper(source.SweeperOptions{
-		Client: sources, Workers: c.CloningProtectionThreads, Interval: c.SnapshotOrphanSweepInterval,
+		Client: sources, Driver: n.driver.Name, Workers: c.CloningProtectionThreads, Interval: c.SnapshotOrphanSweepInterval,
 		InUse: func(s model.Source) bool {
 			return copying.Count(s.String()) > 0 ||
 				slices.ContainsFunc(n.journal.Entries(), func(e journal.Entry) bool { return e.Source != nil && *e.Source == s })

@@ -137,10 +137,10 @@ func TestExternalProvisionersRBACIsEnough(t *testing.T) {
 			w.awaitNoPV(name)
 			a.awaitCapacity("9Gi")
 
-			equal(w, "notices", strings.Count(a.sidecar.Log(), "node labels and the startup taint is off: allow patch on nodes"), 1)
+			equal(w, "notices", strings.Count(a.sidecar.Log(), "off: node labels and the startup taint; to turn it on, allow patch on nodes"), 1)
 			equal(w, "a request was forbidden", slices.ContainsFunc(a.proxy.Requests(), func(r cluster.Request) bool { return r.Status == http.StatusForbidden }), false)
 			if leases == "list" {
-				w.contains(a.sidecar.Log(), "routing is off: allow get, watch, create, update on leases")
+				w.contains(a.sidecar.Log(), "routing; to turn it on, allow get, watch, create, update on leases")
 			} else {
 				w.awaitOutput([]string{"status", "--driver", w.driver}, "allow patch on nodes")
 			}
@@ -154,11 +154,11 @@ func TestEachSidecarDeletesTheOthersVolumes(t *testing.T) {
 	if peer == "" {
 		t.Skip("PEER_SIDECAR is not set")
 	}
-	w := newWorld(t, "--rescue-grace=2s")
+	w := newWorld(t)
 	w.usePeerRBAC("get, watch, list, delete, update, create")
 	w.class()
 	w.trackCapacity()
-	upgraded, a := w.node("upgraded", "10Gi"), w.bareNode("a", "10Gi")
+	upgraded, a := w.node("upgraded", "10Gi", flags("--rescue-grace=2s")), w.bareNode("a", "10Gi", flags("--capacity-poll-interval=1s"))
 	a.serve()
 	a.register()
 	a.startSidecar(peer)

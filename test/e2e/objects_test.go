@@ -209,8 +209,10 @@ func (w *world) legacy(claim string, n *node, edits ...func(*pv)) string {
 	for _, edit := range edits {
 		edit(volume)
 	}
+	w.claim(claim, "1Gi")
+	w.awaitEvent(claim, "WaitForFirstConsumer") // Otherwise the binding may have to wait for a resync.
+	volume.Spec.ClaimRef = &corev1.ObjectReference{Namespace: w.name, Name: claim, UID: w.getClaim(claim).UID}
 	must(w.api.CoreV1().PersistentVolumes().Create(w.ctx, volume, metav1.CreateOptions{}))(w)
-	w.claim(claim, "1Gi", func(c *pvc) { c.Spec.VolumeName = name })
 	return w.awaitBound(claim).Name
 }
 

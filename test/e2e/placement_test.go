@@ -87,6 +87,22 @@ func TestNoPVIsWrittenWhileAMateFails(t *testing.T) {
 	equal(w, "volumes", len(a.driver.Volumes()), 2)
 }
 
+func TestClaimThatOvertakesItsPodStillGetsItsGang(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	_, proxy := w.startCoordinator()
+	a := w.node("a", "10Gi", follower)
+	w.bind("first", a)
+	catchUp := proxy.HoldWatches("pods")
+	w.claim("data", "1Gi")
+	w.claim("logs", "1Gi")
+	w.pod("db", "data logs")
+	w.eventually("the driver to be asked", func() bool { return w.getClaim("logs").Annotations["volume.kubernetes.io/storage-provisioner"] != "" })
+	catchUp()
+	w.awaitPodOn("db", a)
+	equal(w, "gang", w.getClaim("data").Annotations[ours+"gang"], "data,logs")
+}
+
 func TestPodWhoseClaimsAreHalfSelectedIsFreed(t *testing.T) {
 	w := newWorld(t)
 	w.class()
@@ -166,7 +182,9 @@ func TestImmediateClaimsSpread(t *testing.T) {
 				_, release := nodes[i%3].hold("CreateVolume", false)
 				releases = append(releases, release)
 				w.claim(fmt.Sprint("claim", i), "3Gi")
-				w.awaitEvent(fmt.Sprint("claim", i), "ExternalProvisioning")
+			}
+			for i := range 9 {
+				w.eventually("the driver to be asked", func() bool { return len(w.getClaim(fmt.Sprint("claim", i)).Annotations) > 0 })
 			}
 
 			// No node's figures can change before all nine are placed.

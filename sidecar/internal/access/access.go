@@ -95,7 +95,7 @@ func Review(ctx context.Context, api typed.SelfSubjectAccessReviewsGetter, names
 			}
 		}
 		if grant.allowed[feature] = len(lacking) == 0; len(lacking) > 0 {
-			grant.Lacking = append(grant.Lacking, fmt.Sprintf("%s is off: allow %s", feature.name, strings.Join(lacking, "; ")))
+			grant.Lacking = append(grant.Lacking, fmt.Sprintf("off: %s; to turn it on, allow %s", feature.name, strings.Join(lacking, "; ")))
 		}
 	}
 	return grant, nil

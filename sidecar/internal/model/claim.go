@@ -44,6 +44,8 @@ type Claim struct {
 
 	// BlankSelection is a selected-node annotation with no value, which keeps a pod off every node.
 	BlankSelection bool
+	// Scheduled says that a scheduler has written to the pending claim, so a pod mounts it or did.
+	Scheduled bool
 	// EveryNode asks for a volume on each node. Unclear is an attempt to say so that cannot be read.
 	EveryNode, Unclear bool
 	// Populated claims get their volume from a populator, not from us.
@@ -83,6 +85,7 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 	c.Problems = s.problems
 	if c.Volume == "" {
 		c.Source, c.Populated = sourceOf(pvc)
+		c.Scheduled = slices.ContainsFunc(pvc.ManagedFields, func(f metav1.ManagedFieldsEntry) bool { return strings.Contains(f.Manager, "scheduler") })
 		if gang := pvc.Annotations[names.Gang]; gang != "" {
 			c.Gang = strings.Split(gang, ",")
 		}

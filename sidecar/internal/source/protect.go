@@ -76,6 +76,7 @@ func editFinalizers[T metav1.Object](ctx context.Context, api updater[T], name, 
 // SweeperOptions are a Sweeper's dependencies.
 type SweeperOptions struct {
 	Client Client
+	Driver string
 	// InUse reports whether a pending claim or an unsettled create needs a source.
 	InUse   func(model.Source) bool
 	Workers int
@@ -101,10 +102,11 @@ func (s *Sweeper) Consider(source model.Source) { s.sources.Add(source) }
 
 // ClaimChanged considers the sources that a change to a claim bears on.
 func (s *Sweeper) ClaimChanged(old, current *model.Claim) {
-	if old != nil && old.Source != nil && (current == nil || !current.Pending()) {
+	if old != nil && old.Source != nil && old.Provisioner == s.Driver && (current == nil || !current.Pending()) {
 		s.Consider(*old.Source)
 	}
-	if current != nil && current.Protected && current.Terminating {
+	// A claim that was bound by hand names no provisioner, and could be anyone's source.
+	if current != nil && current.Protected && current.Terminating && (current.Provisioner == s.Driver || current.Provisioner == "") {
 		s.Consider(model.Source{Kind: model.FromClaim, Namespace: current.Namespace, Name: current.Name})
 	}
 }

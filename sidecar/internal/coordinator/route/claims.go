@@ -16,6 +16,9 @@ const (
 	// gangPatience is how long the scheduler has to select a node for the rest
 	// of a pod's claims. It writes them one by one, and never takes one back.
 	gangPatience = 10 * time.Second
+	// podLag is how long a claim that the scheduler selected waits for its pod to
+	// come through the other watch. Routed without it, it would have no gang.
+	podLag = 3 * time.Second
 	// recheck is the pace for held claims whose way clears without a watch event of ours.
 	recheck = 2 * time.Second
 )
@@ -67,6 +70,11 @@ func (r *Router) routeSelected(ctx context.Context, c *model.Claim) (time.Durati
 	if c.Route == route && r.gangStands(c) && c.Source == nil {
 		r.incomplete.Delete(c.UID)
 		return 0, nil
+	}
+	if c.Scheduled && c.Route != route && r.View.SeePods && len(r.View.PodsOf(c)) == 0 {
+		if left := r.podless.Left(c.UID, podLag); left > 0 {
+			return left, nil
+		}
 	}
 	gang, pods, complete := r.gangOf(c)
 	if !complete && (c.Route != route || !r.gangStands(c)) {

@@ -42,8 +42,8 @@ type Router struct {
 	// trickle paces the routing that nobody is waiting for.
 	trickle *rate.Limiter
 
-	incomplete loop.Timers[types.UID]
-	moves      loop.Map[types.UID, moves]
+	incomplete, podless loop.Timers[types.UID]
+	moves               loop.Map[types.UID, moves]
 }
 
 const all = "all"
@@ -87,6 +87,7 @@ func (r *Router) Run(ctx context.Context) { loop.All(ctx, r.claims.Run, r.volume
 func (r *Router) claimChanged(old, current *model.Claim) {
 	if old != nil && (current == nil || !current.Pending()) {
 		r.incomplete.Delete(old.UID)
+		r.podless.Delete(old.UID)
 		r.moves.Delete(old.UID)
 	}
 	if current != nil && r.concerns(current) {
