@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"runtime/debug"
+	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/util/uuid"
@@ -67,6 +68,15 @@ type coordinator struct {
 	grant    access.Grant
 	metrics  *metrics.Cluster
 	election *lease.Election
+	// view is nil outside a term.
+	view atomic.Pointer[view.View]
+}
+
+// vouchesForItself reports whether the coordinator's Lease can stand in for its
+// node's heartbeat. That must exist, or the node would pass for someone else's.
+func (co *coordinator) vouchesForItself() bool {
+	v := co.view.Load()
+	return v != nil && co.election.Leading() && v.Heartbeat(co.node) != nil
 }
 
 func (co *coordinator) join(identity string, candidate bool, registry prometheus.Registerer) {
@@ -105,6 +115,8 @@ func (co *coordinator) lead(ctx context.Context) {
 		SeeCapacity:       co.grant.Allows(access.WithdrawCapacity),
 		CoordinatorNode:   co.node,
 	})
+	co.view.Store(v)
+	defer co.view.Store(nil)
 	follow(ctx, v.Mirrors(), co.parts(v, recorder)...)
 }
 

@@ -33,9 +33,9 @@ type node struct {
 	writer  *claims.Writer
 	room    *room
 
-	heartbeat *lease.Heartbeat
-	election  *lease.Election
-	auditor   *audit.Auditor
+	heartbeat   *lease.Heartbeat
+	coordinator *coordinator
+	auditor     *audit.Auditor
 
 	mirrors mirror.Set
 	parts   []func(context.Context)
@@ -218,7 +218,7 @@ func (n *node) addHeartbeat() {
 	n.heartbeat = lease.NewHeartbeat(lease.HeartbeatOptions{
 		Leases: n.clients.vital.CoordinationV1().Leases(n.config.leaseNamespace()),
 		Driver: n.driver.Name, Interval: n.config.HeartbeatInterval, Node: n.local.Node, Report: n.report,
-		Leading: func() bool { return n.election != nil && n.election.Leading() },
+		Leading: func() bool { return n.coordinator != nil && n.coordinator.vouchesForItself() },
 	})
 	// What the coordinator acts on is sent at once; the rest waits for the next beat.
 	n.local.OnNodeChange(n.reportChanged)

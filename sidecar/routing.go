@@ -21,12 +21,12 @@ func (n *node) addElection() {
 	c := n.config
 	co := &coordinator{config: c, clients: n.clients, driver: n.driver.Name, node: c.NodeName, grant: n.grant, metrics: n.metrics}
 	co.join(lease.NodeIdentity(c.NodeName), c.Coordinator, n.registry)
-	n.election = co.election
-	n.add("election", n.election.Run)
+	n.coordinator = co
+	n.add("election", co.election.Run)
 
 	n.add("election", func(ctx context.Context) {
 		for vacant := 0; loop.Pause(ctx, c.HeartbeatInterval); {
-			if vacant++; n.election.Held() {
+			if vacant++; co.election.Held() {
 				vacant = 0
 			}
 			if vacant >= 2 {

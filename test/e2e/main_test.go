@@ -24,6 +24,7 @@ func TestMain(m *testing.M) {
 	if err := flag.Set("test.parallel", "12"); err != nil {
 		panic(err)
 	}
+	flag.StringVar(&binary, "sidecar", "", "test this binary, such as one built with -race")
 	flag.Parse()
 	code, err := runTests(m)
 	if err != nil {
@@ -35,8 +36,10 @@ func TestMain(m *testing.M) {
 
 func runTests(m *testing.M) (code int, err error) {
 	ctx := context.Background()
-	if binary, err = cluster.Build(ctx, cluster.SidecarPackage); err != nil {
-		return 0, err
+	if binary == "" {
+		if binary, err = cluster.Build(ctx, cluster.SidecarPackage); err != nil {
+			return 0, err
+		}
 	}
 	if control, err = cluster.Start(ctx, cluster.Options{}); err != nil {
 		return 0, err

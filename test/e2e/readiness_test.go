@@ -143,7 +143,7 @@ metadata: {namespace: WORLD, name: %s, labels: {csi.storage.k8s.io/drivername: D
 	pod := w.daemonPod(a)
 	a.serve()
 	a.register()
-	a.sidecar = must(control.StartSidecar(w.ctx, cluster.SidecarOptions{Node: a.name, Socket: a.socket, Namespace: w.name, Pod: pod.Name, HTTP: true, Args: a.args}))(w)
+	a.sidecar = must(control.StartSidecar(w.ctx, cluster.SidecarOptions{Binary: binary, Node: a.name, Socket: a.socket, Namespace: w.name, Pod: pod.Name, HTTP: true, Args: a.args}))(w)
 	w.logs[a.name] = a.sidecar.Process
 
 	adopted := a.awaitCapacity("10Gi")

@@ -128,6 +128,16 @@ func TestWithoutACoordinatorDeletesGoOnAndNothingIsDropped(t *testing.T) {
 	w.awaitBoundOn("new", a)
 }
 
+func TestCoordinatorsOwnHeartbeatComesBackIfDeleted(t *testing.T) {
+	w := newWorld(t, brisk...)
+	w.class()
+	a := w.node("a", "10Gi")
+	w.bind("before", a)
+	w.eventually("the report to be up to date", func() bool { return strings.Contains(a.report(), `"volumes":1`) })
+	w.check(w.api.CoordinationV1().Leases(w.name).Delete(w.ctx, w.driver+"-node-"+a.name, metav1.DeleteOptions{}))
+	w.bind("after", a)
+}
+
 func TestTwoCoordinatorsDoNoHarm(t *testing.T) {
 	w := newWorld(t, "--coordinator=false")
 	w.class(immediate)

@@ -73,8 +73,10 @@ func (w *world) finish() {
 	w.ctx = context.Background()
 	for name, process := range w.logs {
 		process.Kill()
-		if strings.Contains(process.Log(), "panic") {
-			w.Errorf("%s panicked", name)
+		for _, sign := range []string{"panic", "DATA RACE"} {
+			if _, report, found := strings.Cut(process.Log(), sign); found {
+				w.Errorf("%s: %s%.4000s", name, sign, report)
+			}
 		}
 		if w.Failed() {
 			w.Logf("log of %s:\n%s", name, process.LogTail(25))
