@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
@@ -127,10 +128,16 @@ func (s *snapshot) coordinatorProblems() (problems []string) {
 	if s.needsCoordinator() {
 		problems = append(problems, "There is no coordinator, so new claims reach no node. "+startCoordinator)
 	}
-	for _, problem := range s.problems {
+	for _, problem := range s.relevant(s.problems) {
 		problems = append(problems, "Coordinator: "+problem)
 	}
 	return problems
+}
+
+// relevant leaves out the lack of permission to delete claims, unless a class asks for that.
+func (s *snapshot) relevant(problems []string) []string {
+	asked := slices.ContainsFunc(s.Classes.List(), func(c *model.Class) bool { return c.Provisioner == s.Driver && c.DeletesOnNodeLoss })
+	return slices.DeleteFunc(slices.Clone(problems), func(problem string) bool { return !asked && access.Recover.Lacks(problem) })
 }
 
 func (s *snapshot) classProblems(tracked bool) (problems []string) {
@@ -157,7 +164,7 @@ func (s *snapshot) nodeProblems(tracked bool) (problems []string) {
 		if h == nil {
 			continue
 		}
-		own := slices.Clone(h.Problems)
+		own := s.relevant(h.Problems)
 		if tracked && !h.PublishesCapacity {
 			own = append(own, "the CSIDriver asks for storageCapacity, but none is published, so the scheduler selects no node; give the sidecar --enable-capacity")
 		}

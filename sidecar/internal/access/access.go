@@ -68,6 +68,9 @@ var (
 	}}
 )
 
+// Lacks reports whether a sentence from Grant.Lacking is about this feature.
+func (f *Feature) Lacks(sentence string) bool { return strings.HasPrefix(sentence, "off: "+f.name+";") }
+
 // A Grant says which of the reviewed features are allowed.
 type Grant struct {
 	allowed map[*Feature]bool
