@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"syscall"
 )
 
 // These ports lie below Linux's ephemeral range, so that no outgoing connection
@@ -24,11 +25,19 @@ func (c *Cluster) FreeAddress() (string, error) {
 			continue
 		}
 		c.onStop(func() { _ = lock.Close() })
-		if listener, err := net.Listen("tcp", address); err == nil {
-			return address, listener.Close()
+		if bindable(address) {
+			return address, nil
 		}
 	}
 	return "", errors.New("no free port on the loopback interface")
+}
+
+func bindable(address string) bool {
+	// A child that is forked meanwhile would hold the port until its exec.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	listener, err := net.Listen("tcp", address)
+	return err == nil && listener.Close() == nil
 }
 
 // NewSocket returns a path for a CSI socket, short enough to bind whatever the
