@@ -54,13 +54,20 @@ func AffinityForAll(own Segment, allowed []corev1.TopologySelectorTerm, skip fun
 // Admits reports whether a volume's affinity lets it be used on the node with
 // this name and these labels. A nil affinity admits every node.
 func Admits(affinity *corev1.VolumeNodeAffinity, name string, nodeLabels map[string]string) bool {
+	return Matcher(affinity)(name, nodeLabels)
+}
+
+// Matcher is Admits for one affinity and many nodes.
+func Matcher(affinity *corev1.VolumeNodeAffinity) func(name string, nodeLabels map[string]string) bool {
 	if affinity == nil || affinity.Required == nil {
-		return true
+		return func(string, map[string]string) bool { return true }
 	}
-	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: nodeLabels}}
-	// A term that does not parse matches nothing, as in the scheduler.
-	ok, _ := nodeaffinity.NewLazyErrorNodeSelector(affinity.Required).Match(node)
-	return ok
+	selector := nodeaffinity.NewLazyErrorNodeSelector(affinity.Required)
+	return func(name string, nodeLabels map[string]string) bool {
+		// A term that does not parse matches nothing, as in the scheduler.
+		ok, _ := selector.Match(&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: nodeLabels}})
+		return ok
+	}
 }
 
 func in(key string, values ...string) corev1.NodeSelectorRequirement {

@@ -115,8 +115,8 @@ func affinityOf(affinity *corev1.VolumeNodeAffinity) Affinity {
 }
 
 // Matcher returns a function that reports whether the affinity admits a node.
-func (a Affinity) Matcher() func(*Node) bool {
+func (a Affinity) Matcher() func(name string, nodeLabels map[string]string) bool {
 	var affinity corev1.VolumeNodeAffinity
 	_ = json.Unmarshal([]byte(a), &affinity) // Only the empty affinity fails, and stays empty.
-	return func(node *Node) bool { return topology.Admits(&affinity, node.Name, node.Labels) }
+	return topology.Matcher(&affinity)
 }

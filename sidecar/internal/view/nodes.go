@@ -96,11 +96,11 @@ func (v *View) Home(pv *model.Volume) string {
 func (v *View) Admitter(affinity model.Affinity) func(*model.Node) bool {
 	matches := affinity.Matcher()
 	return func(node *model.Node) bool {
-		if matches(node) {
+		if matches(node.Name, node.Labels) {
 			return true
 		}
 		h := v.Heartbeat(node.Name)
-		return h != nil && !h.Segment.Within(node.Labels) && matches(&model.Node{Name: node.Name, Labels: h.Segment.Over(node.Labels)})
+		return h != nil && !h.Segment.Within(node.Labels) && matches(node.Name, h.Segment.Over(node.Labels))
 	}
 }
 
