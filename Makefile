@@ -4,7 +4,7 @@ export CGO_ENABLED := 0
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 UNIT := ./cmd/... ./csiclient/... ./topology/... ./sidecar/... ./test/driver/... ./test/cluster/... ./test/bench/...
 
-.PHONY: build demo test test-unit test-e2e test-nodes chaos bench fuzz lint manifests
+.PHONY: build demo test test-unit test-e2e test-nodes chaos bench bench-recovery fuzz lint manifests
 
 build: ## bin/csi-node-provisioner
 	go build -ldflags "-X main.version=$(VERSION)" -o bin/ ./cmd/csi-node-provisioner
@@ -29,6 +29,9 @@ chaos: ## Random faults under load. ARGS="-seed N" repeats a run.
 
 bench: ## Measure, side by side with PEER=path if it is given.
 	go run ./test/bench $(if $(PEER),--peer $(PEER)) $(ARGS)
+
+bench-recovery: ## Time the recovery from each kind of failure.
+	go test -run - -bench Recovery -benchtime 1x -timeout 30m ./test/e2e $(ARGS)
 
 FUZZTIME ?= 30s
 fuzz: ## Fuzz each parser.

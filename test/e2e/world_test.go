@@ -45,7 +45,7 @@ var worlds atomic.Int32
 
 // A world is one test's share of the control plane. Its name is also its namespace's.
 type world struct {
-	*testing.T
+	testing.TB
 	ctx    context.Context
 	api    kubernetes.Interface
 	name   string
@@ -58,8 +58,12 @@ type world struct {
 
 func newWorld(t *testing.T, args ...string) *world {
 	t.Parallel()
+	return worldFor(t, args...)
+}
+
+func worldFor(t testing.TB, args ...string) *world {
 	name := fmt.Sprintf("w%d", worlds.Add(1))
-	w := &world{T: t, ctx: t.Context(), api: control.Client, name: name, driver: name + ".example.com", args: args, logs: map[string]*cluster.Process{}}
+	w := &world{TB: t, ctx: t.Context(), api: control.Client, name: name, driver: name + ".example.com", args: args, logs: map[string]*cluster.Process{}}
 	must(w.api.CoreV1().Namespaces().Create(w.ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(w)
 	w.eventually("the default service account", func() bool {
 		_, err := w.api.CoreV1().ServiceAccounts(name).Get(w.ctx, "default", metav1.GetOptions{})
