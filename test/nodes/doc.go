@@ -10,6 +10,7 @@
 // Each test has a control plane and two machines of its own. A machine is a
 // set of namespaces around containerd and kubelet. There is no route out, no
 // daemon or registry is used, and no setting of the host is changed.
+// The host may have cgroup v1, or v2 with the cpu, memory and pids controllers.
 //
 // The cluster has no DNS, and no Service but the API server. It also has no
 // node lifecycle controller, so a dead node stays Ready and nothing but the
