@@ -27,7 +27,7 @@ func addObsoleteFlags(flags *pflag.FlagSet) {
 	f.Duration("leader-election-renew-deadline", 10*time.Second, election)
 	f.Duration("leader-election-retry-period", 5*time.Second, election)
 	f.Bool("immediate-topology", true, "a volume is only ever created for a selected node")
-	f.Bool("automaxprocs", false, "Go follows the container's CPU limit by itself")
+	f.Bool("automaxprocs", false, "the sidecar runs on one core unless GOMAXPROCS is set")
 	f.Bool("logtostderr", true, logging)
 	f.Bool("alsologtostderr", false, logging)
 	f.String("stderrthreshold", "", logging)

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"os"
 	"path/filepath"
+	"runtime"
 	"runtime/debug"
 	"strings"
 
@@ -59,6 +61,10 @@ environment: NODE_NAME, and NAMESPACE and POD_NAME for --enable-capacity.`,
 			config, err := o.complete(cmd.Flags())
 			if err != nil {
 				return err
+			}
+			// A sidecar mostly waits. More threads would cost it CPU, and memory for each core of the node.
+			if os.Getenv("GOMAXPROCS") == "" {
+				runtime.GOMAXPROCS(1)
 			}
 			return sidecar.Run(cmd.Context(), config)
 		},

@@ -21,8 +21,8 @@ rules:
   verbs: [create, update, patch, delete, deletecollection]
 `
 
-// drainTime outlasts the pauses of a client limited to one request a second.
-const drainTime = 2 * time.Second
+// drainTime outlasts the pauses before a sidecar's held events and its last capacity update.
+const drainTime = 7 * time.Second
 
 // writtenResources are those that a breakdown of writes names.
 var writtenResources = []string{"persistentvolumeclaims", "persistentvolumes", "events", "csistoragecapacities", "leases", "other"}

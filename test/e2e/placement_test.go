@@ -103,6 +103,23 @@ func TestClaimThatOvertakesItsPodStillGetsItsGang(t *testing.T) {
 	equal(w, "gang", w.getClaim("data").Annotations[ours+"gang"], "data,logs")
 }
 
+func TestLargeGangCostsFewReads(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	w.startCoordinator("--coordinator-api-qps=5")
+	a := w.node("a", "100Gi", follower)
+	var claims []string
+	for i := range 16 {
+		claims = append(claims, fmt.Sprint("disk", i))
+		w.claim(claims[i], "1Gi")
+	}
+	w.pod("vm", strings.Join(claims, " "))
+	w.awaitPodOn("vm", a)
+	if reads := a.requestsAbout("/disk"); reads > len(claims)*len(claims) {
+		w.Errorf("%d claims took %d reads", len(claims), reads)
+	}
+}
+
 func TestPodWhoseClaimsAreHalfSelectedIsFreed(t *testing.T) {
 	w := newWorld(t)
 	w.class()

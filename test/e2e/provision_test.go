@@ -335,6 +335,21 @@ func TestSIGTERMWithdrawsTheLabelAndDrains(t *testing.T) {
 	equal(w, "PV writes", a.writes("persistentvolumes")[0].Status, http.StatusCreated)
 }
 
+func TestBurstIsWorkedOnAtOnceAndEveryOutcomeIsTold(t *testing.T) {
+	w := newWorld(t, "--timeout=1m")
+	w.class()
+	a := w.node("a", "10Gi")
+	_, release := a.hold("CreateVolume", true)
+	for i := range 8 {
+		w.claim(fmt.Sprint("claim", i), "1Gi", on(a))
+	}
+	a.awaitVolumes(8)
+	release()
+	for i := range 8 {
+		w.awaitEvent(fmt.Sprint("claim", i), "ProvisioningSucceeded")
+	}
+}
+
 func TestRetriesNeverEndButKeepTheirPace(t *testing.T) {
 	w := newWorld(t)
 	w.class()

@@ -16,7 +16,7 @@ import (
 const (
 	// Changes in quick succession share a refresh, which costs a write per class.
 	refreshDelay = 20 * time.Millisecond
-	refreshEvery = 4 * time.Second
+	refreshEvery = 6 * time.Second
 	refreshBurst = 2
 
 	failureRetry = 2 * time.Second

@@ -21,6 +21,7 @@ const gangRecheck = 2 * time.Second
 func (p *Provisioner) claimChanged(old, current *local.Claim) {
 	if p.Local.Assigned(old) && (!p.Local.Assigned(current) || old.UID != current.UID) {
 		p.resting.Delete(old.UID)
+		p.gathering.Delete(old.UID)
 		p.records.Add(p.Local.Planner.Name(old.UID))
 	}
 	if !p.Local.Assigned(current) {
@@ -68,6 +69,13 @@ func (p *Provisioner) syncClaim(ctx context.Context, key string) (time.Duration,
 	}
 	if until, _ := p.resting.Get(c.UID); time.Until(until) > 0 {
 		return time.Until(until), nil
+	}
+	// A gang is routed claim by claim. Reading the rest live at each arrival would take cubic time.
+	absent := func(name string) bool { return p.Local.Claims.Get(mirror.Key(c.Namespace, name)) == nil }
+	if p.Local.Routed && slices.ContainsFunc(c.Gang, absent) {
+		if left := p.gathering.Left(c.UID, gangRecheck); left > 0 {
+			return left, nil
+		}
 	}
 	if _, complete, err := p.gangOf(ctx, c); err != nil || !complete {
 		return gangRecheck, err

@@ -24,6 +24,7 @@ var errSettled = errors.New("nothing more to do for this claim")
 // Provision makes the volumes of a claim's gang, and then the claim's PV.
 func (p *Provisioner) Provision(ctx context.Context, o controller.ProvisionOptions) (*corev1.PersistentVolume, controller.ProvisioningState, error) {
 	defer p.begin()()
+	p.rush.note()
 	pv, err := p.provision(ctx, p.Local.Claims.Get(mirror.Key(o.PVC.Namespace, o.PVC.Name)))
 	switch {
 	case err == nil:

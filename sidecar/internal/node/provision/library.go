@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -59,7 +58,7 @@ func newLibrary(logger klog.Logger, p *Provisioner) *library {
 		m.PersistentVolumeDeleteTotal, m.PersistentVolumeDeleteFailedTotal, m.PersistentVolumeDeleteDurationSeconds,
 	)
 	backoff := workqueue.NewTypedItemExponentialFailureRateLimiter[any](p.RetryStart, p.RetryMax)
-	client := fencedClient{p.Local.API, fencedCore{p.Local.API.CoreV1(), p, rate.NewLimiter(rate.Every(10*time.Second), 3)}}
+	client := fencedClient{p.Local.API, fencedCore{p.Local.API.CoreV1(), p}}
 	l.ProvisionController = controller.NewProvisionController(logger, client, p.Local.Driver.Name, p,
 		controller.ClaimsInformer(l.claims), controller.VolumesInformer(l.volumes), controller.ClassesInformer(classes),
 		controller.NodesLister(anyNode{}),
@@ -146,8 +145,7 @@ func (c fencedClient) CoreV1() typedcorev1.CoreV1Interface { return c.core }
 
 type fencedCore struct {
 	typedcorev1.CoreV1Interface
-	p       *Provisioner
-	notices *rate.Limiter
+	p *Provisioner
 }
 
 func (c fencedCore) PersistentVolumes() typedcorev1.PersistentVolumeInterface {
@@ -155,7 +153,7 @@ func (c fencedCore) PersistentVolumes() typedcorev1.PersistentVolumeInterface {
 }
 
 func (c fencedCore) Events(namespace string) typedcorev1.EventInterface {
-	return fencedEvents{c.p.EventAPI.Events(namespace), c.notices}
+	return yieldingEvents{c.p.EventAPI.Events(namespace), c.p.rush}
 }
 
 type fencedVolumes struct {
@@ -188,18 +186,4 @@ func (v fencedVolumes) Patch(
 ) (*corev1.PersistentVolume, error) {
 	defer v.p.begin()()
 	return v.PersistentVolumeInterface.Patch(ctx, name, kind, data, o, subresources...)
-}
-
-type fencedEvents struct {
-	typedcorev1.EventInterface
-	notices *rate.Limiter
-}
-
-// CreateWithEventNamespace drops the notice that provisioning has begun when the
-// node is busy. It is a quarter of a claim's writes, and the outcome always follows.
-func (e fencedEvents) CreateWithEventNamespace(event *corev1.Event) (*corev1.Event, error) {
-	if event.Reason == string(names.Provisioning) && !e.notices.Allow() {
-		return event, nil
-	}
-	return e.EventInterface.CreateWithEventNamespace(event)
 }

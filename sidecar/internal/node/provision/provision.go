@@ -76,18 +76,21 @@ type Provisioner struct {
 	outage                   loop.Task
 
 	gangs loop.Locks
+	// gathering times the wait for the rest of a claim's gang to be routed here.
+	gathering loop.Timers[types.UID]
 	// resting claims were refused as invalid, and are not retried before the given time.
 	resting loop.Map[types.UID, time.Time]
 	// admitted PVs have been found to be this node's.
 	admitted loop.Map[string, types.UID]
 
+	rush     *rush
 	busy     atomic.Int64
 	draining atomic.Bool
 }
 
 // New returns a provisioner that follows o.Local.
 func New(logger klog.Logger, o Options) *Provisioner {
-	p := &Provisioner{Options: o}
+	p := &Provisioner{Options: o, rush: newRush()}
 	p.library = newLibrary(logger, p)
 	p.claims = loop.New(p.syncClaim, loop.Options{})
 	p.volumes = loop.New(p.syncVolume, loop.Options{})
@@ -111,6 +114,7 @@ func (p *Provisioner) Run(ctx context.Context) {
 		defer stop()
 		loop.All(ctx, p.claims.Run, p.volumes.Run, p.records.Run, p.outage.Run)
 		p.draining.Store(true)
+		p.rush.end()
 		p.awaitIdle(drainTime)
 	})
 	p.awaitIdle(time.Second) // The library returns without waiting for the calls that it cancels.
