@@ -20,8 +20,11 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
-// missedBeats is how many intervals a sidecar may be silent and still count as alive.
-const missedBeats = 3
+const (
+	// missedBeats is how many intervals a sidecar may be silent and still count as alive.
+	missedBeats = 3
+	maxReport   = 250 << 10
+)
 
 // HeartbeatOptions are a Heartbeat's dependencies.
 type HeartbeatOptions struct {
@@ -105,8 +108,16 @@ func (h *Heartbeat) send(ctx context.Context, node *model.Node, report string) e
 	return err
 }
 
+// encode keeps a report within what an annotation may hold: a heartbeat that the
+// API server refused would make the node look dead.
 func encode(report model.Report) string {
 	encoded, _ := json.Marshal(report) // Strings and numbers always encode.
+	if len(encoded) > maxReport {
+		report.Space, report.Audit, report.Sources = nil, nil, nil
+		report.Problems = []string{fmt.Sprintf("its report would have %d bytes, over the limit of %d, so it leaves out its room and its audit, "+
+			"and takes no Immediate claims; use fewer classes", len(encoded), maxReport)}
+		encoded, _ = json.Marshal(report)
+	}
 	return string(encoded)
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -74,6 +75,13 @@ func (k *Keeper) join(ctx context.Context, pv *local.Volume) (time.Duration, err
 	return 0, nil
 }
 
+// maxCopies keeps the list of copies within a heartbeat.
+const maxCopies = 1000
+
+func (k *Keeper) copies() int {
+	return len(slices.DeleteFunc(k.Journal.Entries(), func(e journal.Entry) bool { return e.State != journal.Copy }))
+}
+
 func (k *Keeper) eligible(class *model.Class) bool {
 	return k.Local.Node() != nil && topology.Allows(class.AllowedTopologies, k.Local.Labels())
 }
@@ -89,7 +97,9 @@ func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, ne
 		return record, k.Poll - time.Since(last), nil
 	}
 	plan, err := record.Plan, error(nil)
-	if !held {
+	if !held && k.copies() >= maxCopies {
+		err = fmt.Errorf("%w: it has %d every-node volumes, which is the limit", journal.ErrNoRoom, maxCopies)
+	} else if !held {
 		plan, err = newPlan()
 	}
 	if err == nil {
