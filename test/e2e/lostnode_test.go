@@ -111,7 +111,10 @@ func TestNodeThatReturnsInTimeLosesNothing(t *testing.T) {
 	w.eventually("the grace to pass, and the coordinator to look", func() bool {
 		return slices.ContainsFunc(proxy.Requests()[reads:], func(r cluster.Request) bool { return r.Resource == "persistentvolumes" && !r.Watch })
 	})
-	w.throughout(aWhile, "the claim stays", func() bool { return w.getClaim("data") != nil && w.getClaim("data").DeletionTimestamp == nil })
+	w.throughout(aWhile, "the claim stays", func() bool {
+		c := w.getClaim("data")
+		return c != nil && c.DeletionTimestamp == nil
+	})
 }
 
 func TestManyLostNodesTripTheBrake(t *testing.T) {

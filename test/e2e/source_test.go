@@ -172,7 +172,8 @@ func TestSourcesAreKeptUntilTheCopyIsMade(t *testing.T) {
 		w.check(w.api.CoreV1().PersistentVolumeClaims(w.name).Delete(w.ctx, "origin", metav1.DeleteOptions{}))
 		a.restartSidecar()
 		w.throughout(aWhile, "the sources are held", func() bool {
-			return slices.Contains(w.getClaim("origin").Finalizers, cloneFinalizer) && slices.Contains(w.getSnapshot("snap").Finalizers, snapshotFinalizer)
+			claim, snapshot := w.getClaim("origin"), w.getSnapshot("snap")
+			return claim != nil && snapshot != nil && slices.Contains(claim.Finalizers, cloneFinalizer) && slices.Contains(snapshot.Finalizers, snapshotFinalizer)
 		})
 		release()
 		w.awaitBoundOn("clone", a)
