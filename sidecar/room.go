@@ -34,7 +34,7 @@ func (n *node) addRoom(ctx context.Context) error {
 			return r.publisher != nil && (c.CapacityForImmediateBinding || !class.Immediate())
 		},
 	})
-	n.add("meter", r.Meter.Run)
+	n.add("meter", r.Run)
 	if err := n.addPublisher(ctx); err != nil {
 		return err
 	}

@@ -31,8 +31,8 @@ type serverState struct {
 }
 
 // waitingFor says why the process is not ready.
-func (s *server) waitingFor(what string, metrics ...prometheus.Gatherer) {
-	s.show(func() string { return "waiting for " + what }, metrics...)
+func (s *server) waitingFor(what string) {
+	s.show(func() string { return "waiting for " + what })
 }
 
 func (s *server) show(unready func() string, metrics ...prometheus.Gatherer) {

@@ -21,8 +21,9 @@ import (
 )
 
 // awaitOutput runs a subcommand until its output has all the parts.
-func (w *world) awaitOutput(args []string, parts ...string) (out string) {
+func (w *world) awaitOutput(args []string, parts ...string) {
 	w.Helper()
+	var out string
 	err := wait.PollUntilContextTimeout(w.ctx, time.Second, patience, true, func(context.Context) (bool, error) {
 		out, _ = w.command(args...)
 		return !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(out, part) }), nil
@@ -30,7 +31,6 @@ func (w *world) awaitOutput(args []string, parts ...string) (out string) {
 	if err != nil {
 		w.Fatalf("%q never printed all of %q; the last was:\n%s", args, parts, out)
 	}
-	return out
 }
 
 func (w *world) awaitExplained(target, reason string, parts ...string) {

@@ -18,10 +18,10 @@ import (
 )
 
 // crashMidCreate kills the sidecar once the driver has made the claim's volume.
-func (n *node) crashMidCreate(claim string, options ...func(*pvc)) (volume string) {
+func (n *node) crashMidCreate(claim string) (volume string) {
 	n.w.Helper()
 	awaitCall, release := n.hold("CreateVolume", true)
-	volume = n.w.claim(claim, "1Gi", append(options, on(n))...)
+	volume = n.w.claim(claim, "1Gi", on(n))
 	awaitCall()
 	n.sidecar.Kill()
 	release()

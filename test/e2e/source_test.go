@@ -150,7 +150,7 @@ func TestPopulatorsClaimIsPlacedWithoutATightLoop(t *testing.T) {
 			w.editClaim("prime", on(b))
 			resets++
 		}
-		return resets < 6
+		return resets < 5
 	})
 	release()
 	w.awaitBoundOn("prime", a)

@@ -95,7 +95,7 @@ func (v *View) trimClaim(pvc *corev1.PersistentVolumeClaim) *Claim {
 }
 
 func (v *View) trimVolume(pv *corev1.PersistentVolume) *Volume {
-	if pv.Spec.CSI == nil || pv.Spec.CSI.Driver != v.Driver.Name || !(model.IsEveryNode(pv) || v.mayHold(pv)) {
+	if pv.Spec.CSI == nil || pv.Spec.CSI.Driver != v.Driver.Name || (!model.IsEveryNode(pv) && !v.mayHold(pv)) {
 		return nil
 	}
 	return VolumeOf(pv)

@@ -68,5 +68,5 @@ func (e yieldingEvents) CreateWithEventNamespace(event *corev1.Event) (*corev1.E
 		for e.rush.left() > 0 && time.Now().Before(due) && loop.Pause(e.rush.stopping, min(e.rush.left(), time.Until(due))) {
 		}
 	}
-	return e.EventInterface.CreateWithEventNamespace(event)
+	return e.CreateWithEventNamespaceWithContext(context.Background(), event)
 }
