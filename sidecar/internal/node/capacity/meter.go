@@ -147,7 +147,9 @@ func (m *Meter) measure(ctx context.Context, name string, refused int64) (again 
 	sample.refused, sample.tracked = refused, m.Published(class) || class.Immediate()
 	r := m.readings.Update(name, func(last reading, found bool) reading {
 		next := last.after(sample, time.Now(), m.Grace)
-		urgent = !found || class.Immediate() || next.ceiling != last.ceiling
+		if urgent = !found || next.ceiling != last.ceiling || (class.Immediate() && next.isNews()); urgent {
+			next.announced, _ = next.space.Limit()
+		}
 		return next
 	})
 	return r.nextLook(time.Now(), m.Poll, m.Grace)

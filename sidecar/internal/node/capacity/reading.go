@@ -33,6 +33,8 @@ type reading struct {
 	space        model.Space
 	failingSince time.Time
 	emptySince   time.Time
+	// announced is the limit as of the last urgent reading.
+	announced int64
 
 	// ceiling, unless zero, is a size that was refused. It holds until penaltyEnd.
 	ceiling    int64
@@ -58,6 +60,13 @@ func (r reading) advertised() model.Space {
 		return model.Space{Largest: new(r.ceiling - 1)}
 	}
 	return model.Space{Free: lower(r.space.Free), Largest: lower(r.space.Largest)}
+}
+
+// isNews reports whether the coordinator should hear of the limit before the next
+// heartbeat. It counts what it places itself, so a small drop can wait.
+func (r reading) isNews() bool {
+	limit, _ := r.space.Limit()
+	return limit > r.announced || limit < r.announced-r.announced/8
 }
 
 func (r reading) forgiven() reading {

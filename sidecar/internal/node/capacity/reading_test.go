@@ -63,3 +63,11 @@ func TestLastFigureStandsForTheGrace(t *testing.T) {
 		t.Errorf("after the grace it advertises %d", limit(r))
 	}
 }
+
+func TestOnlyGainsAndLargeDropsAreNews(t *testing.T) {
+	for bytes, want := range map[int64]bool{801: true, 800: false, 700: false, 699: true} {
+		if got := (reading{announced: 800}).after(free(bytes), epoch, grace).isNews(); got != want {
+			t.Errorf("from 800 to %d: news is %t", bytes, got)
+		}
+	}
+}
