@@ -102,6 +102,10 @@ func (co *coordinator) join(identity string, candidate bool, registry prometheus
 // no silence is ever timed across a gap.
 func (co *coordinator) lead(ctx context.Context) {
 	defer debug.FreeOSMemory() // A sidecar goes back to costing what its own node does.
+	if os.Getenv("GOGC") == "" {
+		// Nearly all of the heap is the view, which is never garbage. Room to double it would go to waste.
+		defer debug.SetGCPercent(debug.SetGCPercent(50))
+	}
 	defer co.metrics.EndTerm()
 	recorder := events.NewRecorder(ctx, co.clients.coordinator.CoreV1(), co.driver+"_coordinator", co.node)
 	defer recorder.Close()
