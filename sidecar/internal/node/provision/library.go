@@ -8,8 +8,10 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/kubernetes/scheme"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
@@ -26,6 +28,19 @@ var (
 	_ controller.DeletionGuard    = (*Provisioner)(nil)
 	_ controller.BlockProvisioner = (*Provisioner)(nil)
 )
+
+// The library's constructor adds the core types to client-go's global scheme,
+// which has them already. Any request that is being encoded meanwhile reads the
+// same maps, and that ends the process.
+func init() {
+	add := corev1.AddToScheme
+	corev1.AddToScheme = func(s *runtime.Scheme) error {
+		if s == scheme.Scheme {
+			return nil
+		}
+		return add(s)
+	}
+}
 
 // A library is the provisioner library's controller behind its fence.
 type library struct {
