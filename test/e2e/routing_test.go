@@ -161,7 +161,7 @@ func TestTwoCoordinatorsDoNoHarm(t *testing.T) {
 
 // This runs with the default timers.
 func TestIdleNodeMakesAtMostSixRequestsAMinute(t *testing.T) {
-	w := newWorld(t, "--enable-resize")
+	w := newWorld(t, "--enable-resize", "--snapshot-orphan-sweep-interval=0") // It would find other tests' snapshots.
 	w.class(allowing(w.readyLabel()))
 	leader, other := w.node("a", "10Gi"), w.node("b", "10Gi")
 	w.bind("data", other)
@@ -175,6 +175,13 @@ func TestIdleNodeMakesAtMostSixRequestsAMinute(t *testing.T) {
 		return requests(leader)+requests(other) == 0
 	})
 	start = time.Now()
+	defer func() {
+		for _, r := range slices.Concat(leader.proxy.Requests(), other.proxy.Requests()) {
+			if w.Failed() && r.Time.After(start) {
+				w.Log(r.Time.Sub(start), r.Method, r.Path, r.Status)
+			}
+		}
+	}()
 	w.slowly(time.Minute, "each has made at most 6 requests", func() bool { return requests(leader) <= 6 && requests(other) <= 6 })
 	equal(w, "heartbeats go on", requests(other) >= 3, true)
 }
