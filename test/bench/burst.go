@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -96,20 +97,37 @@ func (r *rig) runBurst(ctx context.Context, kind burst, s subject, c column) err
 func (r *rig) measureBurst(ctx context.Context, work workload, d deployment, c column) error {
 	var writes []write
 	costs, err := costOf(func() error {
-		times, err := r.timeClaims(ctx, work)
-		if err != nil {
+		if err := r.timeBurst(ctx, work, d, c); err != nil {
 			return err
 		}
-		c.add(rowBound, times.total().Seconds())
+		var err error
 		writes, err = r.drainWrites(ctx)
 		return err
-	}, append(d.all, r.APIServer)...)
+	}, d.all...)
 	if err != nil {
 		return err
 	}
 	addNodeCosts(c, d, costs)
-	c.add("CPU of the API server, s", costs[r.APIServer].cpuSeconds)
 	addWrites(c, writes, r.bench.claims)
+	return nil
+}
+
+// timeBurst also says who had the CPU meanwhile, since that is what they all wait for.
+func (r *rig) timeBurst(ctx context.Context, work workload, d deployment, c column) error {
+	costs, err := costOf(func() error {
+		times, err := r.timeClaims(ctx, work)
+		if err == nil {
+			c.add(rowBound, times.total().Seconds())
+		}
+		return err
+	}, slices.Concat(d.all, r.controllers(), []*cluster.Process{r.APIServer, r.Etcd})...)
+	if err != nil {
+		return err
+	}
+	c.add("  CPU meanwhile of the API server, s", costs.cpuSeconds(r.APIServer))
+	c.add("  of etcd", costs.cpuSeconds(r.Etcd))
+	c.add("  of Kubernetes' controllers", costs.cpuSeconds(r.controllers()...))
+	c.add("  of all sidecars", costs.cpuSeconds(d.all...))
 	return nil
 }
 

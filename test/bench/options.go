@@ -29,7 +29,7 @@ func parseOptions(args []string) (options, error) {
 	f.StringVar(&o.peer, "peer", "", "An external-provisioner binary to compare with.")
 	only := f.String("only", "memory,burst,defaults,pods,immediate-burst,latency", "Scenarios to run, out of "+scenarioNames()+".")
 	f.DurationVar(&o.timeout, "timeout", 10*time.Minute, "Time limit of each wait.")
-	f.StringVar(&o.profile, "profile", "", "Directory for profiles of an ordinary sidecar and the coordinator. Taking them adds to their figures.")
+	f.StringVar(&o.profile, "profile", "", "Directory for profiles of an ordinary sidecar, the coordinator and the API server. Taking them adds to their figures.")
 	f.StringVar(&o.logs, "logs", "", "Directory in which to keep the processes' logs.")
 	for _, size := range o.sizes() {
 		f.IntVar(size.value, size.flag, size.preset, size.usage)

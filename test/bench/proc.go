@@ -37,6 +37,13 @@ func usageOf(p *cluster.Process) (usage, error) {
 // usages holds the usage of several processes.
 type usages map[*cluster.Process]usage
 
+func (u usages) cpuSeconds(processes ...*cluster.Process) (sum float64) {
+	for _, p := range processes {
+		sum += u[p].cpuSeconds
+	}
+	return sum
+}
+
 func usagesOf(processes ...*cluster.Process) (all usages, err error) {
 	all = usages{}
 	for _, p := range processes {
