@@ -16,6 +16,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/protobuf/proto"
+	"k8s.io/apimachinery/pkg/util/cache"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
@@ -56,8 +57,10 @@ type Options struct {
 // for different volumes, and wait for each other on the same one.
 type Journal struct {
 	Options
-	open      loop.Map[string, Entry]
-	locks     loop.Locks
+	open  loop.Map[string, Entry]
+	locks loop.Locks
+	// tried holds the names that this process has made an attempt at.
+	tried     *cache.Expiring
 	listeners []func(Record)
 }
 
@@ -79,7 +82,7 @@ type Entry struct {
 
 // New returns a journal that carries on from o.Found.
 func New(o Options) *Journal {
-	j := &Journal{Options: o}
+	j := &Journal{Options: o, tried: cache.NewExpiring()}
 	for _, r := range o.Found.Records {
 		publishing := r.State == Publishing
 		j.open.Set(r.Name(), Entry{Record: r, Made: publishing, Sent: publishing, doubt: r.VolumeID == "" || r.State == Copy})
@@ -139,34 +142,6 @@ func (j *Journal) resume(ctx context.Context, want Record) (e Entry, open bool, 
 		return Entry{}, false, err
 	}
 	return e, open, nil
-}
-
-// confirm checks that the volume is wanted and has never been in use, which is
-// what allows an unfinished one to be deleted. The PV is read first: none of ours
-// can appear under our lock, so a claim that is unbound afterwards never had one.
-func (j *Journal) confirm(ctx context.Context, want Record) error {
-	pv, err := j.Cluster.PV(ctx, want.Name())
-	switch {
-	case err != nil:
-		return err
-	case pv != nil && pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.UID == want.Claim().UID:
-		return ErrPublished
-	case pv != nil:
-		return nameTaken(want.Name())
-	}
-	claim, err := j.Cluster.Claim(ctx, want.Claim())
-	if err == nil && !j.wants(claim) {
-		return ErrUnwanted
-	}
-	return err
-}
-
-func nameTaken(name string) error {
-	return fmt.Errorf("the name %s belongs to another claim's volume; is --volume-name-uuid-length too short?", name)
-}
-
-func (j *Journal) wants(claim *model.Claim) bool {
-	return claim != nil && claim.Pending() && claim.Selected == j.Node
 }
 
 // make calls CreateVolume for e, which it records first unless that is done.

@@ -105,3 +105,35 @@ func TestNewerRecordBlocksItsVolume(t *testing.T) {
 		t.Errorf("create returned %v, and left record %s and volume %v", err, w.a.record, w.a.volume)
 	}
 }
+
+func TestOnlyAFirstAttemptUnderDeleteDoesWithoutReadingThePV(t *testing.T) {
+	for _, c := range []struct {
+		name                     string
+		retain, restart, shorten bool
+		refused                  bool
+	}{
+		{name: "a second attempt", refused: true},
+		{name: "a first attempt under Retain", retain: true, restart: true, refused: true},
+		{name: "a first attempt with a shortened name", restart: true, shorten: true, refused: true},
+		{name: "a first attempt under Delete", restart: true},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			w := newWorld(t, setup{retain: c.retain})
+			if c.shorten {
+				w.a.plan.PV.Spec.ClaimRef.UID += "5678"
+			}
+			_, _ = w.a.provision()
+			if c.restart {
+				w.a.restart()
+			}
+			if _, err := w.a.create(); errors.Is(err, ErrPublished) != c.refused {
+				t.Errorf("with its PV in place, create returned %v", err)
+			}
+			// Either way, the volume survives all that could have it discarded.
+			w.bind()
+			w.a.restart()
+			_, _ = w.a.abandon()
+			w.calm()
+		})
+	}
+}
