@@ -58,6 +58,11 @@ func (p *Provisioner) retryClaims() {
 	}
 }
 
+// binding reports whether a claim has its PV from this node, and is not bound to it yet.
+func (p *Provisioner) binding() bool {
+	return slices.ContainsFunc(p.Local.Claims.List(), func(c *local.Claim) bool { return p.Local.Assigned(c) && p.published(c) })
+}
+
 // syncClaim offers a claim to the library once nothing stands in its way.
 func (p *Provisioner) syncClaim(ctx context.Context, key string) (time.Duration, error) {
 	c := p.Local.Claims.Get(key)

@@ -90,7 +90,8 @@ type Provisioner struct {
 
 // New returns a provisioner that follows o.Local.
 func New(logger klog.Logger, o Options) *Provisioner {
-	p := &Provisioner{Options: o, rush: newRush()}
+	p := &Provisioner{Options: o}
+	p.rush = newRush(o.EventAPI, p.binding)
 	p.library = newLibrary(logger, p)
 	p.claims = loop.New(p.syncClaim, loop.Options{})
 	p.volumes = loop.New(p.syncVolume, loop.Options{})
@@ -112,10 +113,12 @@ func (p *Provisioner) Run(ctx context.Context) {
 	work, stop := context.WithCancel(context.WithoutCancel(ctx))
 	loop.All(work, p.library.Run, func(context.Context) {
 		defer stop()
-		loop.All(ctx, p.claims.Run, p.volumes.Run, p.records.Run, p.outage.Run)
+		loop.All(ctx, p.claims.Run, p.volumes.Run, p.records.Run, p.outage.Run, p.rush.task.Run)
 		p.draining.Store(true)
-		p.rush.end()
 		p.awaitIdle(drainTime)
+		last, cancel := context.WithTimeout(work, 2*time.Second)
+		defer cancel()
+		_ = p.rush.send(last, 0) // What is lost is good news, which the claims' status tells as well.
 	})
 	p.awaitIdle(time.Second) // The library returns without waiting for the calls that it cancels.
 }
