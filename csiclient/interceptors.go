@@ -2,6 +2,8 @@ package csiclient
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -46,7 +48,8 @@ func redact(ctx context.Context, method string, req, reply any, cc *grpc.ClientC
 		return err
 	}
 	message := status.Convert(err).Message()
-	for _, secret := range carrier.GetSecrets() {
+	// The longest goes first, or a secret that holds another would be left in part.
+	for _, secret := range slices.SortedFunc(maps.Values(carrier.GetSecrets()), func(a, b string) int { return len(b) - len(a) }) {
 		if secret = strings.TrimSpace(secret); secret != "" {
 			message = strings.ReplaceAll(message, secret, "***")
 		}

@@ -17,7 +17,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/audit"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/everynode"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/expand"
@@ -25,9 +24,9 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
-// A node is a session's parts, wired together. Those that are off are nil.
+// A node is a stint's parts, wired together. Those that are off are nil.
 type node struct {
-	*session
+	*stint
 	local   *local.View
 	journal *journal.Journal
 	writer  *claims.Writer
@@ -42,13 +41,13 @@ type node struct {
 	running atomic.Bool
 }
 
-func (s *session) assemble(ctx context.Context) (*node, error) {
+func (s *stint) assemble(ctx context.Context) (*node, error) {
 	c := s.config
 	settings, err := s.volumeSettings(ctx)
 	if err != nil {
 		return nil, err
 	}
-	n := &node{session: s, writer: claims.NewWriter(s.clients.api.CoreV1(), s.grant.Allows(access.PatchClaims))}
+	n := &node{stint: s, writer: claims.NewWriter(s.clients.api.CoreV1(), s.grant.Allows(access.PatchClaims))}
 	n.local = local.New(local.Options{
 		API: s.clients.api, Watch: s.clients.watch, NodeName: c.NodeName, Driver: s.driver,
 		Planner: volume.NewPlanner(settings, s.driver.Info, c.NodeName), Routed: s.routed(),
@@ -107,7 +106,7 @@ func (n *node) unready() string {
 	return ""
 }
 
-func (s *session) volumeSettings(ctx context.Context) (volume.Settings, error) {
+func (s *stint) volumeSettings(ctx context.Context) (volume.Settings, error) {
 	c := s.config
 	settings := volume.Settings{
 		NamePrefix: c.VolumeNamePrefix, NameUIDLength: c.VolumeNameUUIDLength, DefaultFSType: c.DefaultFSType,
@@ -133,14 +132,9 @@ func (n *node) addJournal() {
 	metrics.Node{
 		DriverReady:     n.driver.Up,
 		JournalDurable:  func() bool { return n.volatile == nil },
-		OpenRecords:     n.openRecords,
+		OpenRecords:     func() int { return len(n.journal.Unfinished()) },
 		UnusableRecords: func() int { return len(n.found.Unusable) },
 	}.Register(n.registry)
-}
-
-// openRecords leaves out the records of copies, which stay open by design.
-func (n *node) openRecords() int {
-	return len(slices.DeleteFunc(n.journal.Entries(), func(e journal.Entry) bool { return e.State == journal.Copy }))
 }
 
 func (n *node) addVolumes(logger klog.Logger) {
@@ -173,65 +167,4 @@ func (n *node) addAudit() {
 		}
 	}})
 	n.add("audit", n.auditor.Run)
-}
-
-// report is what the heartbeat tells the coordinator.
-func (n *node) report() model.Report {
-	r := model.Report{
-		State:             model.Ready,
-		Segment:           n.driver.Segment,
-		Space:             n.room.Spaces(),
-		Volumes:           len(n.local.Volumes.List()),
-		Resizes:           n.grant.Allows(access.Resize),
-		PublishesCapacity: n.room.publisher != nil,
-		Unrouted:          !n.routed(),
-		OpenRecords:       n.openRecords(),
-		Problems:          n.problems,
-	}
-	if !n.driver.Up() {
-		r.State = model.DriverAway
-	}
-	if n.auditor != nil {
-		r.Audit = n.auditor.Result()
-	}
-	for _, e := range n.journal.Entries() {
-		if e.Source != nil && !slices.Contains(r.Sources, *e.Source) {
-			r.Sources = append(r.Sources, *e.Source)
-		}
-		if e.State == journal.Copy && e.Deletable() {
-			r.DeletableCopies = append(r.DeletableCopies, e.Name())
-		}
-	}
-	return r
-}
-
-func (n *node) reportChanged() {
-	if n.heartbeat != nil {
-		n.heartbeat.Changed()
-	}
-}
-
-func (n *node) addHeartbeat() {
-	if !n.grant.Allows(access.Heartbeat) {
-		return
-	}
-	n.heartbeat = lease.NewHeartbeat(lease.HeartbeatOptions{
-		Leases: n.clients.vital.CoordinationV1().Leases(n.config.leaseNamespace()),
-		Driver: n.driver.Name, Interval: n.config.HeartbeatInterval, Node: n.local.Node, Report: n.report,
-		Leading: func() bool { return n.coordinator != nil && n.coordinator.vouchesForItself() },
-	})
-	// What the coordinator acts on is sent at once; the rest waits for the next beat.
-	n.local.OnNodeChange(n.reportChanged)
-	n.driver.OnChange(n.reportChanged)
-	n.room.OnReading(func(_ string, urgent bool) {
-		if urgent {
-			n.reportChanged()
-		}
-	})
-	n.journal.OnChange(func(r journal.Record) {
-		if r.Source != nil || r.State == journal.Copy {
-			n.reportChanged()
-		}
-	})
-	n.add("heartbeat", n.heartbeat.Run)
 }

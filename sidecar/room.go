@@ -12,7 +12,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/capacity"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/readiness"
 )
@@ -28,19 +27,29 @@ type room struct {
 func (n *node) addRoom(ctx context.Context) error {
 	c, r := n.config, &room{}
 	n.room = r
+	publish := n.grant.Allows(access.PublishCapacity)
+	if publish && !n.driver.Can.Capacity {
+		n.problem(ctx, "--enable-capacity has no effect: the driver lacks the GET_CAPACITY capability")
+		publish = false
+	}
 	r.Meter = capacity.NewMeter(capacity.MeterOptions{
 		Local: n.local, Poll: c.CapacityPollInterval, Workers: c.CapacityThreads, Grace: c.RescueGrace,
-		Published: func(class *model.Class) bool {
-			return r.publisher != nil && (c.CapacityForImmediateBinding || !class.Immediate())
-		},
+		ForLate: publish, ForImmediate: publish && c.CapacityForImmediateBinding,
 	})
 	n.add("meter", r.Run)
-	if err := n.addPublisher(ctx); err != nil {
-		return err
+	if publish {
+		if err := n.addPublisher(ctx); err != nil {
+			return err
+		}
 	}
-	if !n.grant.Allows(access.LabelNodes) {
-		return nil
+	if n.grant.Allows(access.LabelNodes) {
+		n.addMarker()
 	}
+	return nil
+}
+
+func (n *node) addMarker() {
+	r := n.room
 	r.marker = readiness.New(readiness.Options{
 		Local: n.local, Nodes: n.clients.vital.CoreV1().Nodes(), HasRoom: r.HasRoom,
 		Advertised: func() bool { return r.publisher == nil || r.publisher.Complete() },
@@ -51,18 +60,10 @@ func (n *node) addRoom(ctx context.Context) error {
 	}
 	n.mirrors = append(n.mirrors, r.marker.Registration)
 	n.add("readiness", r.marker.Run)
-	return nil
 }
 
 func (n *node) addPublisher(ctx context.Context) error {
 	c := n.config
-	if !n.grant.Allows(access.PublishCapacity) {
-		return nil
-	}
-	if !n.driver.Can.Capacity {
-		n.problem(ctx, "--enable-capacity has no effect: the driver lacks the GET_CAPACITY capability")
-		return nil
-	}
 	owners, err := n.capacityOwners(ctx)
 	if err != nil {
 		return err
@@ -94,13 +95,10 @@ func (n *node) capacityOwners(ctx context.Context) (owners []metav1.OwnerReferen
 	return owners, err
 }
 
-func (s *session) problem(ctx context.Context, problem string) {
+func (s *stint) problem(ctx context.Context, problem string) {
 	klog.FromContext(ctx).Info("The set-up needs attention", "problem", problem)
 	s.problems = append(s.problems, problem)
 }
-
-// Tracked reports whether the scheduler is sent a class's capacity.
-func (r *room) Tracked(class *model.Class) bool { return r.Published(class) }
 
 // Refused lowers a class's figure, and announces that before it returns.
 func (r *room) Refused(ctx context.Context, class string, size int64) {

@@ -37,7 +37,7 @@ func Run(ctx context.Context, c Config) error {
 	}
 	return serving(ctx, c, func(server *server) error {
 		for {
-			err := runSession(ctx, c, clients, server)
+			err := runStint(ctx, c, clients, server)
 			if !errors.Is(err, local.ErrDriverChanged) || ctx.Err() != nil {
 				return unlessStopped(ctx, err)
 			}
@@ -46,8 +46,8 @@ func Run(ctx context.Context, c Config) error {
 	})
 }
 
-// A session is the sidecar's work for as long as its driver stays the same.
-type session struct {
+// A stint is the sidecar's work for as long as its driver stays the same.
+type stint struct {
 	config   Config
 	clients  *clients
 	driver   *local.Driver
@@ -64,7 +64,7 @@ type session struct {
 	problems []string
 }
 
-func runSession(ctx context.Context, c Config, clients *clients, server *server) error {
+func runStint(ctx context.Context, c Config, clients *clients, server *server) error {
 	calls := csimetrics.NewCSIMetricsManagerWithOptions("", csimetrics.WithProcessStartTime(false))
 	client, err := csiclient.New(c.CSIAddress, c.Timeout, calls.RecordMetrics)
 	if err != nil {
@@ -72,7 +72,7 @@ func runSession(ctx context.Context, c Config, clients *clients, server *server)
 	}
 	defer client.Close() //nolint:errcheck // Nothing is in flight by then.
 
-	s := &session{config: c, clients: clients, registry: prometheus.NewRegistry()}
+	s := &stint{config: c, clients: clients, registry: prometheus.NewRegistry()}
 	server.waitingFor("the driver at " + c.CSIAddress)
 	if s.driver, err = local.AwaitDriver(ctx, client); err != nil {
 		return err
@@ -103,7 +103,7 @@ func runSession(ctx context.Context, c Config, clients *clients, server *server)
 	return n.run(ctx)
 }
 
-func (s *session) optionalFeatures() []*access.Feature {
+func (s *stint) optionalFeatures() []*access.Feature {
 	c := s.config
 	features := []*access.Feature{access.Heartbeat}
 	if c.Routing && c.Coordinator {
@@ -122,13 +122,13 @@ func (s *session) optionalFeatures() []*access.Feature {
 
 // routed reports whether to count on a coordinator. With --coordinator=false,
 // the user has promised one.
-func (s *session) routed() bool {
+func (s *stint) routed() bool {
 	return s.config.Routing && s.grant.Allows(access.Heartbeat) && (!s.config.Coordinator || s.grant.Allows(access.Coordinate))
 }
 
 // openStore opens the journal's directory, or falls back on memory. It returns
 // the function that closes it.
-func (s *session) openStore(ctx context.Context) (closeStore func()) {
+func (s *stint) openStore(ctx context.Context) (closeStore func()) {
 	var disk *journal.Disk
 	dir, err := s.config.stateDir()
 	if err == nil {
@@ -142,7 +142,7 @@ func (s *session) openStore(ctx context.Context) (closeStore func()) {
 	return func() { _ = disk.Close() } // The lock ends with the process in any case.
 }
 
-func (s *session) reportStore() {
+func (s *stint) reportStore() {
 	node := events.Node(s.config.NodeName)
 	if s.volatile != nil {
 		problem := fmt.Sprintf("The journal is kept in memory, so a crash can leak a volume: %v", s.volatile)

@@ -136,15 +136,12 @@ func (s *snapshot) coordinatorProblems() (problems []string) {
 
 // relevant leaves out the lack of permission to delete claims, unless a class asks for that.
 func (s *snapshot) relevant(problems []string) []string {
-	asked := slices.ContainsFunc(s.Classes.List(), func(c *model.Class) bool { return c.Provisioner == s.Driver && c.DeletesOnNodeLoss })
+	asked := slices.ContainsFunc(s.OwnClasses(), func(c *model.Class) bool { return c.DeletesOnNodeLoss })
 	return slices.DeleteFunc(slices.Clone(problems), func(problem string) bool { return !asked && access.Recover.Lacks(problem) })
 }
 
 func (s *snapshot) classProblems(tracked bool) (problems []string) {
-	for _, class := range s.Classes.List() {
-		if class.Provisioner != s.Driver {
-			continue
-		}
+	for _, class := range s.OwnClasses() {
 		if !class.Guarded() && !tracked {
 			problems = append(problems, fmt.Sprintf("Nothing keeps the claims of class %s off nodes without the driver; %s.", class.Name, class.GuardAdvice()))
 		}

@@ -153,11 +153,8 @@ func (w *world) addNode(suffix string, scarce int64) {
 	var err error
 	n.driver, err = w.plane.StartDriver(w.t.Context(), config, "--lose-replies=0.15", fmt.Sprint("--seed=", w.faultDice.Uint64()))
 	must(w.t, err)
-	// A child that another seed has just forked can hold the port for a moment.
-	w.insist("start a proxy", func(context.Context) (err error) {
-		n.proxy, err = w.plane.StartProxy(w.plane.Config)
-		return err
-	})
+	n.proxy, err = w.plane.StartProxy(w.plane.Config)
+	must(w.t, err)
 	n.stateDir = filepath.Join(filepath.Dir(n.driver.Socket), "state")
 	if *noJournal {
 		n.stateDir = filepath.Join(n.proxy.Kubeconfig, "state") // Not even root can make a directory in a file.

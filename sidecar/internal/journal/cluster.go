@@ -9,6 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
@@ -29,12 +30,9 @@ func Live(api typedcorev1.CoreV1Interface) Cluster { return live{api} }
 type live struct{ api typedcorev1.CoreV1Interface }
 
 func (l live) Claim(ctx context.Context, ref *corev1.ObjectReference) (*model.Claim, error) {
-	pvc, err := l.api.PersistentVolumeClaims(ref.Namespace).Get(ctx, ref.Name, metav1.GetOptions{})
-	switch {
-	case apierrors.IsNotFound(err), err == nil && pvc.UID != ref.UID:
-		return nil, nil
-	case err != nil:
-		return nil, fmt.Errorf("read claim %s/%s: %w", ref.Namespace, ref.Name, err)
+	pvc, err := claims.Read(ctx, l.api, ref.Namespace, ref.Name)
+	if pvc == nil || pvc.UID != ref.UID {
+		return nil, err
 	}
 	return model.ClaimOf(pvc), nil
 }
@@ -57,9 +55,4 @@ func (l live) CreatePV(ctx context.Context, pv *corev1.PersistentVolume) error {
 
 func (l live) Secret(ctx context.Context, ref *corev1.SecretReference) (map[string]string, error) {
 	return volume.ReadSecret(ctx, l.api, ref)
-}
-
-// rejected reports whether err proves that a write did not land and never will.
-func rejected(err error) bool {
-	return apierrors.IsForbidden(err) || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) || apierrors.IsUnauthorized(err)
 }

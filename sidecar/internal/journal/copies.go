@@ -2,6 +2,7 @@ package journal
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -11,6 +12,16 @@ import (
 
 // An every-node PV does not say which nodes hold a copy, so the record of a
 // copy stays open for as long as the copy exists. Its caller decides its fate.
+
+// Copies returns the records of copies, sorted by name.
+func (j *Journal) Copies() []Entry {
+	return slices.DeleteFunc(j.Entries(), func(e Entry) bool { return e.State != Copy })
+}
+
+// Unfinished returns the records of ordinary volumes, sorted by name.
+func (j *Journal) Unfinished() []Entry {
+	return slices.DeleteFunc(j.Entries(), func(e Entry) bool { return e.State == Copy })
+}
 
 // MakeCopy records this node's copy of an every-node volume and has the driver
 // make it, again if it has vanished.

@@ -8,6 +8,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 // A Fate is what became of a record.
@@ -46,7 +47,7 @@ func (j *Journal) Publish(ctx context.Context, name string) (Fate, error) {
 
 func (j *Journal) send(ctx context.Context, e Entry) (Fate, error) {
 	err := j.Cluster.CreatePV(ctx, e.PV)
-	if !rejected(err) {
+	if !write.Rejected(err) {
 		e.Sent = true
 		j.open.Set(e.Name(), e)
 	}

@@ -3,6 +3,7 @@
 package local
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -149,26 +150,16 @@ func (v *View) Labels() map[string]string {
 }
 
 // Class returns one of the driver's classes, or nil.
-func (v *View) Class(name string) *model.Class {
-	if class := v.Classes.Get(name); class != nil && class.Provisioner == v.Driver.Name {
-		return class
-	}
-	return nil
-}
+func (v *View) Class(name string) *model.Class { return v.Classes.Get(name).Of(v.Driver.Name) }
 
 // OwnClasses returns the driver's classes.
-func (v *View) OwnClasses() []*model.Class {
-	return slices.DeleteFunc(v.Classes.List(), func(c *model.Class) bool { return c.Provisioner != v.Driver.Name })
-}
+func (v *View) OwnClasses() []*model.Class { return model.ClassesOf(v.Driver.Name, v.Classes.List()) }
 
 // OnOwnClass has handle called when one of the driver's classes comes, changes or goes.
 func (v *View) OnOwnClass(handle func(name string)) {
 	v.Classes.OnChange(func(old, current *model.Class) {
-		for _, class := range []*model.Class{current, old} {
-			if class != nil && class.Provisioner == v.Driver.Name {
-				handle(class.Name)
-				return
-			}
+		if class := cmp.Or(current.Of(v.Driver.Name), old.Of(v.Driver.Name)); class != nil {
+			handle(class.Name)
 		}
 	})
 }

@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	storagehelpers "k8s.io/component-helpers/storage/volume"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
@@ -171,18 +172,11 @@ func sourceOf(pvc *corev1.PersistentVolumeClaim) (source *Source, populated bool
 	if ref == nil {
 		return nil, false
 	}
-	kind, group := SourceKind(ref.Kind), valueOf(ref.APIGroup)
+	kind, group := SourceKind(ref.Kind), ptr.Deref(ref.APIGroup, "")
 	if (kind == FromClaim && group == "") || (kind == FromSnapshot && group == "snapshot.storage.k8s.io") {
-		return &Source{Kind: kind, Namespace: cmp.Or(valueOf(ref.Namespace), pvc.Namespace), Name: ref.Name}, false
+		return &Source{Kind: kind, Namespace: cmp.Or(ptr.Deref(ref.Namespace, ""), pvc.Namespace), Name: ref.Name}, false
 	}
 	return nil, true
-}
-
-func valueOf(s *string) string {
-	if s == nil {
-		return ""
-	}
-	return *s
 }
 
 // intern lets the many objects that repeat a string share it.

@@ -2,6 +2,7 @@ package model
 
 import (
 	"fmt"
+	"slices"
 
 	storagev1 "k8s.io/api/storage/v1"
 
@@ -32,6 +33,19 @@ func ClassOf(class *storagev1.StorageClass) *Class {
 	c.DeletesOnNodeLoss, _ = s.choice(names.OnNodeLoss, "delete", "keep")
 	c.Problems = s.problems
 	return c
+}
+
+// Of returns the class if it is driver's, and otherwise nil. c may be nil.
+func (c *Class) Of(driver string) *Class {
+	if c == nil || c.Provisioner != driver {
+		return nil
+	}
+	return c
+}
+
+// ClassesOf drops the classes that are not driver's.
+func ClassesOf(driver string, classes []*Class) []*Class {
+	return slices.DeleteFunc(classes, func(c *Class) bool { return c.Of(driver) == nil })
 }
 
 // Subject returns the class as the subject of an event.

@@ -101,7 +101,7 @@ type Heartbeat struct {
 // HeartbeatOf reads a Lease that was just received. It returns nil for one
 // that is no heartbeat. A damaged report still proves that its sender lives.
 func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
-	node := valueOf(lease.Spec.HolderIdentity)
+	node := ptr.Deref(lease.Spec.HolderIdentity, "")
 	if lease.Name != names.HeartbeatLease(lease.Labels[names.DriverLabel], node) {
 		return nil
 	}

@@ -10,6 +10,7 @@ import (
 	storagehelpers "k8s.io/component-helpers/storage/volume"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
@@ -64,7 +65,7 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 		v.Provisioned = pv.Annotations[names.ProvisionedBy] == v.Driver || pv.Annotations[names.MigratedTo] == v.Driver
 	}
 	if ref := pv.Spec.ClaimRef; ref != nil {
-		v.Claim = ref.Namespace + "/" + ref.Name
+		v.Claim = mirror.Key(ref.Namespace, ref.Name)
 	}
 	return v
 }

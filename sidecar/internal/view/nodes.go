@@ -48,10 +48,8 @@ func (v *View) Candidate(node *model.Node) placement.Candidate {
 // LabelsOn returns the driver's labels on a node, each mapped to nil as in a patch that removes them.
 func (v *View) LabelsOn(node *model.Node) write.Fields {
 	ours := []string{names.ReadyLabel(v.Driver)}
-	for _, class := range v.Classes.List() {
-		if class.Provisioner == v.Driver {
-			ours = append(ours, names.ClassLabel(class.Name))
-		}
+	for _, class := range v.OwnClasses() {
+		ours = append(ours, names.ClassLabel(class.Name))
 	}
 	found := write.Fields{}
 	for _, key := range ours {

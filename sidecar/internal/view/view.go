@@ -142,12 +142,10 @@ func (v *View) Place(pv *model.Volume) string {
 }
 
 // Class returns a claim's class, or nil if that is missing or another driver's.
-func (v *View) Class(name string) *model.Class {
-	if class := v.Classes.Get(name); class != nil && class.Provisioner == v.Driver {
-		return class
-	}
-	return nil
-}
+func (v *View) Class(name string) *model.Class { return v.Classes.Get(name).Of(v.Driver) }
+
+// OwnClasses returns the driver's classes.
+func (v *View) OwnClasses() []*model.Class { return model.ClassesOf(v.Driver, v.Classes.List()) }
 
 // PodsOf returns the unscheduled pods that mount a claim, sorted by name.
 func (v *View) PodsOf(c *model.Claim) []*model.Pod { return v.PodsMounting(c.Key()) }

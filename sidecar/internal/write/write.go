@@ -33,3 +33,8 @@ func Failure(err error, action string) error {
 	}
 	return fmt.Errorf("%s: %w", action, err)
 }
+
+// Rejected reports whether err proves that a write did not land and never will.
+func Rejected(err error) bool {
+	return apierrors.IsForbidden(err) || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) || apierrors.IsUnauthorized(err)
+}

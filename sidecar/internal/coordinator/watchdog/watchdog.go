@@ -6,6 +6,7 @@ package watchdog
 import (
 	"cmp"
 	"context"
+	"maps"
 	"reflect"
 	"time"
 
@@ -50,7 +51,7 @@ func New(o Options) *Watchdog {
 	w.count = loop.NewTask(w.countWaiting, loop.Options{})
 	o.View.Classes.OnEach(func(class *model.Class) { w.classes.Add(class.Name) })
 	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
-		if old == nil || current == nil || !reflect.DeepEqual(old.Audit, current.Audit) || !reflect.DeepEqual(old.Segment, current.Segment) {
+		if old == nil || current == nil || !reflect.DeepEqual(old.Audit, current.Audit) || !maps.Equal(old.Segment, current.Segment) {
 			w.nodes.AddAfter(cmp.Or(current, old).Node, settle)
 		}
 	})

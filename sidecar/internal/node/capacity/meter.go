@@ -29,8 +29,8 @@ type MeterOptions struct {
 	Workers int
 	// Grace is how long the last figure stands when the driver gives no new one.
 	Grace time.Duration
-	// Published reports whether the scheduler is sent a class's capacity.
-	Published func(*model.Class) bool
+	// ForLate and ForImmediate say for which kinds of class the scheduler is sent the capacity.
+	ForLate, ForImmediate bool
 }
 
 // A Meter knows what the node should advertise for each of its driver's classes.
@@ -63,6 +63,14 @@ func (m *Meter) OnReading(listen func(class string, urgent bool)) {
 
 // Run measures until ctx ends.
 func (m *Meter) Run(ctx context.Context) { loop.All(ctx, m.classes.Run, m.refresh.Run) }
+
+// Published reports whether the scheduler is sent a class's capacity.
+func (m *Meter) Published(class *model.Class) bool {
+	if class.Immediate() {
+		return m.ForImmediate
+	}
+	return m.ForLate
+}
 
 // Space returns what to advertise for a class, and whether it has been measured yet.
 func (m *Meter) Space(class string) (model.Space, bool) {

@@ -82,10 +82,8 @@ func (k *Keeper) queueAll() {
 	for _, name := range k.policies.Keys() {
 		k.volumes.Add(name)
 	}
-	for _, record := range k.Journal.Entries() {
-		if record.State == journal.Copy {
-			k.volumes.Add(record.Name())
-		}
+	for _, record := range k.Journal.Copies() {
+		k.volumes.Add(record.Name())
 	}
 }
 

@@ -4,12 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
@@ -78,10 +77,6 @@ func (k *Keeper) join(ctx context.Context, pv *local.Volume) (time.Duration, err
 // maxCopies keeps the list of copies within a heartbeat.
 const maxCopies = 1000
 
-func (k *Keeper) copies() int {
-	return len(slices.DeleteFunc(k.Journal.Entries(), func(e journal.Entry) bool { return e.State != journal.Copy }))
-}
-
 func (k *Keeper) eligible(class *model.Class) bool {
 	return k.Local.Node() != nil && topology.Allows(class.AllowedTopologies, k.Local.Labels())
 }
@@ -97,7 +92,7 @@ func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, ne
 		return record, k.Poll - time.Since(last), nil
 	}
 	plan, err := record.Plan, error(nil)
-	if !held && k.copies() >= maxCopies {
+	if !held && len(k.Journal.Copies()) >= maxCopies {
 		err = fmt.Errorf("%w: it has %d every-node volumes, which is the limit", journal.ErrNoRoom, maxCopies)
 	} else if !held {
 		plan, err = newPlan()
@@ -122,12 +117,12 @@ func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, ne
 
 // plan plans a copy from the live claim: a stale one could adopt retained data under another policy.
 func (k *Keeper) plan(ctx context.Context, namespace, claimName, name string, wanted func(*local.Claim) bool) (volume.Plan, error) {
-	pvc, err := k.Local.API.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, claimName, metav1.GetOptions{})
+	pvc, err := claims.Read(ctx, k.Local.API.CoreV1(), namespace, claimName)
 	switch {
-	case apierrors.IsNotFound(err), err == nil && !wanted(local.ClaimOf(pvc)):
-		return volume.Plan{}, errUnwanted
 	case err != nil:
-		return volume.Plan{}, fmt.Errorf("read the claim: %w", err)
+		return volume.Plan{}, err
+	case pvc == nil || !wanted(local.ClaimOf(pvc)):
+		return volume.Plan{}, errUnwanted
 	case k.Local.Planner.Name(pvc.UID) != name:
 		return volume.Plan{}, fmt.Errorf("its --volume-name flags give the name %s, not %s", k.Local.Planner.Name(pvc.UID), name)
 	}

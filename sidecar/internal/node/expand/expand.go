@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
@@ -99,9 +100,9 @@ func (e *Expander) sync(ctx context.Context, key string) (time.Duration, error) 
 		return 0, err
 	}
 	// The protocol turns on our own last write, which the mirror may not show yet.
-	pvc, err := e.Local.API.CoreV1().PersistentVolumeClaims(c.Namespace).Get(ctx, c.Name, metav1.GetOptions{})
-	if err != nil || pvc.UID != c.UID || !local.ClaimOf(pvc).Growing {
-		return 0, write.Failure(err, "read claim "+key)
+	pvc, err := claims.Read(ctx, e.Local.API.CoreV1(), c.Namespace, c.Name)
+	if pvc == nil || pvc.UID != c.UID || !local.ClaimOf(pvc).Growing {
+		return 0, err
 	}
 
 	refused, _ := e.refusals.Get(c.UID)

@@ -2,15 +2,13 @@ package provision
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 )
@@ -136,12 +134,9 @@ func (p *Provisioner) mate(ctx context.Context, namespace, name string) (*local.
 	if c := p.Local.Claims.Get(mirror.Key(namespace, name)); c != nil || len(validation.IsDNS1123Subdomain(name)) > 0 {
 		return c, nil
 	}
-	pvc, err := p.Local.API.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
-	switch {
-	case apierrors.IsNotFound(err):
-		return nil, nil
-	case err != nil:
-		return nil, fmt.Errorf("read claim %s/%s: %w", namespace, name, err)
+	pvc, err := claims.Read(ctx, p.Local.API.CoreV1(), namespace, name)
+	if pvc == nil {
+		return nil, err
 	}
 	return local.ClaimOf(pvc), nil
 }

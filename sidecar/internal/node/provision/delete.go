@@ -8,8 +8,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
@@ -81,12 +79,12 @@ func (p *Provisioner) ShouldDelete(_ context.Context, pv *corev1.PersistentVolum
 func (p *Provisioner) Delete(ctx context.Context, seen *corev1.PersistentVolume) error {
 	defer p.begin()()
 	// The watch may not have brought a last-minute switch to Retain.
-	pv, err := p.Local.API.CoreV1().PersistentVolumes().Get(ctx, seen.Name, metav1.GetOptions{})
+	pv, err := p.Journal.Cluster.PV(ctx, seen.Name)
 	switch {
-	case apierrors.IsNotFound(err), err == nil && (pv.UID != seen.UID || !model.VolumeOf(pv).Doomed()):
-		return &controller.IgnoredError{Reason: "the PV is no longer due for deletion"}
 	case err != nil:
-		return fmt.Errorf("read PV %s: %w", seen.Name, err)
+		return err
+	case pv == nil || pv.UID != seen.UID || !model.VolumeOf(pv).Doomed():
+		return &controller.IgnoredError{Reason: "the PV is no longer due for deletion"}
 	}
 	if err := p.checkDetached(ctx, pv.Name); err != nil {
 		return err

@@ -38,8 +38,8 @@ type Room interface {
 	// Refused says that size did not fit in class. When it returns, the node's
 	// capacity and labels say so too.
 	Refused(ctx context.Context, class string, size int64)
-	// Tracked reports whether the scheduler is sent a class's capacity.
-	Tracked(*model.Class) bool
+	// Published reports whether the scheduler is sent a class's capacity.
+	Published(*model.Class) bool
 	// Withdraw makes sure that an absent driver's room is no longer advertised.
 	Withdraw(ctx context.Context)
 }

@@ -28,7 +28,7 @@ func (p *Provisioner) turnAway(ctx context.Context, gang []*local.Claim, culprit
 	advice := ""
 	if class := p.Local.Class(culprit.Class); class != nil && errors.Is(cause, journal.ErrNoRoom) {
 		p.Room.Refused(ctx, class.Name, largestIn(gang, class.Name))
-		if !class.Immediate() && !class.NamesClassLabel() && !p.Room.Tracked(class) {
+		if !class.Immediate() && !class.NamesClassLabel() && !p.Room.Published(class) {
 			advice = class.RepeatWarning()
 		}
 	}
@@ -104,7 +104,7 @@ func (p *Provisioner) syncOutage(ctx context.Context) (again time.Duration, errs
 			continue
 		}
 		advice := ""
-		if class := p.Local.Class(c.Class); class != nil && !class.Guarded() && !p.Room.Tracked(class) {
+		if class := p.Local.Class(c.Class); class != nil && !class.Guarded() && !p.Room.Published(class) {
 			advice = class.RepeatWarning()
 		}
 		// A driver that is too busy with this very claim to answer probes gets to finish.

@@ -14,7 +14,7 @@ import (
 const settleEvery = 4 * time.Second
 
 func (p *Provisioner) settleAll() {
-	for _, record := range p.Journal.Entries() {
+	for _, record := range p.Journal.Unfinished() {
 		p.records.Add(record.Name())
 	}
 }
