@@ -15,6 +15,9 @@ var scenarios = map[string]func(*bench, context.Context) error{
 	"immediate-burst": (*bench).immediateBurst,
 	"latency":         (*bench).latency,
 	"scale":           (*bench).scale,
+	"scale-volumes":   (*bench).scaleUp,
+	"scale-nodes":     (*bench).scaleOut,
+	"scale-pods":      (*bench).scalePods,
 }
 
 // raisedLimits take the clients' rate limits out of a comparison.

@@ -45,7 +45,7 @@ func (b *bench) defaultsBurst(ctx context.Context) error {
 }
 
 func (b *bench) podBurst(ctx context.Context) error {
-	return b.burst(ctx, burst{what: "pods with a claim each", work: pods(b.claims, 1), args: raisedLimits, scheduler: true})
+	return b.burst(ctx, burst{what: "pods with a claim each", work: pods(b.claims, 1, late), args: raisedLimits, scheduler: true})
 }
 
 func (b *bench) immediateBurst(ctx context.Context) error {

@@ -9,6 +9,7 @@ import (
 const (
 	selectedNodeAnnotation = "volume.kubernetes.io/selected-node"
 	provisionerAnnotation  = "volume.kubernetes.io/storage-provisioner"
+	groupAnnotation        = "csi-node-provisioner.io/group"
 	routeLabel             = "csi-node-provisioner.io/node"
 )
 

@@ -19,7 +19,7 @@ type options struct {
 	profile, logs string
 
 	volumes, claims, nodes, samples                   int
-	scaleVolumes, scaleNodes, scalePods, scaleUpdates int
+	scaleVolumes, scaleNodes, crowdSize, scaleUpdates int
 }
 
 func parseOptions(args []string) (options, error) {
@@ -60,7 +60,7 @@ func (o *options) sizes() []sizeFlag {
 		{&o.samples, "samples", 30, 1, "latency: claims of each kind in a run."},
 		{&o.scaleVolumes, "scale-volumes", 100_000, 10 * (clients + 2), "scale: volumes on other nodes. A tenth of them is measured too."},
 		{&o.scaleNodes, "scale-nodes", 200, 2, "scale: nodes with a sidecar."},
-		{&o.scalePods, "scale-pods", 600, 4, "scale: pods in the large burst. The small one has a quarter."},
+		{&o.crowdSize, "scale-pods", 600, 4, "scale: pods or grouped claims in the large burst. The small one has a quarter."},
 		{&o.scaleUpdates, "scale-updates", 2000, clients, "scale: claim updates in each measurement of the API server."},
 	}
 }

@@ -19,7 +19,7 @@ const (
 // that it does not select. It needs few volumes: with many, one garbage
 // collection in the API server would outweigh the answer.
 func (r *rig) scaleWatchers(ctx context.Context) error {
-	t := &table{title: fmt.Sprintf("scale: %d claim updates under label watches", r.bench.scaleUpdates)}
+	t := &table{title: fmt.Sprintf("%s: %d claim updates under label watches", r.bench.scenario, r.bench.scaleUpdates)}
 	many, few := t.column(fmt.Sprintf("%d sidecars", len(r.nodes))), t.column("1 sidecar")
 	if err := r.seed(ctx, clients); err != nil {
 		return err

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -16,6 +17,16 @@ type claimKind func(r *rig, name string, i int) *corev1.PersistentVolumeClaim
 
 func selected(r *rig, name string, i int) *corev1.PersistentVolumeClaim {
 	return selectedClaim(name, r.nodeFor(i))
+}
+
+func late(_ *rig, name string, _ int) *corev1.PersistentVolumeClaim { return newClaim(name, lateClass) }
+
+// grouped ties all the claims of one burst together.
+func grouped(_ *rig, name string, _ int) *corev1.PersistentVolumeClaim {
+	claim := newClaim(name, immediateClass)
+	burst, _, _ := strings.Cut(name, "-")
+	claim.Annotations = map[string]string{groupAnnotation: burst}
+	return claim
 }
 
 func immediate(_ *rig, name string, _ int) *corev1.PersistentVolumeClaim {
@@ -47,19 +58,19 @@ func spaced(count int, gap time.Duration, kind claimKind) workload {
 	}
 }
 
-// pods creates each pod after its claims, as a StatefulSet does.
-func pods(count, claimsEach int) workload {
+// pods creates each pod after its claims, as a StatefulSet does. All mount the shared ones too.
+func pods(count, claimsEach int, kind claimKind, shared ...string) workload {
 	return func(ctx context.Context, s *stopwatch) error {
 		batch := s.rig.newName("pod")
 		return inParallel(ctx, count, func(ctx context.Context, i int) error {
 			name, claims := fmt.Sprintf("%s-%d", batch, i), make([]string, claimsEach)
 			for j := range claims {
 				claims[j] = fmt.Sprintf("%s-%d", name, j)
-				if err := s.create(ctx, newClaim(claims[j], lateClass)); err != nil {
+				if err := s.create(ctx, kind(s.rig, claims[j], i)); err != nil {
 					return err
 				}
 			}
-			_, err := s.rig.api.CoreV1().Pods(namespace).Create(ctx, newPod(name, claims), metav1.CreateOptions{})
+			_, err := s.rig.api.CoreV1().Pods(namespace).Create(ctx, newPod(name, append(claims, shared...)), metav1.CreateOptions{})
 			return err
 		})
 	}
