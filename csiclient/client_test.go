@@ -53,8 +53,8 @@ func TestUnrulyDriver(t *testing.T) {
 	}
 	defer client.Close() //nolint:errcheck // The test is over.
 
-	_, err = client.Create(t.Context(), &csi.CreateVolumeRequest{Secrets: map[string]string{"password": "hunter2\n"}})
-	if OutcomeOf(err) != NoRoom || strings.Contains(err.Error(), "hunter2") {
+	_, err = client.Create(t.Context(), &csi.CreateVolumeRequest{Secrets: map[string]string{"user": "hunt", "password": "hunter2\n"}})
+	if OutcomeOf(err) != NoRoom || strings.Contains(err.Error(), "er2") {
 		t.Errorf("a quoted secret gave %v", err)
 	}
 	if err := client.Delete(t.Context(), "id", nil); err != nil {

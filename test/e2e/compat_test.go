@@ -69,6 +69,30 @@ func TestRealDriversFlagsRunUnchanged(t *testing.T) {
 	}
 }
 
+func TestOldSpellingsOfAnnotationsAreRead(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	a := w.node("a", "10Gi")
+	old := []func(*pvc){
+		func(c *pvc) { c.Spec.StorageClassName = nil },
+		note("volume.beta.kubernetes.io/storage-class", w.name),
+		note("volume.beta.kubernetes.io/storage-provisioner", w.driver),
+	}
+	w.claim("data", "1Gi", append(old, note("volume.alpha.kubernetes.io/selected-node", a.name))...)
+	w.awaitBoundOn("data", a)
+	w.claim("stranded", "1Gi", append(old, note("volume.alpha.kubernetes.io/selected-node", "gone"))...)
+	w.awaitEvent("stranded", "NodeGone")
+	equal(w, "selected node", w.getClaim("stranded").Annotations["volume.alpha.kubernetes.io/selected-node"], "")
+}
+
+func TestMetricsPathIsTakenLiterally(t *testing.T) {
+	w := newWorld(t, "--metrics-path=/{stats}")
+	a := w.node("a", "10Gi")
+	w.contains(must(a.sidecar.Get(w.ctx, "/{stats}"))(w), metric+"driver_ready 1")
+	_, err := a.sidecar.Get(w.ctx, "/metrics")
+	equal(w, "the usual path fails", err != nil, true)
+}
+
 func TestBadFlagsAreRefusedByName(t *testing.T) {
 	w := newWorld(t)
 	for args, says := range map[string]string{
