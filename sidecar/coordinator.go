@@ -126,7 +126,7 @@ func (co *coordinator) lead(ctx context.Context) {
 
 func (co *coordinator) parts(v *view.View, recorder *events.Recorder) []func(context.Context) {
 	c, api := co.config, co.clients.coordinator
-	writer := claims.NewWriter(api.CoreV1(), co.grant.Allows(access.PatchClaims))
+	writer := claims.NewWriter(api.CoreV1(), recorder, co.grant.Allows(access.PatchClaims))
 	sources := co.clients.sources(api)
 
 	parts := []func(context.Context){

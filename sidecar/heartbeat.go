@@ -15,7 +15,7 @@ func (n *node) report() model.Report {
 		State:             model.Ready,
 		Segment:           n.driver.Segment,
 		Space:             n.room.Spaces(),
-		Volumes:           len(n.local.Volumes.List()),
+		Volumes:           n.local.Volumes.Len(),
 		Resizes:           n.grant.Allows(access.Resize),
 		PublishesCapacity: n.room.publisher != nil,
 		Unrouted:          !n.routed(),

@@ -47,7 +47,7 @@ func (s *stint) assemble(ctx context.Context) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &node{stint: s, writer: claims.NewWriter(s.clients.api.CoreV1(), s.grant.Allows(access.PatchClaims))}
+	n := &node{stint: s, writer: claims.NewWriter(s.clients.api.CoreV1(), s.events, s.grant.Allows(access.PatchClaims))}
 	n.local = local.New(local.Options{
 		API: s.clients.api, Watch: s.clients.watch, NodeName: c.NodeName, Driver: s.driver,
 		Planner: volume.NewPlanner(settings, s.driver.Info, c.NodeName), Routed: s.routed(),

@@ -168,8 +168,8 @@ func (s *snapshot) nodeProblems(tracked bool) (problems []string) {
 		for _, problem := range own {
 			nodesWith[problem] = append(nodesWith[problem], node.Name)
 		}
-		if twins := s.Twins(h); len(twins) > 0 && h.Node < twins[0] {
-			problems = append(problems, view.TwinWarning(h, twins[0]))
+		if twin := s.Twin(h); h.Node < twin {
+			problems = append(problems, view.TwinWarning(h, twin))
 		}
 	}
 	for _, problem := range slices.Sorted(maps.Keys(nodesWith)) {

@@ -238,6 +238,24 @@ func TestImmediateClaimThatFitsNowhereIsExplainedOnce(t *testing.T) {
 	equal(w, "creates", len(a.creates())+len(b.creates()), 2)
 }
 
+func TestGroupThatFitsNowhereIsExplainedOnEachClaimAndPlacedWhole(t *testing.T) {
+	w := newWorld(t, "--capacity-poll-interval=500ms")
+	w.class(immediate)
+	a, b := w.node("a", "5Gi"), w.node("b", "4Gi")
+	w.awaitMeasured(a, b)
+	members := []string{"huge", "small", "tiny"}
+	for i, size := range []string{"50Gi", "2Gi", "1Gi"} {
+		w.claim(members[i], size, note(ours+"group", "vm"))
+	}
+	for _, name := range members {
+		w.awaitEvent(name, "NoNodeFits", "largest free space is 5Gi")
+	}
+	b.driver.SetPool(driver.DefaultPool, bytesOf("60Gi"))
+	for _, name := range members {
+		w.awaitBoundOn(name, b)
+	}
+}
+
 func TestImmediateClaimGoesWherePodsCanRun(t *testing.T) {
 	w := newWorld(t)
 	w.class(immediate, allowing("ssd"))

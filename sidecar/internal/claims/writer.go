@@ -15,14 +15,20 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
+// maxGang bounds a gang's annotation, in bytes. Each member carries the whole
+// list, so what a gang stores grows with the square of its size.
+const maxGang = 32 << 10
+
 // A Writer assigns, routes and releases claims.
 type Writer struct {
 	api      typedcorev1.CoreV1Interface
+	events   *events.Recorder
 	mayPatch bool
 	// replaced holds versions that we have overwritten, and that a cache may still show.
 	replaced *cache.Expiring
@@ -30,28 +36,37 @@ type Writer struct {
 
 // NewWriter returns a writer. Without the patch verb, which external-provisioner's
 // RBAC lacks for claims, each write takes a read and an update.
-func NewWriter(api typedcorev1.CoreV1Interface, mayPatch bool) *Writer {
-	return &Writer{api: api, mayPatch: mayPatch, replaced: cache.NewExpiring()}
+func NewWriter(api typedcorev1.CoreV1Interface, recorder *events.Recorder, mayPatch bool) *Writer {
+	return &Writer{api: api, events: recorder, mayPatch: mayPatch, replaced: cache.NewExpiring()}
 }
 
 // Route sets the claim's route and gang. Empty ones are removed.
 func (w *Writer) Route(ctx context.Context, seen *model.Claim, route string, gang []string) (bool, error) {
 	klog.FromContext(ctx).V(4).Info("Routing", "pvc", seen.Key(), "route", route, "gang", gang)
-	return w.apply(ctx, seen, routing(route, gang))
+	return w.apply(ctx, seen, routing(route, w.listOf(seen, gang)))
 }
 
 // Assign selects a node for the claim and routes it there.
 func (w *Writer) Assign(ctx context.Context, seen *model.Claim, node string, gang []string) (bool, error) {
 	klog.FromContext(ctx).V(4).Info("Assigning", "pvc", seen.Key(), "node", node, "gang", gang)
-	c := routing(names.Route(node), gang)
+	c := routing(names.Route(node), w.listOf(seen, gang))
 	c.Annotations[names.SelectedNode] = &node
 	return w.apply(ctx, seen, c)
+}
+
+// Move assigns the claim to the node that holds a source, and says so.
+func (w *Writer) Move(ctx context.Context, seen *model.Claim, source model.Source, node string, gang []string) (bool, error) {
+	moved, err := w.Assign(ctx, seen, node, gang)
+	if moved {
+		w.events.Normal(seen.Subject(), names.MovedToSource, "Moved from node %s to node %s, which holds %s.", seen.Selected, node, source)
+	}
+	return moved, err
 }
 
 // Release takes the claim from its node, so that another can be chosen. The
 // annotation must go altogether: an empty one keeps the pod off every node.
 func (w *Writer) Release(ctx context.Context, seen *model.Claim) (bool, error) {
-	c := routing("", nil)
+	c := routing("", "")
 	c.Annotations[names.SelectedNode], c.Annotations[names.AlphaSelectedNode] = nil, nil
 	return w.apply(ctx, seen, c)
 }
@@ -64,44 +79,17 @@ func (w *Writer) RouteVolume(ctx context.Context, seen *model.Volume, route stri
 	return err == nil, write.Failure(err, "write PV "+seen.Name)
 }
 
-// edits maps keys to their new values, or to nil to remove them.
-type edits map[string]*string
-
-func (e edits) applyTo(values map[string]string) map[string]string {
-	if values == nil {
-		values = map[string]string{}
+// listOf returns a gang's annotation, or "" and a warning if it is too large to have one.
+func (w *Writer) listOf(member *model.Claim, gang []string) string {
+	list := strings.Join(gang, ",")
+	if len(list) <= maxGang {
+		return list
 	}
-	for key, value := range e {
-		if value == nil {
-			delete(values, key)
-		} else {
-			values[key] = *value
-		}
-	}
-	return values
+	w.events.WarnOnce(member.Subject(), names.TooManyClaims,
+		"The names of the %d claims that are mounted together take %d bytes, over the limit of %d. Their volumes are made one by one, "+
+			"so some may be left on a node that has no room for the rest. Use fewer claims or shorter names.", len(gang), len(list), maxGang)
+	return ""
 }
-
-func orRemove(value string) *string {
-	if value == "" {
-		return nil
-	}
-	return &value
-}
-
-type change struct {
-	ResourceVersion string `json:"resourceVersion"`
-	Labels          edits  `json:"labels,omitempty"`
-	Annotations     edits  `json:"annotations,omitempty"`
-}
-
-func routing(route string, gang []string) change {
-	return change{
-		Labels:      edits{names.RouteLabel: orRemove(route)},
-		Annotations: edits{names.Gang: orRemove(strings.Join(gang, ","))},
-	}
-}
-
-func (c change) patch() []byte { return write.Patch(write.Fields{"metadata": c}) }
 
 func (w *Writer) apply(ctx context.Context, seen *model.Claim, c change) (bool, error) {
 	c.ResourceVersion = seen.ResourceVersion
@@ -114,8 +102,13 @@ func (w *Writer) apply(ctx context.Context, seen *model.Claim, c change) (bool, 
 	} else {
 		err = w.update(ctx, seen, c)
 	}
-	if err == nil {
+	switch {
+	case err == nil:
 		w.replaced.Set(seen.UID, c.ResourceVersion, 10*time.Second)
+	case write.Rejected(err) && w.events.First(seen.Subject(), "write refused"):
+		w.events.Warn(seen.Subject(), names.RoutingRefused,
+			"The claim waits, as the API server refuses to change its node: %v. Allow writes to label %s and annotations %s and %s; it will be tried again.",
+			err, names.RouteLabel, names.SelectedNode, names.Gang)
 	}
 	return err == nil, write.Failure(err, "write claim "+seen.Key())
 }

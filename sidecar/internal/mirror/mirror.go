@@ -42,6 +42,13 @@ func (m *Mirror[T]) List() []*T {
 	return slices.AppendSeq(make([]*T, 0, len(m.items)), maps.Values(m.items))
 }
 
+// Len returns the number of values.
+func (m *Mirror[T]) Len() int {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return len(m.items)
+}
+
 // OnChange has handle called after each change, with a nil old for an addition
 // and a nil current for a removal. It must not block. Call OnChange before Run.
 func (m *Mirror[T]) OnChange(handle func(old, current *T)) { m.handlers = append(m.handlers, handle) }

@@ -33,10 +33,12 @@ const (
 	NoNodeFits        Reason = "NoNodeFits"
 	EveryNodeRefused  Reason = "EveryNodeRefused"
 	InvalidAnnotation Reason = "InvalidAnnotation"
+	RoutingRefused    Reason = "RoutingRefused"
 )
 
-// Reasons about volumes and nodes.
+// Other reasons about claims, volumes and nodes.
 const (
+	TooManyClaims     Reason = "TooManyClaims"
 	CopyFailed        Reason = "CopyFailed"
 	CopyIDMismatch    Reason = "CopyIDMismatch"
 	VolumeKept        Reason = "VolumeKept"

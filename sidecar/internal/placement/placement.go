@@ -7,16 +7,8 @@ import (
 	"cmp"
 	"math"
 	"slices"
-	"strings"
-
-	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	corev1helpers "k8s.io/component-helpers/scheduling/corev1"
-	"k8s.io/klog/v2"
-	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
 // A Request is a set of volumes that must share a node.
@@ -36,6 +28,31 @@ type Request struct {
 type Need struct {
 	Class *model.Class
 	Bytes int64
+}
+
+// A demand is all the needs of a request in one class.
+type demand struct {
+	class          *model.Class
+	total, largest int64
+}
+
+// A trial is a request that is summed up once, to be judged for many nodes.
+type trial struct {
+	Request
+	demands []demand
+}
+
+func trialOf(r Request) trial {
+	t := trial{Request: r}
+	for _, need := range r.Needs {
+		i := slices.IndexFunc(t.demands, func(d demand) bool { return d.class.Name == need.Class.Name })
+		if i < 0 {
+			i, t.demands = len(t.demands), append(t.demands, demand{class: need.Class})
+		}
+		d := &t.demands[i]
+		d.total, d.largest = add(d.total, need.Bytes), max(d.largest, need.Bytes)
+	}
+	return t
 }
 
 // A Source is data that can be copied on one node only.
@@ -94,8 +111,10 @@ type Promised struct {
 }
 
 // Judge says whether the node can serve the request.
-func Judge(r Request, c Candidate) Verdict {
-	for _, check := range []func(Request, Candidate) Verdict{checkPins, checkService, checkClasses, checkPods, checkRoom} {
+func Judge(r Request, c Candidate) Verdict { return judge(trialOf(r), c) }
+
+func judge(r trial, c Candidate) Verdict {
+	for _, check := range []func(trial, Candidate) Verdict{checkPins, checkService, checkClasses, checkPods, checkRoom} {
 		if v := check(r, c); v.Obstacle != None {
 			v.Node = c.Node.Name
 			return v
@@ -106,10 +125,10 @@ func Judge(r Request, c Candidate) Verdict {
 
 // Choose returns the best node for the request, or "", and every node's verdict.
 // The best has the most room left or, where that is unknown, the fewest volumes.
-func Choose(r Request, candidates []Candidate) (string, []Verdict) {
-	verdicts := make([]Verdict, len(candidates))
+func Choose(request Request, candidates []Candidate) (string, []Verdict) {
+	r, verdicts := trialOf(request), make([]Verdict, len(candidates))
 	for i, c := range candidates {
-		verdicts[i] = Judge(r, c)
+		verdicts[i] = judge(r, c)
 	}
 	// Where every storage node is tainted, the pods that come will tolerate it.
 	if !slices.ContainsFunc(verdicts, func(v Verdict) bool { return v.Obstacle == None || v.Obstacle == NoRoom || v.Obstacle == Unmeasured }) {
@@ -132,7 +151,7 @@ func Choose(r Request, candidates []Candidate) (string, []Verdict) {
 	return best.Node.Name, verdicts
 }
 
-func better(r Request, a, b *Candidate) bool {
+func better(r trial, a, b *Candidate) bool {
 	// Classes may share a pool, so every promise counts against each.
 	left := func(c *Candidate) int64 {
 		if len(r.Needs) == 0 {
@@ -148,131 +167,6 @@ func better(r Request, a, b *Candidate) bool {
 		cmp.Compare(a.Report.Volumes+a.Promised.Volumes, b.Report.Volumes+b.Promised.Volumes),
 		cmp.Compare(a.Node.Name, b.Node.Name),
 	) < 0
-}
-
-func checkPins(r Request, c Candidate) Verdict {
-	for _, source := range r.Sources {
-		if source.Node != c.Node.Name {
-			return Verdict{Obstacle: SourceElsewhere, Subject: source.Node}
-		}
-	}
-	for _, volume := range r.Volumes {
-		if !volume.Admits(c.Node) {
-			return Verdict{Obstacle: VolumeElsewhere, Subject: volume.Name}
-		}
-	}
-	// A source outranks a tie: no other node could make the volume at all.
-	if len(r.Sources) == 0 && len(r.Among) > 0 && !slices.Contains(r.Among, c.Node.Name) {
-		return Verdict{Obstacle: TiedElsewhere, Subject: r.Among[0]}
-	}
-	return Verdict{}
-}
-
-func checkService(r Request, c Candidate) Verdict {
-	// Another provisioner bids for claims itself, and is sent only those that must go to it.
-	if c.Service == Serving || (c.Service == Foreign && r.pinned()) {
-		return Verdict{}
-	}
-	return Verdict{Obstacle: Unserved, Subject: string(c.Service)}
-}
-
-func checkClasses(r Request, c Candidate) Verdict {
-	labels := c.Report.Segment.Over(c.Node.Labels)
-	for _, need := range r.Needs {
-		if !need.Class.Admits(labels) {
-			return Verdict{Obstacle: NotAllowed, Subject: need.Class.Name}
-		}
-	}
-	return Verdict{}
-}
-
-func checkPods(r Request, c Candidate) Verdict {
-	if len(r.Pods) == 0 && !r.pinned() {
-		return checkAnyPod(c.Node)
-	}
-	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: c.Node.Name, Labels: c.Node.Labels}}
-	for _, pod := range r.Pods {
-		if matches, _ := pod.Affinity.Match(node); !matches { // What does not parse does not match.
-			return Verdict{Obstacle: PodAffinity, Subject: pod.Name}
-		}
-		if taint, found := untolerated(c.Node, pod.Tolerations); found {
-			return taintVerdict(taint)
-		}
-	}
-	return Verdict{}
-}
-
-// checkAnyPod judges a node for a pod that does not exist yet.
-func checkAnyPod(node *model.Node) (v Verdict) {
-	for _, taint := range taints(node) {
-		switch {
-		case !repels(&taint):
-		case passing(taint.Key):
-			return taintVerdict(taint)
-		default:
-			v = Verdict{Obstacle: Dedicated, Subject: taint.Key}
-		}
-	}
-	return v
-}
-
-func taintVerdict(taint corev1.Taint) Verdict {
-	switch taint.Key {
-	case corev1.TaintNodeUnschedulable:
-		return Verdict{Obstacle: Cordoned}
-	case corev1.TaintNodeNotReady:
-		return Verdict{Obstacle: NotReady}
-	}
-	return Verdict{Obstacle: Tainted, Subject: taint.Key}
-}
-
-// passing reports whether a taint marks a node's condition rather than its purpose.
-func passing(key string) bool {
-	return slices.ContainsFunc([]string{
-		"node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node-role.kubernetes.io/control-plane",
-		"karpenter.sh/", "ToBeDeletedByClusterAutoscaler", names.StartupTaintPrefix,
-	}, func(prefix string) bool { return strings.HasPrefix(key, prefix) })
-}
-
-func untolerated(node *model.Node, tolerations []corev1.Toleration) (corev1.Taint, bool) {
-	return corev1helpers.FindMatchingUntoleratedTaint(klog.Logger{}, taints(node), tolerations, repels, true)
-}
-
-func repels(taint *corev1.Taint) bool { return taint.Effect != corev1.TaintEffectPreferNoSchedule }
-
-// taints returns a node's taints, with those that its state is about to earn it.
-func taints(node *model.Node) []corev1.Taint {
-	all := slices.Clip(node.Taints)
-	if node.Cordoned {
-		all = append(all, corev1.Taint{Key: corev1.TaintNodeUnschedulable, Effect: corev1.TaintEffectNoSchedule})
-	}
-	if node.NotReady {
-		all = append(all, corev1.Taint{Key: corev1.TaintNodeNotReady, Effect: corev1.TaintEffectNoSchedule})
-	}
-	return all
-}
-
-func checkRoom(r Request, c Candidate) Verdict {
-	for _, need := range r.Needs {
-		class := need.Class.Name
-		space, measured := c.Report.Space[class]
-		if !measured && c.Service == Serving {
-			return Verdict{Obstacle: Unmeasured, Subject: class}
-		}
-		var total int64
-		for _, other := range r.Needs {
-			if other.Class.Name == class {
-				total = add(total, other.Bytes)
-			}
-		}
-		if free := max(ptr.Deref(space.Free, 0)-c.Promised.ByClass[class], 0); space.Free != nil && total > free {
-			return Verdict{Obstacle: NoRoom, Free: free, Needed: total}
-		}
-		if space.Largest != nil && need.Bytes > *space.Largest {
-			return Verdict{Obstacle: NoRoom, Free: *space.Largest, Needed: need.Bytes}
-		}
-	}
-	return Verdict{}
 }
 
 // add sums sizes without wrapping round: users choose them.

@@ -133,10 +133,12 @@ func (v *View) NodeOf(c *model.Claim) string {
 // Sources returns where the claims' sources confine them to. An error says
 // which source is not ready.
 func (v *View) Sources(ctx context.Context, client source.Client, claims []*model.Claim) (sources []placement.Source, err error) {
+	seen := sets.New[model.Source]()
 	for _, c := range claims {
-		if class := v.Class(c.Class); c.Source == nil || class == nil || class.CopiesBetweenNodes {
+		if class := v.Class(c.Class); c.Source == nil || class == nil || class.CopiesBetweenNodes || seen.Has(*c.Source) {
 			continue
 		}
+		seen.Insert(*c.Source)
 		data, err := client.Find(ctx, *c.Source)
 		if err != nil {
 			return nil, err

@@ -2,6 +2,7 @@ package view
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -60,15 +61,14 @@ func (v *View) LabelsOn(node *model.Node) write.Fields {
 	return found
 }
 
-// Twins returns, sorted, the other nodes whose driver reports the same topology as h's.
-func (v *View) Twins(h *model.Heartbeat) (nodes []string) {
+// Twin returns the first by name of the other nodes whose driver reports the same topology as h's, or "".
+func (v *View) Twin(h *model.Heartbeat) (first string) {
 	for _, other := range v.inSegment.Get(h.Segment.String()) {
-		if other.Node != h.Node && v.Nodes.Get(other.Node) != nil {
-			nodes = append(nodes, other.Node)
+		if other.Node != h.Node && (first == "" || other.Node < first) && v.Nodes.Get(other.Node) != nil {
+			first = other.Node
 		}
 	}
-	slices.Sort(nodes)
-	return nodes
+	return first
 }
 
 // Home returns the existing node that holds an ordinary volume, or "". That is
@@ -92,7 +92,12 @@ func (v *View) Home(pv *model.Volume) string {
 // Admitter returns a function that reports whether an affinity admits a node,
 // or will once kubelet has labelled the node with its driver's topology.
 func (v *View) Admitter(affinity model.Affinity) func(*model.Node) bool {
-	matches := affinity.Matcher()
+	cached, found := v.matchers.Get(affinity)
+	if !found {
+		cached = affinity.Matcher()
+		v.matchers.Add(affinity, cached)
+	}
+	matches := cached.(func(string, map[string]string) bool)
 	return func(node *model.Node) bool {
 		if matches(node.Name, node.Labels) {
 			return true
@@ -121,15 +126,27 @@ func (v *View) Findings(h *model.Heartbeat) (found findings.Findings) {
 		}
 	}
 	if node := v.Nodes.Get(h.Node); node != nil && orphans.Len() > 0 {
-		// Rare enough for a full scan: PVs written by hand, or under an earlier node name.
-		for _, pv := range v.Volumes.List() {
-			if pv.Driver == v.Driver && orphans.Has(pv.Handle) && v.Admitter(pv.Affinity)(node) {
+		for _, pv := range v.strayVolumes(h) {
+			if orphans.Has(pv.Handle) && v.Admitter(pv.Affinity)(node) {
 				orphans.Delete(pv.Handle)
 			}
 		}
 	}
 	found.Orphans = sets.List(orphans)
 	return found
+}
+
+// strayVolumes returns the PVs that h's node did not create but may hold: those
+// written by hand, under an earlier node name, or by a node in the same segment.
+func (v *View) strayVolumes(h *model.Heartbeat) []*model.Volume {
+	strays := v.placeless.Get(Nowhere)
+	for _, place := range v.VolumesAt.Terms() {
+		other := v.Heartbeat(place)
+		if place != h.Node && (other == nil || maps.Equal(other.Segment, h.Segment) || v.Nodes.Get(place) == nil) {
+			strays = append(strays, v.VolumesAt.Get(place)...)
+		}
+	}
+	return strays
 }
 
 // TwinWarning says what is wrong with two nodes reporting one topology.

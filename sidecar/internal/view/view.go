@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/utils/lru"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -54,9 +55,12 @@ type View struct {
 	CapacitiesBy *mirror.Index[model.Capacity]
 
 	claimsFrom, claimsTied *mirror.Index[model.Claim]
+	placeless              *mirror.Index[model.Volume]
 	podsOf                 *mirror.Index[model.Pod]
 	heartbeatOf, inSegment *mirror.Index[model.Heartbeat]
 	copying, holding       *mirror.Index[model.Heartbeat]
+	// matchers holds parsed affinities, of which all volumes of a node share one.
+	matchers *lru.Cache
 }
 
 // Terms of AwaitingOn that are not node names.
@@ -71,7 +75,7 @@ const (
 func New(o Options) *View {
 	core, storage := o.Client.CoreV1(), o.Client.StorageV1()
 	ofDriver := func(key string) mirror.Selector { return mirror.Selector{Labels: labels.Set{key: o.Driver}.String()} }
-	v := &View{Options: o}
+	v := &View{Options: o, matchers: lru.New(1024)}
 	v.Claims = mirror.New(core.PersistentVolumeClaims(metav1.NamespaceAll), mirror.Selector{}, model.ClaimOf)
 	v.Volumes = mirror.New(core.PersistentVolumes(), mirror.Selector{}, model.VolumeOf)
 	v.Classes = mirror.New(storage.StorageClasses(), mirror.Selector{}, model.ClassOf)
@@ -109,6 +113,12 @@ func (v *View) index() {
 	v.claimsTied = v.Claims.IndexBy(tie)
 	v.claimsFrom = v.Claims.IndexBy((*model.Claim).CopiesFrom)
 	v.VolumesAt = v.Volumes.IndexBy(v.Place)
+	v.placeless = v.Volumes.IndexBy(func(pv *model.Volume) string {
+		if pv.Driver == v.Driver && v.Place(pv) == "" {
+			return Nowhere
+		}
+		return ""
+	})
 	v.CapacitiesBy = v.Capacities.IndexBy(func(c *model.Capacity) string { return c.ManagedBy })
 	v.podsOf = v.Pods.Index((*model.Pod).ClaimKeys)
 	v.heartbeatOf = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Node })

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
@@ -29,6 +30,10 @@ const (
 	patience = time.Second
 	// sourceRecheck is the pace for claims whose source is not ready.
 	sourceRecheck = 2 * time.Second
+	// Claims that fit nowhere are tried again after gather, and perVerdict more for
+	// each pair of claim and node. However many they are, they leave the CPU mostly free.
+	gather     = 250 * time.Millisecond
+	perVerdict = 10 * time.Microsecond
 )
 
 // Options are a Placer's dependencies.
@@ -56,18 +61,17 @@ func New(o Options) *Placer {
 	p := &Placer{Options: o, ledger: newLedger()}
 	p.claims = loop.New(p.sync, loop.Options{Name: "place", Workers: 8})
 	p.rescan = loop.NewTask(p.queueUnplaced, loop.Options{})
-	const gather = 250 * time.Millisecond
 
 	o.View.Claims.OnChange(p.claimChanged)
-	o.View.Classes.OnEach(func(*model.Class) { p.rescan.KickAfter(gather) })
+	o.View.Classes.OnEach(func(*model.Class) { p.retryUnplaced() })
 	o.View.Nodes.OnChange(func(old, current *model.Node) {
 		if !model.SameNode(old, current) {
-			p.rescan.KickAfter(gather)
+			p.retryUnplaced()
 		}
 	})
 	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
 		if p.heartbeatChanged(old, current) {
-			p.rescan.KickAfter(gather)
+			p.retryUnplaced()
 		}
 	})
 	o.View.Pods.OnEach(func(pod *model.Pod) {
@@ -87,11 +91,34 @@ func (p *Placer) queue(c *model.Claim) {
 	}
 }
 
+func (p *Placer) retryUnplaced() {
+	p.rescan.KickAfter(gather + time.Duration(p.View.AwaitingOn.Count(view.Nowhere)*p.View.Nodes.Len())*perVerdict)
+}
+
+// queueUnplaced queues one claim of each batch, which is placed or refused as a whole.
 func (p *Placer) queueUnplaced(context.Context) (time.Duration, error) {
+	covered := sets.New[types.UID]()
 	for _, c := range p.View.AwaitingOn.Get(view.Nowhere) {
+		if covered.Has(c.UID) || !p.View.Immediate(c) {
+			continue
+		}
+		batch, _ := p.batchOf(c)
+		for _, other := range batch.Unplaced {
+			covered.Insert(other.UID)
+		}
 		p.queue(c)
 	}
 	return 0, nil
+}
+
+// batchOf also reports whether c has been placed, although the view does not show it yet.
+func (p *Placer) batchOf(c *model.Claim) (_ view.Batch, placed bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ledger.nodeOf(c) != "" {
+		return view.Batch{}, true
+	}
+	return p.View.Batch(c, p.ledger.nodeOf), false
 }
 
 func (p *Placer) claimChanged(old, current *model.Claim) {
@@ -103,7 +130,7 @@ func (p *Placer) claimChanged(old, current *model.Claim) {
 		freed := p.ledger.claimChanged(old.UID, current)
 		p.mu.Unlock()
 		if freed {
-			p.rescan.KickAfter(time.Second)
+			p.retryUnplaced()
 		}
 	}
 	if current != nil {
@@ -135,9 +162,7 @@ func (p *Placer) sync(ctx context.Context, key string) (time.Duration, error) {
 	}
 
 	// Sources take live reads, so they are found outside the lock.
-	p.mu.Lock()
-	batch, placed := p.View.Batch(c, p.ledger.nodeOf), p.ledger.nodeOf(c) != ""
-	p.mu.Unlock()
+	batch, placed := p.batchOf(c)
 	if placed {
 		return 0, nil
 	}
@@ -169,12 +194,7 @@ func (p *Placer) choose(c *model.Claim, sources []placement.Source) (node string
 	}
 	node, verdicts := placement.Choose(request, candidates)
 	if node == "" {
-		// Nodes that are starting, or measuring a new class, deserve a moment before we complain.
-		if left := p.arrived.Left(c.UID, patience); left > 0 {
-			p.claims.AddAfter(c.Key(), left)
-		} else if p.Events.First(c.Subject(), "fits nowhere") {
-			p.Events.Warn(c.Subject(), names.NoNodeFits, "%s The claim will be placed when one can.", placement.Summary(request, verdicts))
-		}
+		p.refuse(c, batch, placement.Summary(request, verdicts))
 		return "", nil
 	}
 	// The scheduler selects a node for the late-binding ones, and will follow these.
@@ -189,15 +209,31 @@ func (p *Placer) choose(c *model.Claim, sources []placement.Source) (node string
 	return node, chosen
 }
 
+// refuse tells the owners of a batch that it fits nowhere.
+func (p *Placer) refuse(c *model.Claim, batch view.Batch, why string) {
+	// Nodes that are starting, or measuring a new class, deserve a moment before we complain.
+	if left := p.arrived.Left(c.UID, patience); left > 0 {
+		p.claims.AddAfter(c.Key(), left)
+		return
+	}
+	for _, other := range batch.Unplaced {
+		if p.View.Immediate(other) && p.Events.First(other.Subject(), "fits nowhere") {
+			p.Events.Warn(other.Subject(), names.NoNodeFits, "%s The claim will be placed when one can.", why)
+		}
+	}
+}
+
 func (p *Placer) assign(ctx context.Context, node string, chosen []*model.Claim) (errs error) {
+	among := sets.New[types.UID]()
+	for _, c := range chosen {
+		among.Insert(c.UID)
+	}
 	for _, c := range chosen {
 		var gang []*model.Claim
 		for _, pod := range p.View.PodsOf(c) {
 			gang = append(gang, p.View.Mates(c, pod)...)
 		}
-		gang = slices.DeleteFunc(gang, func(mate *model.Claim) bool {
-			return !slices.ContainsFunc(chosen, func(other *model.Claim) bool { return other.UID == mate.UID })
-		})
+		gang = slices.DeleteFunc(gang, func(mate *model.Claim) bool { return !among.Has(mate.UID) })
 		assigned, err := p.Writer.Assign(ctx, c, node, view.Names(gang))
 		if !assigned {
 			p.mu.Lock()

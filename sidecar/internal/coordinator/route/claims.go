@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/sets"
+
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -105,7 +107,7 @@ func (r *Router) gangStands(c *model.Claim) bool {
 // incomplete if every pod that mounts c has a claim that is not selected for c's node.
 func (r *Router) gangOf(c *model.Claim) (gang []*model.Claim, pods []*model.Pod, complete bool) {
 	gang = []*model.Claim{c}
-	mounting := r.View.PodsOf(c)
+	mounting, members := r.View.PodsOf(c), sets.New(c.UID)
 	for _, pod := range mounting {
 		mates := r.View.Mates(c, pod)
 		if slices.ContainsFunc(mates, func(mate *model.Claim) bool { return mate.Selected != c.Selected }) {
@@ -113,7 +115,8 @@ func (r *Router) gangOf(c *model.Claim) (gang []*model.Claim, pods []*model.Pod,
 		}
 		pods = append(pods, pod)
 		for _, mate := range mates {
-			if !slices.ContainsFunc(gang, func(member *model.Claim) bool { return member.UID == mate.UID }) {
+			if !members.Has(mate.UID) {
+				members.Insert(mate.UID)
 				gang = append(gang, mate)
 			}
 		}

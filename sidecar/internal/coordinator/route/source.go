@@ -76,15 +76,14 @@ func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, 
 	if wait := time.Until(past.next); wait > 0 {
 		return wait, nil
 	}
+	members := view.Names(gang)
 	for _, member := range gang {
-		moved, err := r.Writer.Assign(ctx, member, source.Node, view.Names(gang))
+		moved, err := r.Writer.Move(ctx, member, source.Source, source.Node, members)
 		if err != nil {
 			return 0, err
 		}
 		if moved {
 			r.moves.Set(member.UID, moves{count: past.count + 1, next: time.Now().Add(time.Second << min(past.count, 8))})
-			r.Events.Normal(member.Subject(), names.MovedToSource,
-				"Moved from node %s to node %s, which holds %s.", member.Selected, source.Node, source.Source)
 		}
 	}
 	return recheck, nil

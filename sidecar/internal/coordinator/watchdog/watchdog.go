@@ -82,8 +82,8 @@ func (w *Watchdog) syncNode(_ context.Context, node string) (time.Duration, erro
 		w.Metrics.MissingVolumes.DeleteLabelValues(node)
 		return 0, nil
 	}
-	if twins := w.View.Twins(h); len(twins) > 0 {
-		w.Events.WarnOnce(events.Node(node), names.SharedTopology, "%s", view.TwinWarning(h, twins[0]))
+	if twin := w.View.Twin(h); twin != "" {
+		w.Events.WarnOnce(events.Node(node), names.SharedTopology, "%s", view.TwinWarning(h, twin))
 	}
 	if h.Audit != nil {
 		w.View.Findings(h).Announce(node, w.Events, w.Metrics)

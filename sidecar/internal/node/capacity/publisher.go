@@ -93,7 +93,7 @@ func (p *Publisher) Complete() bool { return p.current() == p.goal() }
 
 // Gauges returns the counts that external-provisioner exports.
 func (p *Publisher) Gauges() metrics.Capacity {
-	return metrics.Capacity{Goal: p.goal, Current: p.current, Obsolete: func() int { return len(p.Objects.List()) - p.current() }}
+	return metrics.Capacity{Goal: p.goal, Current: p.current, Obsolete: func() int { return p.Objects.Len() - p.current() }}
 }
 
 func (p *Publisher) wanted() []*model.Class {

@@ -81,11 +81,10 @@ func (p *Provisioner) release(ctx context.Context, c *local.Claim, reason names.
 
 // sendToSource does the coordinator's job where there is none.
 func (p *Provisioner) sendToSource(ctx context.Context, c *local.Claim, at sourceElsewhere) error {
-	moved, err := p.Writer.Assign(ctx, c.Claim, at.node, nil)
+	moved, err := p.Writer.Move(ctx, c.Claim, at.source, at.node, nil)
 	if !moved {
 		return errors.Join(at, err)
 	}
-	p.Events.Normal(c.Subject(), names.MovedToSource, "Moved from node %s to node %s, which holds %s.", c.Selected, at.node, at.source)
 	return errSettled
 }
 

@@ -1,0 +1,134 @@
+package placement
+
+import (
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	corev1helpers "k8s.io/component-helpers/scheduling/corev1"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+)
+
+func checkPins(r trial, c Candidate) Verdict {
+	for _, source := range r.Sources {
+		if source.Node != c.Node.Name {
+			return Verdict{Obstacle: SourceElsewhere, Subject: source.Node}
+		}
+	}
+	for _, volume := range r.Volumes {
+		if !volume.Admits(c.Node) {
+			return Verdict{Obstacle: VolumeElsewhere, Subject: volume.Name}
+		}
+	}
+	// A source outranks a tie: no other node could make the volume at all.
+	if len(r.Sources) == 0 && len(r.Among) > 0 && !slices.Contains(r.Among, c.Node.Name) {
+		return Verdict{Obstacle: TiedElsewhere, Subject: r.Among[0]}
+	}
+	return Verdict{}
+}
+
+func checkService(r trial, c Candidate) Verdict {
+	// Another provisioner bids for claims itself, and is sent only those that must go to it.
+	if c.Service == Serving || (c.Service == Foreign && r.pinned()) {
+		return Verdict{}
+	}
+	return Verdict{Obstacle: Unserved, Subject: string(c.Service)}
+}
+
+func checkClasses(r trial, c Candidate) Verdict {
+	labels := c.Report.Segment.Over(c.Node.Labels)
+	for _, d := range r.demands {
+		if !d.class.Admits(labels) {
+			return Verdict{Obstacle: NotAllowed, Subject: d.class.Name}
+		}
+	}
+	return Verdict{}
+}
+
+func checkPods(r trial, c Candidate) Verdict {
+	if len(r.Pods) == 0 && !r.pinned() {
+		return checkAnyPod(c.Node)
+	}
+	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: c.Node.Name, Labels: c.Node.Labels}}
+	for _, pod := range r.Pods {
+		if matches, _ := pod.Affinity.Match(node); !matches { // What does not parse does not match.
+			return Verdict{Obstacle: PodAffinity, Subject: pod.Name}
+		}
+		if taint, found := untolerated(c.Node, pod.Tolerations); found {
+			return taintVerdict(taint)
+		}
+	}
+	return Verdict{}
+}
+
+// checkAnyPod judges a node for a pod that does not exist yet.
+func checkAnyPod(node *model.Node) (v Verdict) {
+	for _, taint := range taints(node) {
+		switch {
+		case !repels(&taint):
+		case passing(taint.Key):
+			return taintVerdict(taint)
+		default:
+			v = Verdict{Obstacle: Dedicated, Subject: taint.Key}
+		}
+	}
+	return v
+}
+
+func taintVerdict(taint corev1.Taint) Verdict {
+	switch taint.Key {
+	case corev1.TaintNodeUnschedulable:
+		return Verdict{Obstacle: Cordoned}
+	case corev1.TaintNodeNotReady:
+		return Verdict{Obstacle: NotReady}
+	}
+	return Verdict{Obstacle: Tainted, Subject: taint.Key}
+}
+
+// passing reports whether a taint marks a node's condition rather than its purpose.
+func passing(key string) bool {
+	return slices.ContainsFunc([]string{
+		"node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node-role.kubernetes.io/control-plane",
+		"karpenter.sh/", "ToBeDeletedByClusterAutoscaler", names.StartupTaintPrefix,
+	}, func(prefix string) bool { return strings.HasPrefix(key, prefix) })
+}
+
+func untolerated(node *model.Node, tolerations []corev1.Toleration) (corev1.Taint, bool) {
+	return corev1helpers.FindMatchingUntoleratedTaint(klog.Logger{}, taints(node), tolerations, repels, true)
+}
+
+func repels(taint *corev1.Taint) bool { return taint.Effect != corev1.TaintEffectPreferNoSchedule }
+
+// taints returns a node's taints, with those that its state is about to earn it.
+func taints(node *model.Node) []corev1.Taint {
+	all := slices.Clip(node.Taints)
+	if node.Cordoned {
+		all = append(all, corev1.Taint{Key: corev1.TaintNodeUnschedulable, Effect: corev1.TaintEffectNoSchedule})
+	}
+	if node.NotReady {
+		all = append(all, corev1.Taint{Key: corev1.TaintNodeNotReady, Effect: corev1.TaintEffectNoSchedule})
+	}
+	return all
+}
+
+func checkRoom(r trial, c Candidate) Verdict {
+	for _, d := range r.demands {
+		class := d.class.Name
+		space, measured := c.Report.Space[class]
+		if !measured && c.Service == Serving {
+			return Verdict{Obstacle: Unmeasured, Subject: class}
+		}
+		if free := max(ptr.Deref(space.Free, 0)-c.Promised.ByClass[class], 0); space.Free != nil && d.total > free {
+			return Verdict{Obstacle: NoRoom, Free: free, Needed: d.total}
+		}
+		if space.Largest != nil && d.largest > *space.Largest {
+			return Verdict{Obstacle: NoRoom, Free: *space.Largest, Needed: d.largest}
+		}
+	}
+	return Verdict{}
+}

@@ -1,0 +1,56 @@
+package e2e
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+func TestPodWithTooManyClaimsForAGangIsWarnedAndStillRuns(t *testing.T) {
+	w := newWorld(t, "--kube-api-qps=200")
+	w.class()
+	a := w.node("a", "200Gi")
+	var volumes []corev1.Volume
+	for i := range 130 {
+		name := fmt.Sprintf("%03d-%s", i, strings.Repeat("x", 249))
+		w.claim(name, "1Gi")
+		volumes = append(volumes, corev1.Volume{Name: fmt.Sprint("disk", i), VolumeSource: corev1.VolumeSource{
+			PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: name},
+		}})
+	}
+	w.pod("vm", "", func(spec *corev1.PodSpec) { spec.Volumes = volumes })
+	w.awaitPodOn("vm", a)
+
+	first := volumes[0].PersistentVolumeClaim.ClaimName
+	equal(w, "bytes in the gang", len(w.getClaim(first).Annotations[ours+"gang"]), 0)
+	w.eventually("a warning", func() bool {
+		warnings := must(w.api.CoreV1().Events(w.name).List(w.ctx, metav1.ListOptions{FieldSelector: "reason=TooManyClaims"}))(w).Items
+		return len(warnings) > 0 && strings.Contains(warnings[0].Message, "130 claims")
+	})
+}
+
+func TestClaimThatAPolicyKeepsFromItsNodeSaysSo(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	a := w.node("a", "10Gi")
+	w.apply(`{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicy, metadata: {name: WORLD}, spec: {
+  matchConstraints: {namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: WORLD}},
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [persistentvolumeclaims]}]},
+  validations: [{expression: "!has(object.metadata.labels)", message: labels are not allowed here}]}}
+---
+{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicyBinding, metadata: {name: WORLD}, spec: {policyName: WORLD, validationActions: [Deny]}}`)
+	w.eventually("the policy to take effect", func() bool {
+		labelled := w.newClaim("probe", "1Gi", func(c *pvc) { c.Labels = map[string]string{"any": "thing"} })
+		_, err := w.api.CoreV1().PersistentVolumeClaims(w.name).Create(w.ctx, labelled, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+		return err != nil
+	})
+
+	w.claim("data", "1Gi", on(a))
+	w.awaitEvent("data", "RoutingRefused", "labels are not allowed here", routeLabel)
+	w.check(w.api.AdmissionregistrationV1().ValidatingAdmissionPolicyBindings().Delete(w.ctx, w.name, metav1.DeleteOptions{}))
+	w.awaitBoundOn("data", a)
+	equal(w, "warnings", w.timesSaid("data", "RoutingRefused"), 1)
+}
