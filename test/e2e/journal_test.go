@@ -285,10 +285,10 @@ func TestReusedNodeNameWithEmptyDisks(t *testing.T) {
 		w.awaitEvent(name, "VolumeMissing", a.name)
 	}
 	w.awaitMetric(a.sidecar, metric+"missing_volumes", 2)
-	for claim, name := range names {
+	for i, claim := range []string{"data", "old"} {
 		w.deleteClaim(claim)
-		w.awaitNoPV(name)
+		w.awaitNoPV(names[claim])
+		w.awaitMetric(a.sidecar, metric+"missing_volumes", float64(1-i))
 	}
 	equal(w, "creates", len(a.creates()), 0)
-	w.awaitMetric(a.sidecar, metric+"missing_volumes", 0)
 }

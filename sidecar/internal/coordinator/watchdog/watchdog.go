@@ -57,7 +57,7 @@ func New(o Options) *Watchdog {
 	})
 	o.View.Volumes.OnChange(func(old, current *model.Volume) {
 		// Routed PVs come and go under their node's own eyes.
-		if pv := cmp.Or(current, old); (old == nil || current == nil) && pv.Route == "" && o.View.Heartbeat(pv.Creator) != nil {
+		if pv := cmp.Or(current, old); unrouted(old) != unrouted(current) && o.View.Heartbeat(pv.Creator) != nil {
 			w.nodes.AddAfter(pv.Creator, settle)
 		}
 	})
@@ -71,6 +71,8 @@ func New(o Options) *Watchdog {
 	})
 	return w
 }
+
+func unrouted(pv *model.Volume) bool { return pv != nil && pv.Route == "" }
 
 // Run watches until ctx ends.
 func (w *Watchdog) Run(ctx context.Context) { loop.All(ctx, w.nodes.Run, w.classes.Run, w.count.Run) }
