@@ -118,6 +118,9 @@ func TestLargeGangCostsFewReads(t *testing.T) {
 	if reads := a.requestsAbout("/disk"); reads > len(claims)*len(claims) {
 		w.Errorf("%d claims took %d reads", len(claims), reads)
 	}
+	if reads := a.requestsAbout("/persistentvolumes/"); reads > 2*len(claims) {
+		w.Errorf("%d claims took %d reads of PVs", len(claims), reads)
+	}
 }
 
 func TestPodWhoseClaimsAreHalfSelectedIsFreed(t *testing.T) {

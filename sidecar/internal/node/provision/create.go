@@ -56,6 +56,9 @@ func (p *Provisioner) provision(ctx context.Context, c *local.Claim) (*corev1.Pe
 	}
 	defer p.gangs.Lock(keys...)()
 	for _, member := range gang {
+		if member != c && p.published(member) {
+			continue
+		}
 		if err := p.create(ctx, member); err != nil && (member == c || !errors.Is(err, journal.ErrPublished)) {
 			return nil, p.failed(ctx, c, member, gang, err)
 		}
