@@ -39,8 +39,10 @@ var crowds = []crowd{
 // scalePods gives each crowd a cluster of its own, without seeded volumes: the
 // scheduler and the PV controller both look at every PV for each new claim.
 func (b *bench) scalePods(ctx context.Context) error {
+	// At this rate the scheduler's writes fall far behind, even on a machine that is slow to create pods.
+	options := cluster.Options{SchedulerArgs: []string{"--kube-api-qps=20", "--kube-api-burst=100"}}
 	for _, kind := range crowds {
-		if err := b.withRig(ctx, b.scaleNodes, cluster.Options{}, func(r *rig) error { return r.runCrowd(ctx, kind) }); err != nil {
+		if err := b.withRig(ctx, b.scaleNodes, options, func(r *rig) error { return r.runCrowd(ctx, kind) }); err != nil {
 			return err
 		}
 	}
@@ -94,7 +96,9 @@ func (r *rig) measureCrowd(ctx context.Context, work workload, ordinary, coordin
 	c.add("CPU of the coordinator, s", costs.cpuSeconds(coordinator.Process))
 	c.add("CPU of the API server, s", costs.cpuSeconds(r.APIServer))
 	c.add("CPU of the scheduler, s", costs.cpuSeconds(r.Scheduler))
-	return errors.Join(addMemory(c, rowCoordinator, coordinator), addMemory(c, rowMemory, ordinary))
+	released, err := coordinator.Metric(ctx, "csi_node_provisioner_rescues_total", nil)
+	c.add("Claims released so far", released)
+	return errors.Join(err, addMemory(c, rowCoordinator, coordinator), addMemory(c, rowMemory, ordinary))
 }
 
 func addMemory(c column, row string, s *cluster.Sidecar) error {

@@ -70,12 +70,11 @@ func (r *rig) startSidecar(ctx context.Context, s subject, n *node, args ...stri
 // startCoordinator starts our coordinator as a process of its own.
 func (r *rig) startCoordinator() (_ *cluster.Sidecar, err error) {
 	coordinator := &cluster.Sidecar{}
-	args := []string{"coordinator", "--driver=" + driverName, "--kubeconfig=" + r.sidecarKubeconfig}
-	if r.bench.profile != "" {
-		if coordinator.Address, err = r.FreeAddress(); err != nil {
-			return nil, err
-		}
-		args = append(args, "--http-endpoint="+coordinator.Address, "--enable-pprof")
+	if coordinator.Address, err = r.FreeAddress(); err != nil {
+		return nil, err
+	}
+	args := []string{
+		"coordinator", "--driver=" + driverName, "--kubeconfig=" + r.sidecarKubeconfig, "--http-endpoint=" + coordinator.Address, "--enable-pprof",
 	}
 	command := cluster.Command{Path: r.bench.sidecar, Args: args, Env: []string{"NAMESPACE=" + namespace}}
 	if coordinator.Process, err = r.StartProcess("coordinator", command); err != nil {

@@ -1,9 +1,11 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -24,12 +26,40 @@ func TestPodWithTooManyClaimsForAGangIsWarnedAndStillRuns(t *testing.T) {
 	w.pod("vm", "", func(spec *corev1.PodSpec) { spec.Volumes = volumes })
 	w.awaitPodOn("vm", a)
 
-	first := volumes[0].PersistentVolumeClaim.ClaimName
-	equal(w, "bytes in the gang", len(w.getClaim(first).Annotations[ours+"gang"]), 0)
+	// Once some are bound, the rest may be few enough for a gang.
+	for _, c := range must(w.api.CoreV1().PersistentVolumeClaims(w.name).List(w.ctx, metav1.ListOptions{}))(w).Items {
+		if size := len(c.Annotations[ours+"gang"]); size > 32<<10 {
+			w.Fatalf("a gang takes %d bytes", size)
+		}
+	}
 	w.eventually("a warning", func() bool {
 		warnings := must(w.api.CoreV1().Events(w.name).List(w.ctx, metav1.ListOptions{FieldSelector: "reason=TooManyClaims"}))(w).Items
 		return len(warnings) > 0 && strings.Contains(warnings[0].Message, "130 claims")
 	})
+}
+
+// A release would send the pod to the back of the scheduler's queue, so a large burst would never end.
+func TestSchedulerWithABacklogGetsLongerToSelectAPodsOtherClaims(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
+	gated := func(spec *corev1.PodSpec) {
+		spec.SchedulingGates = []corev1.PodSchedulingGate{{Name: "example.com/wait"}}
+	}
+	for i := range 200 {
+		w.pod(fmt.Sprint("waiting", i), "absent", gated)
+	}
+	t.Cleanup(func() { // Other tests' coordinators count them too.
+		w.check(w.api.CoreV1().Pods(w.name).DeleteCollection(context.WithoutCancel(w.ctx), metav1.DeleteOptions{}, metav1.ListOptions{}))
+	})
+	w.pod("db", "data logs", requires(b))
+	w.claim("logs", "1Gi")
+	w.eventually("the scheduler to have seen the pod", func() bool { return len(w.events("db", "FailedScheduling")) > 0 })
+	w.claim("data", "1Gi", on(a))
+	w.slowly(12*time.Second, "the first claim keeps its node", func() bool { return w.getClaim("data").Annotations[selectedNode] == a.name })
+	w.editClaim("logs", on(a))
+	w.awaitBoundOn("data", a)
+	w.awaitBoundOn("logs", a)
 }
 
 func TestClaimThatAPolicyKeepsFromItsNodeSaysSo(t *testing.T) {

@@ -18,6 +18,9 @@ const (
 	// gangPatience is how long the scheduler has to select a node for the rest
 	// of a pod's claims. It writes them one by one, and never takes one back.
 	gangPatience = 10 * time.Second
+	// perWaitingPod adds to it, as each write queues behind those for other pods
+	// in the scheduler's rate limiter. This suits 20 requests a second; the default is 50.
+	perWaitingPod = 50 * time.Millisecond
 	// podLag is how long a claim that the scheduler selected waits for its pod to
 	// come through the other watch. Routed without it, it would have no gang.
 	podLag = 3 * time.Second
@@ -127,7 +130,7 @@ func (r *Router) gangOf(c *model.Claim) (gang []*model.Claim, pods []*model.Pod,
 // awaitGang holds a claim for its mates, and releases it if they do not come:
 // while it is selected, its pod can go to no other node.
 func (r *Router) awaitGang(ctx context.Context, c *model.Claim) (time.Duration, error) {
-	if left := r.incomplete.Left(c.UID, gangPatience); left > 0 {
+	if left := r.incomplete.Left(c.UID, gangPatience+time.Duration(r.View.Pods.Len())*perWaitingPod); left > 0 {
 		return left, nil
 	}
 	released, err := r.Writer.Release(ctx, c)

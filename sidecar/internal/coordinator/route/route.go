@@ -98,8 +98,12 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 		for _, name := range old.Gang {
 			r.queueIfSelected(r.View.Claims.Get(mirror.Key(old.Namespace, name)))
 		}
+		schedulerAtWork := old.Selected == "" && current != nil && current.Selected != ""
 		for _, pod := range r.View.PodsOf(old) {
 			for _, mate := range r.View.Mounted(pod) {
+				if schedulerAtWork && mate.Selected == current.Selected {
+					r.incomplete.Delete(mate.UID)
+				}
 				r.queueIfSelected(mate)
 			}
 		}
