@@ -140,6 +140,9 @@ func TestClonesAndRestoresCopyData(t *testing.T) {
 	must(t, os.WriteFile(filepath.Join(source.Path, "file"), []byte("then"), 0o644))
 	snapshot, err := n.AddSnapshot("snapshot", source.ID)
 	must(t, err)
+	if listed := n.Snapshots(); len(listed) != 1 || listed[0].ID != snapshot.ID {
+		t.Errorf("the snapshots are %v", listed)
+	}
 	must(t, os.WriteFile(filepath.Join(source.Path, "file"), []byte("now"), 0o644))
 
 	for want, from := range map[string]driver.Volume{"now": {SourceVolume: source.ID}, "then": {SourceSnapshot: snapshot.ID}} {

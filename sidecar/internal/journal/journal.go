@@ -208,17 +208,17 @@ func withSecrets(request *csi.CreateVolumeRequest, secrets map[string]string) *c
 	return request
 }
 
-// A WriteError is a failure to write a record.
-type WriteError struct{ cause error }
+// A writeError is a failure to write a record.
+type writeError struct{ cause error }
 
-func (e WriteError) Error() string {
+func (e writeError) Error() string {
 	return "cannot write to the journal in --state-dir: " + e.cause.Error()
 }
-func (e WriteError) Unwrap() error { return e.cause }
+func (e writeError) Unwrap() error { return e.cause }
 
 func (j *Journal) put(e Entry) error {
 	if err := j.Store.Put(e.Record); err != nil {
-		return WriteError{err}
+		return writeError{err}
 	}
 	j.open.Set(e.Name(), e)
 	j.notify(e)
@@ -229,7 +229,7 @@ func (j *Journal) close(e Entry) error {
 	if err := j.Store.Remove(e.Name()); err != nil {
 		e.unstored = true
 		j.open.Set(e.Name(), e)
-		return WriteError{err}
+		return writeError{err}
 	}
 	j.open.Delete(e.Name())
 	j.notify(e)

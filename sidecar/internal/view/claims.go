@@ -31,9 +31,9 @@ func (v *View) Mounted(pod *model.Pod) (claims []*model.Claim) {
 	return claims
 }
 
-// Wants reports whether a claim is to get an ordinary volume from the driver,
+// wants reports whether a claim is to get an ordinary volume from the driver,
 // even if Kubernetes has not asked for it yet.
-func (v *View) Wants(c *model.Claim) bool {
+func (v *View) wants(c *model.Claim) bool {
 	return c.Pending() && c.Ordinary() && v.Class(c.Class) != nil
 }
 
@@ -47,17 +47,17 @@ func (v *View) Immediate(c *model.Claim) bool {
 // Immediate claims come before the others, and a clone comes after its source.
 func (v *View) Mates(c *model.Claim, pod *model.Pod) []*model.Claim {
 	mates := slices.DeleteFunc(v.Mounted(pod), func(mate *model.Claim) bool {
-		return !v.Wants(mate) || v.Immediate(mate) != v.Immediate(c)
+		return !v.wants(mate) || v.Immediate(mate) != v.Immediate(c)
 	})
-	mates = FirstRound(mates)
+	mates = firstRound(mates)
 	if !slices.ContainsFunc(mates, func(mate *model.Claim) bool { return mate.UID == c.UID }) {
 		return []*model.Claim{c}
 	}
 	return mates
 }
 
-// FirstRound returns the pending claims that are not clones of one another.
-func FirstRound(pending []*model.Claim) []*model.Claim {
+// firstRound returns the pending claims that are not clones of one another.
+func firstRound(pending []*model.Claim) []*model.Claim {
 	keys := sets.New[string]()
 	for _, c := range pending {
 		keys.Insert(c.Key())
@@ -79,10 +79,10 @@ func Names(gang []*model.Claim) []string {
 	return sets.List(distinct)
 }
 
-// Tied returns the driver's ordinary claims that must share a node with c,
+// tiedTo returns the driver's ordinary claims that must share a node with c,
 // through any chain of pods, owners and groups, with c first. It also returns
 // the pods that mount them.
-func (v *View) Tied(c *model.Claim) (claims []*model.Claim, pods []*model.Pod) {
+func (v *View) tiedTo(c *model.Claim) (claims []*model.Claim, pods []*model.Pod) {
 	seen := sets.New[string]()
 	fresh := func(id string) bool {
 		defer seen.Insert(id)
@@ -184,16 +184,16 @@ type Batch struct {
 // whose placement the view does not show yet.
 func (v *View) Batch(c *model.Claim, placed func(*model.Claim) string) (b Batch) {
 	var tied []*model.Claim
-	tied, b.Pods = v.Tied(c)
+	tied, b.Pods = v.tiedTo(c)
 	among := sets.New[string]()
 	for _, other := range tied {
 		if node := cmp.Or(placed(other), v.NodeOf(other)); node != "" {
 			among.Insert(node)
-		} else if v.Wants(other) && other.Selected == "" {
+		} else if v.wants(other) && other.Selected == "" {
 			b.Unplaced = append(b.Unplaced, other)
 		}
 	}
-	if first := FirstRound(b.Unplaced); slices.Contains(first, c) {
+	if first := firstRound(b.Unplaced); slices.Contains(first, c) {
 		b.Unplaced = first
 	} else {
 		b.Unplaced = []*model.Claim{c}
