@@ -34,10 +34,12 @@ bench-recovery: ## Time the recovery from each kind of failure.
 	go test -run - -bench Recovery -benchtime 1x -timeout 30m ./test/e2e $(ARGS)
 
 FUZZTIME ?= 30s
+# By default, shrinking one new input may take a minute.
+FUZZFLAGS := -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 fuzz: ## Fuzz each parser.
-	go test -run - -fuzztime $(FUZZTIME) -fuzz FuzzDecode ./sidecar/internal/journal
-	go test -run - -fuzztime $(FUZZTIME) -fuzz FuzzSecretTemplates ./sidecar/internal/volume
-	go test -run - -fuzztime $(FUZZTIME) -fuzz FuzzAnnotations ./sidecar/internal/model
+	go test -run - $(FUZZFLAGS) -fuzz FuzzDecode ./sidecar/internal/journal
+	go test -run - $(FUZZFLAGS) -fuzz FuzzSecretTemplates ./sidecar/internal/volume
+	go test -run - $(FUZZFLAGS) -fuzz FuzzAnnotations ./sidecar/internal/model
 
 lint:
 	golangci-lint run ./...
