@@ -12,7 +12,7 @@ import (
 )
 
 func TestPodWithTooManyClaimsForAGangIsWarnedAndStillRuns(t *testing.T) {
-	w := newWorld(t, "--kube-api-qps=200")
+	w := worldFor(t, "--kube-api-qps=200") // Alone, as it fills the PV controller's one queue.
 	w.class()
 	a := w.node("a", "200Gi")
 	var volumes []corev1.Volume

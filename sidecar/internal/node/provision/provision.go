@@ -26,9 +26,12 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
 )
 
-// drainTime is how long calls under way get to finish after Run's context ends.
-// It leaves room to sign off within a pod's default 30s.
-const drainTime = 20 * time.Second
+// After Run's context ends, calls under way get drainTime to finish, and then held
+// events get flushTime. That leaves room to sign off within a pod's default 30s.
+const (
+	drainTime = 20 * time.Second
+	flushTime = 5 * time.Second
+)
 
 // Room is the node's account of its free space.
 type Room interface {
@@ -116,7 +119,7 @@ func (p *Provisioner) Run(ctx context.Context) {
 		loop.All(ctx, p.claims.Run, p.volumes.Run, p.records.Run, p.outage.Run, p.rush.task.Run)
 		p.draining.Store(true)
 		p.awaitIdle(drainTime)
-		last, cancel := context.WithTimeout(work, 2*time.Second)
+		last, cancel := context.WithTimeout(work, flushTime)
 		defer cancel()
 		_ = p.rush.send(last, 0) // What is lost is good news, which the claims' status tells as well.
 	})
