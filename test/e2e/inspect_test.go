@@ -84,24 +84,32 @@ func TestStatusShowsNodesAndMistakes(t *testing.T) {
 	a, bare := w.bareNode("a", "4Gi"), w.bareNode("bare", "1Gi")
 	orphan := must(a.driver.AddVolume(driver.Volume{Name: "orphan", Bytes: 1 << 30}))(w)
 	a.start()
-	w.bind("data", a)
+	publish := make(chan struct{})
+	a.proxy.Intercept(cluster.Writes("persistentvolumes"), cluster.Hang(publish))
+	w.claim("data", "1Gi", on(a))
+	status := []string{"status", "--driver", w.driver}
+	w.awaitOutput(append(status, "-o", "json"), `"openRecords": 1`, `"freeBytes": 2147483648`)
+	close(publish)
+	w.awaitBoundOn("data", a)
 	w.claim("stranded", "1Gi", on(bare))
-	w.awaitOutput([]string{"status", "--driver", w.driver},
+	w.awaitOutput(status,
 		"node/"+a.name, "███████░░░░░░░░░░░░░ 1Gi used, 2Gi free", w.name+"/stranded, on node "+bare.name, orphan.ID, "Nothing keeps the claims of class "+w.name)
 
-	var report struct {
-		Drivers []struct {
-			Coordinator struct{ Live bool }
-			Nodes       []map[string]any
+	// A node's figures are those of its last heartbeat, which may be from the middle of the create.
+	awaitEqual(w, "the node, and whether the coordinator is live", func() []any {
+		var report struct {
+			Drivers []struct {
+				Coordinator struct{ Live bool }
+				Nodes       []map[string]any
+			}
 		}
-	}
-	w.check(json.Unmarshal([]byte(must(w.command("status", "--driver", w.driver, "-o", "json"))(w)), &report))
-	i := slices.IndexFunc(report.Drivers[0].Nodes, func(n map[string]any) bool { return n["node"] == a.name })
-	equal(w, "node", report.Drivers[0].Nodes[i], map[string]any{
+		w.check(json.Unmarshal([]byte(must(w.command(append(status, "-o", "json")...))(w)), &report))
+		of := report.Drivers[0]
+		return []any{slices.DeleteFunc(of.Nodes, func(n map[string]any) bool { return n["node"] != a.name }), of.Coordinator.Live}
+	}, []any{[]map[string]any{{
 		"node": a.name, "ready": true, "state": "ready", "volumes": 1.0, "orphaned": []any{orphan.ID},
 		"classes": []any{map[string]any{"class": w.name, "usedBytes": float64(1 << 30), "freeBytes": float64(2 << 30)}},
-	})
-	equal(w, "the coordinator is live", report.Drivers[0].Coordinator.Live, true)
+	}}, true})
 }
 
 func TestWorksAsAKubectlPlugin(t *testing.T) {

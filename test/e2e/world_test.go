@@ -136,11 +136,26 @@ func (w *world) slowly(period time.Duration, what string, holds func() bool) {
 	}
 }
 
+func diff[T any](got, want T) string {
+	return cmp.Diff(want, got, protocmp.Transform(), cmpopts.EquateEmpty())
+}
+
 func equal[T any](w *world, what string, got, want T) {
 	w.Helper()
-	if diff := cmp.Diff(want, got, protocmp.Transform(), cmpopts.EquateEmpty()); diff != "" {
+	if diff := diff(got, want); diff != "" {
 		w.Errorf("%s (-want +got):\n%s", what, diff)
 	}
+}
+
+// awaitEqual is equal for what lags behind: heartbeats, events and metrics.
+func awaitEqual[T any](w *world, what string, read func() T, want T) {
+	w.Helper()
+	var got T
+	w.poll(patience, func() bool {
+		got = read()
+		return diff(got, want) == ""
+	})
+	equal(w, what, got, want)
 }
 
 func (w *world) contains(text string, parts ...string) {
