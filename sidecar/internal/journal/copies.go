@@ -2,6 +2,7 @@ package journal
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
@@ -12,6 +13,9 @@ import (
 
 // An every-node PV does not say which nodes hold a copy, so the record of a
 // copy stays open for as long as the copy exists. Its caller decides its fate.
+
+// maxCopies keeps the list of copies within a heartbeat.
+const maxCopies = 1000
 
 // Copies returns the records of copies, sorted by name.
 func (j *Journal) Copies() []Entry {
@@ -34,6 +38,9 @@ func (j *Journal) MakeCopy(ctx context.Context, plan volume.Plan) (Entry, error)
 		return Entry{}, err
 	}
 	if !open {
+		if len(j.Copies()) >= maxCopies {
+			return Entry{}, fmt.Errorf("%w: it has %d every-node volumes, which is the limit", ErrNoRoom, maxCopies)
+		}
 		e = Entry{Record: want}
 	}
 	if err := j.make(ctx, e, open); err != nil {

@@ -2,9 +2,14 @@ package journal
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
 func (n *fakeNode) makeCopy() error {
@@ -40,5 +45,28 @@ func TestCopyKeepsItsRecordAndPolicyUntilItsCallerDecides(t *testing.T) {
 	must(t, w.a.journal.KeepCopy(volumeName))
 	if w.a.record != nil || w.a.volume == nil {
 		t.Errorf("keeping left record %s and volume %v", w.a.record, w.a.volume)
+	}
+}
+
+func TestOnlyNewCopiesAreRefusedAtTheLimit(t *testing.T) {
+	w := newWorld(t, setup{})
+	for i := range maxCopies {
+		pv := w.a.plan.PV.DeepCopy()
+		pv.Name = fmt.Sprint("other", i)
+		w.a.journal.open.Set(pv.Name, Entry{Record: Record{Plan: volume.Plan{PV: pv}, State: Copy}})
+	}
+	if err := w.a.makeCopy(); !errors.Is(err, ErrNoRoom) || !strings.Contains(err.Error(), "1000 every-node volumes") {
+		t.Fatalf("one too many returned %v", err)
+	}
+	if w.a.record != nil || w.a.volume != nil {
+		t.Fatalf("the refusal left record %s and volume %v", w.a.record, w.a.volume)
+	}
+
+	w.a.journal.open.Delete("other0")
+	must(t, w.a.makeCopy())
+	w.a.volume = nil
+	must(t, w.a.makeCopy())
+	if w.a.volume == nil {
+		t.Error("a copy that vanished was not made again")
 	}
 }

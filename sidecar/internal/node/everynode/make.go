@@ -74,9 +74,6 @@ func (k *Keeper) join(ctx context.Context, pv *local.Volume) (time.Duration, err
 	return 0, nil
 }
 
-// maxCopies keeps the list of copies within a heartbeat.
-const maxCopies = 1000
-
 func (k *Keeper) eligible(class *model.Class) bool {
 	return k.Local.Node() != nil && topology.Allows(class.AllowedTopologies, k.Local.Labels())
 }
@@ -92,9 +89,7 @@ func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, ne
 		return record, k.Poll - time.Since(last), nil
 	}
 	plan, err := record.Plan, error(nil)
-	if !held && len(k.Journal.Copies()) >= maxCopies {
-		err = fmt.Errorf("%w: it has %d every-node volumes, which is the limit", journal.ErrNoRoom, maxCopies)
-	} else if !held {
+	if !held {
 		plan, err = newPlan()
 	}
 	if err == nil {
