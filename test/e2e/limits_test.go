@@ -84,3 +84,32 @@ func TestClaimThatAPolicyKeepsFromItsNodeSaysSo(t *testing.T) {
 	w.awaitBoundOn("data", a)
 	equal(w, "warnings", w.timesSaid("data", "RoutingRefused"), 1)
 }
+
+func TestClaimWhoseShortNameIsTakenHoldsBackItsGangAndIsStillReleased(t *testing.T) {
+	w := newWorld(t, "--volume-name-uuid-length=1", "--rescue-grace=2s")
+	w.class()
+	a := w.node("a", "10Gi", flags("--volume-name-prefix="+w.name))
+	// draw makes a claim again and again, until the first digit of its UID suits.
+	draw := func(claim string, suits func(digit byte) bool) byte {
+		for {
+			if digit := w.claim(claim, "1Gi")[len("pvc-")]; suits(digit) {
+				return digit
+			}
+			w.deleteClaim(claim)
+		}
+	}
+	taken := draw("owner", func(byte) bool { return true })
+	draw("twin", func(digit byte) bool { return digit == taken })
+	draw("mate", func(digit byte) bool { return digit != taken })
+	w.editClaim("owner", on(a))
+	w.awaitBoundOn("owner", a)
+
+	w.pod("db", "mate twin")
+	w.awaitEvent("twin", "ProvisioningFailed", "--volume-name-uuid-length")
+	w.awaitEvent("mate", "ProvisioningFailed", "waiting for the volume of claim twin")
+	equal(w, "PVs written", len(a.writes("persistentvolumes")), 1)
+
+	a.driver.Stop()
+	w.awaitEvent("twin", "DriverUnavailable", "released")
+	w.awaitBoundOn("owner", a)
+}

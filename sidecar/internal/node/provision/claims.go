@@ -7,8 +7,10 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
+	storagehelpers "k8s.io/component-helpers/storage/volume"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 )
@@ -56,6 +58,23 @@ func (p *Provisioner) retryClaims() {
 	}
 }
 
+// recordOf returns a claim's open record. A shortened name may be another claim's too.
+func (p *Provisioner) recordOf(c *local.Claim) (_ journal.Entry, open bool) {
+	if record, open := p.Journal.Get(p.Local.Planner.Name(c.UID)); open && record.Claim().UID == c.UID {
+		return record, true
+	}
+	return journal.Entry{}, false
+}
+
+// published reports whether a claim's PV exists or may.
+func (p *Provisioner) published(c *local.Claim) bool {
+	if record, _ := p.recordOf(c); record.Sent {
+		return true
+	}
+	pv := p.Local.Volumes.Get(p.Local.Planner.Name(c.UID))
+	return pv != nil && storagehelpers.IsVolumeBoundToClaim(pv.Object, c.Object)
+}
+
 // binding reports whether a claim has its PV from this node, and is not bound to it yet.
 func (p *Provisioner) binding() bool {
 	return slices.ContainsFunc(p.Local.Claims.List(), func(c *local.Claim) bool { return p.Local.Assigned(c) && p.published(c) })
@@ -95,12 +114,9 @@ func (p *Provisioner) ShouldProvision(_ context.Context, pvc *corev1.PersistentV
 	if !p.Local.Assigned(c) || c.UID != pvc.UID {
 		return false
 	}
-	name := p.Local.Planner.Name(c.UID)
-	record, _ := p.Journal.Get(name)
-	existing := p.Local.Volumes.Get(name)
 	until, _ := p.resting.Get(c.UID)
 	return !p.draining.Load() && p.Local.Driver.Up() && p.Local.Node() != nil && p.Local.Class(c.Class) != nil &&
-		!record.Sent && (existing == nil || existing.Claim != c.Key()) && time.Until(until) <= 0
+		!p.published(c) && time.Until(until) <= 0
 }
 
 // SupportsBlock leaves block volumes to the driver: CSI has no capability for them.

@@ -67,12 +67,12 @@ func (p *Provisioner) provision(ctx context.Context, c *local.Claim) (*corev1.Pe
 }
 
 func (p *Provisioner) create(ctx context.Context, c *local.Claim) (err error) {
-	record, open := p.Journal.Get(p.Local.Planner.Name(c.UID))
+	record, open := p.recordOf(c)
 	plan := record.Plan
 	switch {
-	case open && record.Claim().UID == c.UID && record.Made:
+	case record.Made:
 		return nil
-	case !open || record.Claim().UID != c.UID || record.State == journal.Discarding:
+	case !open || record.State == journal.Discarding:
 		if plan, err = p.plan(ctx, c); err != nil {
 			return err
 		}

@@ -19,8 +19,12 @@ import (
 func (p *Provisioner) turnAway(ctx context.Context, gang []*local.Claim, culprit *local.Claim, cause error) error {
 	gang = slices.DeleteFunc(slices.Clone(gang), p.published)
 	for _, member := range gang {
+		record, open := p.recordOf(member)
+		if !open {
+			continue
+		}
 		// What cannot be deleted now stays in the journal until it can.
-		if err := p.Journal.Abandon(ctx, p.Local.Planner.Name(member.UID)); err != nil {
+		if err := p.Journal.Abandon(ctx, record.Name()); err != nil {
 			klog.FromContext(ctx).Error(err, "Cannot undo a volume yet, will retry", "pvc", member.Key())
 		}
 	}
@@ -42,13 +46,6 @@ func (p *Provisioner) turnAway(ctx context.Context, gang []*local.Claim, culprit
 		}
 	}
 	return errSettled
-}
-
-// published reports whether a claim's PV exists or may.
-func (p *Provisioner) published(c *local.Claim) bool {
-	name := p.Local.Planner.Name(c.UID)
-	record, _ := p.Journal.Get(name)
-	return record.Sent || p.Local.Volumes.Get(name) != nil
 }
 
 // largestIn returns the size to stop advertising. The scheduler checks claims one
