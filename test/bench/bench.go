@@ -17,6 +17,7 @@ var scenarios = map[string]func(*bench, context.Context) error{
 	"scale":           (*bench).scale,
 	"scale-volumes":   (*bench).scaleUp,
 	"scale-nodes":     (*bench).scaleOut,
+	"scale-both":      (*bench).scaleBoth,
 	"scale-pods":      (*bench).scalePods,
 }
 

@@ -89,13 +89,13 @@ func (r *rig) measureCrowd(ctx context.Context, work workload, ordinary, coordin
 			c.add(rowBound, times.total().Seconds())
 		}
 		return err
-	}, coordinator.Process, r.APIServer, r.Scheduler)
+	}, append(r.controllers(), coordinator.Process, r.APIServer)...)
 	if err != nil {
 		return err
 	}
 	c.add("CPU of the coordinator, s", costs.cpuSeconds(coordinator.Process))
 	c.add("CPU of the API server, s", costs.cpuSeconds(r.APIServer))
-	c.add("CPU of the scheduler, s", costs.cpuSeconds(r.Scheduler))
+	c.add("CPU of Kubernetes' controllers, s", costs.cpuSeconds(r.controllers()...))
 	released, err := coordinator.Metric(ctx, "csi_node_provisioner_rescues_total", nil)
 	c.add("Claims released so far", released)
 	return errors.Join(err, addMemory(c, rowCoordinator, coordinator), addMemory(c, rowMemory, ordinary))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/rest"
@@ -38,6 +39,29 @@ func (r *rig) withFleet(ctx context.Context, use func(context.Context) error) er
 	}
 	stop()
 	return errors.Join(err, g.Wait())
+}
+
+// measureFleet starts every sidecar at once, and then gives each node a claim.
+func (r *rig) measureFleet(ctx context.Context, c column) error {
+	ordinary, coordinator, err := r.startPair(ctx)
+	if err != nil {
+		return err
+	}
+	before, err := usageOf(r.APIServer)
+	if err != nil {
+		return err
+	}
+	start := time.Now()
+	err = r.withFleet(ctx, func(ctx context.Context) error {
+		c.add("Until all sidecars serve, s", time.Since(start).Seconds())
+		after, err := usageOf(r.APIServer)
+		if err != nil {
+			return err
+		}
+		c.add("CPU of the API server per sidecar that starts, s", after.since(before).cpuSeconds/float64(len(r.nodes)-1))
+		return r.measureCrowd(ctx, atOnce(len(r.nodes), selected), ordinary, coordinator, c)
+	})
+	return errors.Join(err, r.undeploy(ctx))
 }
 
 func (r *rig) fleetConfig(n *node) sidecar.Config {

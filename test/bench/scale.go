@@ -24,7 +24,7 @@ func (b *bench) atScale(ctx context.Context, nodes int, use func(*rig, context.C
 }
 
 func (b *bench) scale(ctx context.Context) error {
-	for _, part := range []func(context.Context) error{b.scaleUp, b.scaleOut, b.scalePods} {
+	for _, part := range []func(context.Context) error{b.scaleUp, b.scaleOut, b.scaleBoth, b.scalePods} {
 		if err := part(ctx); err != nil {
 			return err
 		}
@@ -38,8 +38,22 @@ func (b *bench) scaleOut(ctx context.Context) error {
 	return b.atScale(ctx, b.scaleNodes, (*rig).scaleWatchers)
 }
 
+func (b *bench) scaleBoth(ctx context.Context) error {
+	return b.atScale(ctx, b.scaleNodes, func(r *rig, ctx context.Context) error {
+		what := fmt.Sprintf("one run of %d sidecars", len(r.nodes))
+		return r.asVolumesGrow(ctx, what, func(c column) error { return r.measureFleet(ctx, c) })
+	})
+}
+
 func (r *rig) scaleVolumes(ctx context.Context) error {
-	t := &table{title: fmt.Sprintf("%s: start-up with volumes on %d other nodes", r.bench.scenario, otherNodes)}
+	return r.asVolumesGrow(ctx, "start-up", func(c column) error {
+		return r.bench.repeat(func() error { return r.measureStart(ctx, c) })
+	})
+}
+
+// asVolumesGrow measures with a tenth of the volumes, and then with all.
+func (r *rig) asVolumesGrow(ctx context.Context, what string, measure func(column) error) error {
+	t := &table{title: fmt.Sprintf("%s: %s with volumes on %d other nodes", r.bench.scenario, what, otherNodes)}
 	heading := func(volumes int) string { return fmt.Sprintf("%d volumes", volumes) }
 	full := r.bench.scaleVolumes
 	t.column(heading(full)) // The larger size leads, so that ratios read as growth.
@@ -47,7 +61,7 @@ func (r *rig) scaleVolumes(ctx context.Context) error {
 		if err := r.seed(ctx, volumes); err != nil {
 			return err
 		}
-		if err := r.bench.repeat(func() error { return r.measureStart(ctx, t.column(heading(volumes))) }); err != nil {
+		if err := measure(t.column(heading(volumes))); err != nil {
 			return err
 		}
 	}
