@@ -172,7 +172,7 @@ func TestTerminatingClaimGetsNoVolume(t *testing.T) {
 	w.claim("doomed", "1Gi", on(a), func(c *pvc) {
 		c.Finalizers, c.Labels = []string{"example.com/hold"}, map[string]string{routeLabel: a.name}
 	})
-	w.awaitEvent("doomed", "ExternalProvisioning")
+	w.awaitHandedOver("doomed")
 	w.check(w.api.CoreV1().PersistentVolumeClaims(w.name).Delete(w.ctx, "doomed", metav1.DeleteOptions{}))
 	a.start()
 	w.bind("later", a)

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"context"
 	"fmt"
 	"strings"
 	"testing"
@@ -49,9 +48,6 @@ func TestSchedulerWithABacklogGetsLongerToSelectAPodsOtherClaims(t *testing.T) {
 	for i := range 200 {
 		w.pod(fmt.Sprint("waiting", i), "absent", gated)
 	}
-	t.Cleanup(func() { // Other tests' coordinators count them too.
-		w.check(w.api.CoreV1().Pods(w.name).DeleteCollection(context.WithoutCancel(w.ctx), metav1.DeleteOptions{}, metav1.ListOptions{}))
-	})
 	w.pod("db", "data logs", requires(b))
 	w.claim("logs", "1Gi")
 	w.eventually("the scheduler to have seen the pod", func() bool { return len(w.events("db", "FailedScheduling")) > 0 })

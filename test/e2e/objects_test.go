@@ -4,12 +4,14 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/retry"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
@@ -111,9 +113,12 @@ func (w *world) getPV(name string) *pv {
 	return found(w, object, err)
 }
 
+// untilWritten outlasts Kubernetes' own run of writes to a new claim or PV.
+var untilWritten = wait.Backoff{Duration: 20 * time.Millisecond, Jitter: 1, Steps: 200}
+
 func (w *world) editClaim(name string, edit func(*pvc)) {
 	w.Helper()
-	w.check(retry.RetryOnConflict(retry.DefaultRetry, func() error {
+	w.check(retry.RetryOnConflict(untilWritten, func() error {
 		c := w.getClaim(name)
 		edit(c)
 		_, err := w.api.CoreV1().PersistentVolumeClaims(w.name).Update(w.ctx, c, metav1.UpdateOptions{})
@@ -123,7 +128,7 @@ func (w *world) editClaim(name string, edit func(*pvc)) {
 
 func (w *world) editPV(name string, edit func(*pv)) {
 	w.Helper()
-	w.check(retry.RetryOnConflict(retry.DefaultRetry, func() error {
+	w.check(retry.RetryOnConflict(untilWritten, func() error {
 		volume := w.getPV(name)
 		edit(volume)
 		_, err := w.api.CoreV1().PersistentVolumes().Update(w.ctx, volume, metav1.UpdateOptions{})
@@ -155,6 +160,15 @@ func (w *world) awaitNoPV(name string) {
 func (w *world) selected(claim string) string { return w.getClaim(claim).Annotations[selectedNode] }
 func (w *world) isBound(claim string) bool {
 	return w.getClaim(claim).Status.Phase == corev1.ClaimBound
+}
+
+// awaitHandedOver waits for Kubernetes to ask for a volume. Its event would not
+// do: a busy controller manager sends those minutes late, or drops them.
+func (w *world) awaitHandedOver(claim string) {
+	w.Helper()
+	w.eventually("claim "+claim+" to be handed to the driver", func() bool {
+		return w.getClaim(claim).Annotations["volume.kubernetes.io/storage-provisioner"] == w.driver
+	})
 }
 
 func (w *world) awaitReleased(claim string) {
@@ -210,7 +224,6 @@ func (w *world) legacy(claim string, n *node, edits ...func(*pv)) string {
 		edit(volume)
 	}
 	w.claim(claim, "1Gi")
-	w.awaitEvent(claim, "WaitForFirstConsumer") // Otherwise the binding may have to wait for a resync.
 	volume.Spec.ClaimRef = &corev1.ObjectReference{Namespace: w.name, Name: claim, UID: w.getClaim(claim).UID}
 	must(w.api.CoreV1().PersistentVolumes().Create(w.ctx, volume, metav1.CreateOptions{}))(w)
 	return w.awaitBound(claim).Name

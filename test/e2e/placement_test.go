@@ -97,7 +97,7 @@ func TestClaimThatOvertakesItsPodStillGetsItsGang(t *testing.T) {
 	w.claim("data", "1Gi")
 	w.claim("logs", "1Gi")
 	w.pod("db", "data logs")
-	w.eventually("the driver to be asked", func() bool { return w.getClaim("logs").Annotations["volume.kubernetes.io/storage-provisioner"] != "" })
+	w.awaitHandedOver("logs")
 	catchUp()
 	w.awaitPodOn("db", a)
 	equal(w, "gang", w.getClaim("data").Annotations[ours+"gang"], "data,logs")
@@ -204,7 +204,7 @@ func TestImmediateClaimsSpread(t *testing.T) {
 				w.claim(fmt.Sprint("claim", i), "3Gi")
 			}
 			for i := range 9 {
-				w.eventually("the driver to be asked", func() bool { return len(w.getClaim(fmt.Sprint("claim", i)).Annotations) > 0 })
+				w.awaitHandedOver(fmt.Sprint("claim", i))
 			}
 
 			// No node's figures can change before all nine are placed.

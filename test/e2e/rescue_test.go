@@ -158,7 +158,7 @@ metadata: {namespace: WORLD, name: csisc-theirs, labels: {csi.storage.k8s.io/dri
 	w.apply(theirCapacity, theirs.name)
 	w.claim("data", "1Gi", on(theirs))
 	w.bind("ours", a)
-	w.awaitEvent("data", "ExternalProvisioning")
+	w.awaitHandedOver("data")
 	version := w.getClaim("data").ResourceVersion
 	w.throughout(aWhile, "their claim and capacity stay", func() bool { return w.getClaim("data").ResourceVersion == version && len(theirs.capacities()) == 1 })
 

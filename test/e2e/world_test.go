@@ -90,7 +90,7 @@ func (w *world) finish() {
 			w.Logf("event on %s: %s x%d: %s", e.InvolvedObject.Name, e.Reason, e.Count, e.Message)
 		}
 	}
-	// Pending pods would keep the shared scheduler busy.
+	// Pending pods would keep the shared scheduler busy, and other tests' coordinators count them.
 	_ = w.api.CoreV1().Pods(w.name).DeleteCollection(w.ctx, *metav1.NewDeleteOptions(0), metav1.ListOptions{})
 }
 
