@@ -24,8 +24,8 @@ test-e2e: ## End-to-end, chart and short chaos tests. PEER=path adds those with 
 test-nodes: ## The chart on two real kubelets. Needs root.
 	go test -tags nodes -count=1 -timeout 20m ./test/nodes
 
-chaos: ## Random faults under load. ARGS="-seed N" repeats a run.
-	go test -count=1 -timeout 0 -v ./test/chaos -seed 0 -faults 100 $(ARGS)
+chaos: ## Random faults under load, once for each driver profile. ARGS="-seed N -seeds 1" repeats one.
+	go test -count=1 -timeout 0 -v ./test/chaos -seed 0 -seeds 8 -parallel 4 -faults 100 $(ARGS)
 
 bench: ## Measure, side by side with PEER=path if it is given.
 	go run ./test/bench $(if $(PEER),--peer $(PEER)) $(ARGS)

@@ -82,6 +82,9 @@ type Capacity struct {
 	MaxVolume *int64
 }
 
+// ErrNegativeCapacity is what Capacity returns for a pool that is overcommitted.
+var ErrNegativeCapacity = errors.New("the driver reports a negative capacity")
+
 // Capacity asks how much room there is within a topology segment.
 func (c *Client) Capacity(ctx context.Context, parameters, segment map[string]string) (Capacity, error) {
 	req := &csi.GetCapacityRequest{Parameters: parameters}
@@ -93,7 +96,7 @@ func (c *Client) Capacity(ctx context.Context, parameters, segment map[string]st
 		return Capacity{}, err
 	}
 	if least := min(reply.GetAvailableCapacity(), reply.GetMaximumVolumeSize().GetValue()); least < 0 {
-		return Capacity{}, fmt.Errorf("the driver reports a negative capacity, %d", least)
+		return Capacity{}, fmt.Errorf("%w, %d", ErrNegativeCapacity, least)
 	}
 	capacity := Capacity{Available: reply.GetAvailableCapacity()}
 	if largest := reply.GetMaximumVolumeSize(); largest != nil {

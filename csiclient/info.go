@@ -99,3 +99,6 @@ func (c *Client) Probe(ctx context.Context) error {
 func (c *Client) WaitForLoss(ctx context.Context) bool {
 	return c.conn.WaitForStateChange(ctx, connectivity.Ready)
 }
+
+// Connected reports whether something listens at the driver's address.
+func (c *Client) Connected() bool { return c.conn.GetState() == connectivity.Ready }

@@ -47,4 +47,33 @@ func OutcomeOf(err error) Outcome {
 	}
 }
 
+// A Symptom is what a failed call suggests about its cause. It is only a hint:
+// many drivers use one code for a full disk, a broken one and a bad request.
+type Symptom int
+
+const (
+	// Unexplained failures may be the fault of the node or of the request.
+	Unexplained Symptom = iota
+	// Slow calls timed out, or met an earlier call that is still running.
+	Slow
+	// WrongSize means that the size is beyond the driver's limits, or its free space.
+	WrongSize
+	// BadRequest means that the driver objects to the request, its secret or its source.
+	BadRequest
+)
+
+// SymptomOf classifies the error of a call.
+func SymptomOf(err error) Symptom {
+	switch status.Code(err) {
+	case codes.DeadlineExceeded, codes.Aborted, codes.Canceled:
+		return Slow
+	case codes.OutOfRange, codes.ResourceExhausted:
+		return WrongSize
+	case codes.InvalidArgument, codes.Unimplemented, codes.NotFound, codes.AlreadyExists, codes.PermissionDenied, codes.Unauthenticated:
+		return BadRequest
+	default:
+		return Unexplained
+	}
+}
+
 func unimplemented(err error) bool { return status.Code(err) == codes.Unimplemented }

@@ -9,6 +9,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/capacity"
 )
 
 // Config configures Run and RunCoordinator. Start from DefaultConfig: each field
@@ -27,7 +29,9 @@ type Config struct {
 	// StateDir is beside the CSI socket if it is empty.
 	StateDir string
 
-	Timeout                              time.Duration
+	Timeout time.Duration
+	// ProbeInterval follows RescueGrace if it is zero.
+	ProbeInterval                        time.Duration
 	WorkerThreads                        int
 	RetryIntervalStart, RetryIntervalMax time.Duration
 
@@ -48,6 +52,8 @@ type Config struct {
 	CapacityPollInterval        time.Duration
 	CapacityThreads             int
 	CapacityOwnerRefLevel       int
+	// MinFree is a size such as "10Gi", or a percentage such as "5%".
+	MinFree string
 
 	ImmediateBinding                      bool
 	ImmediateBaseDelay, ImmediateMaxDelay time.Duration
@@ -102,6 +108,11 @@ func DefaultConfig() Config {
 }
 
 func (c Config) leaseNamespace() string { return cmp.Or(c.LeaseNamespace, c.Namespace, "default") }
+
+// probeInterval leaves time for two probes within the grace, so that one may go unanswered.
+func (c Config) probeInterval() time.Duration {
+	return cmp.Or(c.ProbeInterval, min(max(c.RescueGrace/3, 100*time.Millisecond), 10*time.Second))
+}
 
 // capacityNamespace falls back on the Leases' for a coordinator that was given only that.
 func (c Config) capacityNamespace() string { return cmp.Or(c.Namespace, c.leaseNamespace()) }
@@ -162,6 +173,9 @@ func (c Config) validateSidecar() error {
 	positive(k, "retry-interval-max", c.RetryIntervalMax)
 	positive(k, "capacity-poll-interval", c.CapacityPollInterval)
 	positive(k, "capacity-threads", c.CapacityThreads)
+	k.require(c.ProbeInterval >= 0, "--probe-interval is %s, but must not be negative", c.ProbeInterval)
+	_, err := capacity.ParseReserve(c.MinFree)
+	k.require(err == nil, "--min-free is %q, but %v", c.MinFree, err)
 	k.require(c.AuditInterval >= 0, "--audit-interval is %s, but must not be negative", c.AuditInterval)
 	k.require(c.ImmediateBaseDelay >= 0 && c.ImmediateMaxDelay >= 0, "--node-deployment-base-delay and --node-deployment-max-delay must not be negative")
 

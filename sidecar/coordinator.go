@@ -91,6 +91,7 @@ func (co *coordinator) join(identity string, candidate bool, registry prometheus
 	if candidate {
 		o.Lead = loop.Named("coordinator", co.lead)
 	}
+	o.Grace = co.config.RescueGrace
 	if co.node == "" {
 		o.Problems = co.grant.Lacking // A sidecar's are in its heartbeat.
 	}
@@ -145,7 +146,7 @@ func (co *coordinator) parts(v *view.View, recorder *events.Recorder) []func(con
 		loop.Named("sources", co.sweeper(v, sources).Run),
 	}
 	if c.ImmediateBinding {
-		parts = append(parts, loop.Named("place", place.New(place.Options{View: v, Sources: sources, Writer: writer, Events: recorder}).Run))
+		parts = append(parts, loop.Named("place", place.New(place.Options{View: v, Sources: sources, Writer: writer, Events: recorder, Grace: c.RescueGrace}).Run))
 	}
 	return parts
 }

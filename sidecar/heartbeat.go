@@ -21,9 +21,13 @@ func (n *node) report() model.Report {
 		Unrouted:          !n.routed(),
 		OpenRecords:       len(n.journal.Unfinished()),
 		Problems:          n.problems,
+		Failures:          n.local.Backoff.Causes(),
+		Grace:             n.config.RescueGrace,
 	}
 	if !n.driver.Up() {
 		r.State = model.DriverAway
+	} else if !n.local.Serving() {
+		r.State = model.Failing
 	}
 	if n.auditor != nil {
 		r.Audit = n.auditor.Result()
@@ -57,6 +61,7 @@ func (n *node) addHeartbeat() {
 	// What the coordinator acts on is sent at once; the rest waits for the next beat.
 	n.local.OnNodeChange(n.reportChanged)
 	n.driver.OnChange(n.reportChanged)
+	n.local.Backoff.OnChange(n.reportChanged)
 	n.room.OnReading(func(_ string, urgent bool) {
 		if urgent {
 			n.reportChanged()

@@ -80,7 +80,7 @@ func (n *node) run(ctx context.Context) (err error) {
 		defer stop()
 		n.running.Store(ctx.Err() == nil)
 		defer n.running.Store(false)
-		err = n.driver.Follow(ctx)
+		err = n.driver.Follow(ctx, n.config.probeInterval(), n.config.RescueGrace)
 	})
 	follow(ctx, n.mirrors, n.parts...)
 
@@ -131,6 +131,7 @@ func (n *node) addJournal() {
 	})
 	metrics.Node{
 		DriverReady:     n.driver.Up,
+		BackingOff:      func() bool { return len(n.local.Backoff.Causes()) > 0 },
 		JournalDurable:  func() bool { return n.volatile == nil },
 		OpenRecords:     func() int { return len(n.journal.Unfinished()) },
 		UnusableRecords: func() int { return len(n.found.Unusable) },
@@ -143,7 +144,7 @@ func (n *node) addVolumes(logger klog.Logger) {
 		Local: n.local, Journal: n.journal, Sources: n.clients.sources(n.clients.api), Writer: n.writer, Room: n.room,
 		Events: n.events, EventAPI: n.clients.events.CoreV1(), Registry: n.registry, Metrics: n.metrics,
 		Workers: c.WorkerThreads, RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
-		Grace: c.RescueGrace, KeepVolumeMode: c.PreventVolumeModeConversion,
+		Grace: c.RescueGrace, KeepVolumeMode: c.PreventVolumeModeConversion, CheckDisk: n.store.Check,
 	}).Run)
 	n.add("everynode", everynode.New(everynode.Options{
 		Local: n.local, Journal: n.journal, Events: n.events, Changed: n.room.Changed,

@@ -32,8 +32,12 @@ func (n *node) addRoom(ctx context.Context) error {
 		n.problem(ctx, "--enable-capacity has no effect: the driver lacks the GET_CAPACITY capability")
 		publish = false
 	}
+	reserve, err := capacity.ParseReserve(c.MinFree)
+	if err != nil {
+		return err
+	}
 	r.Meter = capacity.NewMeter(capacity.MeterOptions{
-		Local: n.local, Poll: c.CapacityPollInterval, Workers: c.CapacityThreads, Grace: c.RescueGrace,
+		Local: n.local, Reserve: reserve, Poll: c.CapacityPollInterval, Workers: c.CapacityThreads, Grace: c.RescueGrace,
 		ForLate: publish, ForImmediate: publish && c.CapacityForImmediateBinding,
 	})
 	n.add("meter", r.Run)
@@ -101,8 +105,8 @@ func (s *stint) problem(ctx context.Context, problem string) {
 }
 
 // Refused lowers a class's figure, and announces that before it returns.
-func (r *room) Refused(ctx context.Context, class string, size int64) {
-	r.Meter.Refused(ctx, class, size)
+func (r *room) Refused(ctx context.Context, class string, size int64, again bool) {
+	r.Meter.Refused(ctx, class, size, again)
 	r.announce(ctx, class)
 }
 

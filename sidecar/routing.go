@@ -3,6 +3,7 @@ package sidecar
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
@@ -13,7 +14,9 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/bid"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/nudge"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/stall"
 )
 
 // addElection has a routed sidecar stand for coordinator if it may, and notice when there is none.
@@ -69,6 +72,45 @@ func (n *node) addSelfReliance() {
 	}
 	n.local.Claims.OnChange(func(old, current *local.Claim) { sweeper.ClaimChanged(read(old), read(current)) })
 	n.add("sources", sweeper.Run)
+
+	// No pods are in view, so any claim that stays without a node is taken to have one waiting.
+	nudger := nudge.New(nudge.Options{
+		Claim: func(key string) *model.Claim { return read(n.local.Claims.Get(key)) }, Write: n.writer.Nudge, Backlog: func() time.Duration { return 0 },
+		Status: func(c *model.Claim) nudge.Status {
+			if class := n.local.Class(c.Class); class != nil && !class.Immediate() && c.Pending() && c.Selected == "" {
+				return nudge.SetAside
+			}
+			return nudge.Done
+		},
+	})
+	n.local.Claims.OnChange(func(old, current *local.Claim) {
+		if n.local.Assigned(old) && current != nil && current.Selected == "" {
+			nudger.Follow(current.Claim)
+		}
+	})
+	n.add("nudge", nudger.Run)
+	n.add("stall", stall.New(stall.Options{
+		Grace: c.RescueGrace, Events: n.events, Count: n.metrics.WaitingClaims.Set, WaitsFor: n.waitsFor,
+		Claims: func() (all []*model.Claim) {
+			for _, c := range n.local.Claims.List() {
+				all = append(all, c.Claim)
+			}
+			return all
+		},
+	}).Run)
+}
+
+// waitsFor is what an unrouted sidecar can tell of a pending claim.
+func (n *node) waitsFor(c *model.Claim) string {
+	switch class := n.local.Class(c.Class); {
+	case c.Provisioner != n.driver.Name || !c.Pending() || c.Populated:
+		return ""
+	case c.Selected == n.config.NodeName:
+		return "node " + c.Selected + " to make its volume, and Kubernetes to bind it"
+	case class != nil && class.Immediate():
+		return "a node that has room for it"
+	}
+	return ""
 }
 
 // announceAudit is for an unrouted sidecar, which sees all of its PVs.

@@ -13,7 +13,7 @@ func (o *options) addSharedFlags(f *pflag.FlagSet) {
 	f.StringVar(&o.LeaseNamespace, "leader-election-namespace", "", "Namespace of the heartbeat and coordinator Leases. Defaults to the pod's.")
 
 	f.DurationVar(&o.HeartbeatInterval, "heartbeat-interval", o.HeartbeatInterval, "Time between heartbeats. A sidecar counts as dead after three.")
-	f.DurationVar(&o.RescueGrace, "rescue-grace", o.RescueGrace, "How long a claim waits on a node whose driver is absent before it is released.")
+	f.DurationVar(&o.RescueGrace, "rescue-grace", o.RescueGrace, "How long a claim waits on a node whose driver is absent or keeps failing before it is released.")
 	f.DurationVar(&o.LostNodeGrace, "lost-node-grace", o.LostNodeGrace, "How long a Node must be absent before its volumes count as lost.")
 	f.IntVar(&o.LostNodeMaxPercent, "lost-node-max-percent", o.LostNodeMaxPercent, "Delete no claims while two or more nodes, and more than this share of all, are lost.")
 	f.BoolVar(&o.ImmediateBinding, "node-deployment-immediate-binding", o.ImmediateBinding, "Select nodes for Immediate claims. Turn it off if another controller does.")
@@ -38,6 +38,7 @@ func (o *options) addSidecarFlags(f *pflag.FlagSet) {
 	f.DurationVar(&o.AuditInterval, "audit-interval", o.AuditInterval, "Time between comparisons of the driver's volumes with the PVs; 0 for never.")
 
 	f.DurationVar(&o.Timeout, "timeout", o.Timeout, "Time limit of each call to the driver.")
+	f.DurationVar(&o.ProbeInterval, "probe-interval", 0, "Time between probes of the driver. Defaults to a third of --rescue-grace, and at most 10s.")
 	f.IntVar(&o.WorkerThreads, "worker-threads", o.WorkerThreads, "Creates, and deletes, that may run at once.")
 	f.DurationVar(&o.RetryIntervalStart, "retry-interval-start", o.RetryIntervalStart, "First delay after a failure. It doubles each time.")
 	f.DurationVar(&o.RetryIntervalMax, "retry-interval-max", o.RetryIntervalMax, "Longest delay after a failure.")
@@ -54,6 +55,7 @@ func (o *options) addSidecarFlags(f *pflag.FlagSet) {
 	f.BoolVar(&o.ControllerPublishReadOnly, "controller-publish-readonly", false, "Mark the PVs of ReadOnlyMany claims as read-only.")
 	f.BoolVar(&o.PreventVolumeModeConversion, "prevent-volume-mode-conversion", o.PreventVolumeModeConversion, "Refuse to restore a snapshot to another volume mode, unless its content allows that.")
 
+	f.StringVar(&o.MinFree, "min-free", "0", "Space in each pool that is not offered to new claims: a size such as 10Gi, or a percentage such as 5%.")
 	f.BoolVar(&o.EnableCapacity, "enable-capacity", false, "Publish CSIStorageCapacity objects.")
 	f.BoolVar(&o.CapacityForImmediateBinding, "capacity-for-immediate-binding", false, "Publish them for Immediate classes too.")
 	f.DurationVar(&o.CapacityPollInterval, "capacity-poll-interval", o.CapacityPollInterval, "Time between checks of free space, and of every-node copies.")

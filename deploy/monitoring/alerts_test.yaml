@@ -26,6 +26,17 @@ tests:
       - eval_time: 11m
         expr: sum without (alertstate) (ALERTS{alertstate="firing"})
         exp_samples: [{labels: '{alertname="CSINodeProvisionerDriverDown", instance="1", severity="warning"}', value: 1}]
+  # One short backoff is not worth an alert.
+  - name: NodeFailing
+    interval: 1m
+    input_series:
+      - {series: 'csi_node_provisioner_backing_off{instance="1"}', values: 0x30 1x120}
+      - {series: 'csi_node_provisioner_backing_off{instance="2"}', values: 0x30 1 0x120}
+    promql_expr_test:
+      - {eval_time: 35m, expr: 'ALERTS{alertstate="firing"}'}
+      - eval_time: 45m
+        expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="CSINodeProvisionerNodeFailing", instance="1", severity="warning"}', value: 1}]
   # A standby's zero does not hide them, and a handover does not restart the clock.
   - name: ClaimsWaiting
     interval: 1m

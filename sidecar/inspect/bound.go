@@ -16,11 +16,11 @@ func (q inquiry) bound(ctx context.Context) (Explanation, error) {
 	pv := q.Volumes.Get(c.Volume)
 	switch {
 	case pv == nil:
-		return stuck("PVMissing", "Recreate the PV for the same volume, or delete the claim.", "Claim %s is bound to PV %s, which does not exist.", c.Name, c.Volume), nil
+		return q.pvMissing(), nil
 	case c.Terminating && c.Protected && q.SourceInUse(model.Source{Kind: model.FromClaim, Namespace: c.Namespace, Name: c.Name}):
 		return stuck("Terminating", "Let the clone finish, or delete it.", "Claim %s is being deleted, but is kept for a clone that is still pending.", c.Name), nil
 	case c.Terminating:
-		return stuck("Terminating", "Delete the pods that mount it.", "Claim %s is being deleted, and goes once nothing uses it.", c.Name), nil
+		return q.terminating(), nil
 	case pv.EveryNode:
 		return q.copies(ctx)
 	}
@@ -41,7 +41,7 @@ func (q inquiry) bound(ctx context.Context) (Explanation, error) {
 	if c.Growing {
 		return q.growing(ctx, home, h)
 	}
-	if service := q.Service(home); h != nil && service != placement.Serving {
+	if service := q.Service(home); h != nil && service != placement.Serving && service != placement.Failing {
 		return stuck("VolumeNodeUnserved", "Start the driver and its sidecar on that node.", "The volume of claim %s is on node %s: %s.", c.Name, home, service), nil
 	}
 	return fine("Bound", "Claim %s is bound to volume %s on node %s.", c.Name, pv.Name, cmp.Or(home, pv.Creator, "unknown")), nil
@@ -83,8 +83,8 @@ func (q inquiry) growing(ctx context.Context, home string, h *model.Heartbeat) (
 			"Claim %s asks to grow, but the sidecar on node %s does not expand volumes.", c.Name, home), nil
 	}
 	failure, err := q.lastWarning(ctx, names.VolumeResizeFailed)
-	if failure != "" {
-		return stuck("ResizeFailed", "Free space on the node, or lower the request.", "The last attempt to grow claim %s failed: %s", c.Name, failure), nil
+	if failure != nil {
+		return stuck("ResizeFailed", "Free space on the node, or lower the request.", "The last attempt to grow claim %s failed: %s", c.Name, failure.Message), nil
 	}
 	return fine("Resizing", "Claim %s is growing on node %s. A file system grows once a pod mounts it.", c.Name, home), err
 }
@@ -92,8 +92,8 @@ func (q inquiry) growing(ctx context.Context, home string, h *model.Heartbeat) (
 func (q inquiry) copies(ctx context.Context) (Explanation, error) {
 	failure, err := q.lastWarning(ctx, names.CopyFailed, names.CopyIDMismatch)
 	e := fine("Bound", "Claim %s is bound to volume %s, of which each eligible node makes its own copy.", q.claim.Name, q.claim.Volume)
-	if failure != "" {
-		e.Advice = "The last warning was: " + failure
+	if failure != nil {
+		e.Advice = "The last warning was: " + failure.Message
 	}
 	return e, err
 }

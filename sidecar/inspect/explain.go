@@ -10,7 +10,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
@@ -61,7 +60,7 @@ func (i *Inspector) ExplainClaim(ctx context.Context, namespace, name string) (E
 			user = &pods.Items[n]
 		}
 	}
-	e, err := i.explainClaim(ctx, model.ClaimOf(pvc), user, map[string]*snapshot{})
+	e, err := i.explainClaim(ctx, pvc, user, map[string]*snapshot{})
 	e.Object, e.Namespace = "pvc/"+name, namespace
 	return e, err
 }
@@ -91,12 +90,11 @@ func (i *Inspector) explainPod(ctx context.Context, object *corev1.Pod) (Explana
 		} else if err != nil {
 			return Explanation{}, err
 		}
-		c := model.ClaimOf(pvc)
-		e, err := i.explainClaim(ctx, c, object, loaded)
+		e, err := i.explainClaim(ctx, pvc, object, loaded)
 		if err != nil || e.Stuck {
 			return e, err
 		}
-		if c.Volume == "" && waiting == nil {
+		if pvc.Status.Phase != corev1.ClaimBound && waiting == nil {
 			waiting = &e
 		}
 	}
@@ -119,11 +117,22 @@ func schedulerSays(pod *corev1.Pod) string {
 }
 
 // explainClaim explains a claim in the light of a pod that mounts it, which may be nil.
-func (i *Inspector) explainClaim(ctx context.Context, c *model.Claim, pod *corev1.Pod, loaded map[string]*snapshot) (Explanation, error) {
+func (i *Inspector) explainClaim(ctx context.Context, pvc *corev1.PersistentVolumeClaim, pod *corev1.Pod, loaded map[string]*snapshot) (Explanation, error) {
+	c := model.ClaimOf(pvc)
+	q := inquiry{Inspector: i, object: pvc, claim: c, pod: pod}
+	if c.Terminating && c.Volume == "" {
+		return q.terminating(), nil
+	}
+	if c.Volume != "" && !c.Bound {
+		return q.unbound(ctx)
+	}
 	driver, err := i.driverOf(ctx, c)
 	switch {
 	case err != nil:
 		return Explanation{}, err
+	case c.Volume == "" && c.Class == "":
+		return stuck("ClassMissing", "Create the claim again with a storageClassName, or create a PV without a class that suits it.",
+			"Claim %s names no class, so no volume is made for it.", c.Name), nil
 	case driver == "" && c.Volume == "":
 		return stuck("ClassMissing", "Create the class, or create the claim again with one that exists.",
 			"Claim %s names the class %q, which does not exist.", c.Name, c.Class), nil
@@ -136,10 +145,10 @@ func (i *Inspector) explainClaim(ctx context.Context, c *model.Claim, pod *corev
 		}
 	}
 	s := loaded[driver]
-	if fresh := s.Claims.Get(mirror.Key(c.Namespace, c.Name)); fresh != nil {
+	if fresh := s.Claims.Get(c.Key()); fresh != nil && (fresh.Volume == "" || fresh.Bound) {
 		c = fresh
 	}
-	q := inquiry{Inspector: i, snapshot: s, claim: c, pod: pod}
+	q.snapshot, q.claim = s, c
 	switch {
 	case len(s.Heartbeats.List()) == 0 && s.coordinator.Holder == "" && s.VolumesAt.Count(s.placeOf(c)) == 0 && !q.namesOurLabels():
 		return notOurs(c), nil

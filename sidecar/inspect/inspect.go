@@ -62,7 +62,12 @@ type snapshot struct {
 	coordinator Coordinator
 	// problems are those of a coordinator that runs on its own.
 	problems []string
+	// grace is the driver's --rescue-grace.
+	grace time.Duration
 }
+
+// defaultGrace stands in where no report tells, as none of the first release's does.
+const defaultGrace = 30 * time.Second
 
 func (i *Inspector) leases(ctx context.Context, selector string) ([]coordinationv1.Lease, error) {
 	list, err := i.client.CoordinationV1().Leases(metav1.NamespaceAll).List(ctx, metav1.ListOptions{LabelSelector: selector})
@@ -93,7 +98,8 @@ func (i *Inspector) load(ctx context.Context, driver string) (*snapshot, error) 
 		holder, duration := ptr.Deref(l.Spec.HolderIdentity, ""), time.Duration(ptr.Deref(l.Spec.LeaseDurationSeconds, 0))*time.Second
 		s.coordinator = Coordinator{Holder: holder, Renewed: l.Spec.RenewTime.Time, Live: holder != "" && time.Since(l.Spec.RenewTime.Time) < duration}
 		if s.coordinator.Live {
-			s.problems = model.ReportOf(&l).Problems
+			report := model.ReportOf(&l)
+			s.problems, s.grace = report.Problems, report.Grace
 			o.CoordinatorNode, _ = strings.CutPrefix(holder, lease.NodeIdentity(""))
 		}
 	}
@@ -101,6 +107,10 @@ func (i *Inspector) load(ctx context.Context, driver string) (*snapshot, error) 
 	if err := s.Mirrors().Load(ctx); err != nil {
 		return nil, fmt.Errorf("read the cluster: %w", err)
 	}
+	for _, h := range s.Heartbeats.List() {
+		s.grace = cmp.Or(s.grace, h.Grace)
+	}
+	s.grace = cmp.Or(s.grace, defaultGrace)
 	return s, nil
 }
 

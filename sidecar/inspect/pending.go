@@ -1,6 +1,7 @@
 package inspect
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -20,8 +21,9 @@ import (
 type inquiry struct {
 	*Inspector
 	*snapshot
-	claim *model.Claim
-	pod   *corev1.Pod
+	object *corev1.PersistentVolumeClaim
+	claim  *model.Claim
+	pod    *corev1.Pod
 }
 
 func (q inquiry) namesOurLabels() bool {
@@ -34,20 +36,36 @@ func (q inquiry) pending(ctx context.Context) (Explanation, error) {
 		return e, nil
 	}
 	c := q.claim
-	claims, pods, among := q.company()
+	claims, pods := q.company()
 	sources, err := q.Sources(ctx, q.sources, claims)
 	if err != nil {
 		return stuck("SourceNotReady", "Wait for the source, or create the claim again with another.", "Claim %s is waiting for %v.", c.Name, err), nil
 	}
-	request := q.Request(claims, pods, sources)
-	request.Among = among
-	chosen, verdicts, err := q.judge(ctx, request)
+	choice := view.Choice{Request: q.Request(claims, pods, sources)}
+	if q.unplaced() {
+		with := view.Chooser{
+			Sources: sources, Running: &view.RunningPods{API: q.client.CoreV1()},
+			Placed: view.NotPlaced, Promised: func(string) placement.Promised { return placement.Promised{} },
+		}
+		choice, err = view.ChooseChecked(ctx, with.Running, func(check func(view.Choice) bool) view.Choice {
+			choice := q.Choose(c, with)
+			check(choice)
+			return choice
+		})
+	} else {
+		choice.Node, choice.Verdicts, err = q.judge(ctx, choice.Request)
+	}
 	if err != nil {
 		return Explanation{}, err
 	}
-	e, err := q.afterPlacement(ctx, request, chosen, verdicts)
-	e.Nodes = verdictsOf(verdicts)
+	e, err := q.afterPlacement(ctx, choice.Request, choice.Node, choice.Verdicts)
+	e.Nodes = verdictsOf(choice.Verdicts)
 	return e, err
+}
+
+// unplaced reports whether the claim's node is ours to choose.
+func (q inquiry) unplaced() bool {
+	return q.Immediate(q.claim) && q.claim.Selected == "" && !q.claim.EveryNode
 }
 
 // beforePlacement finds the causes that no choice of node could mend.
@@ -55,19 +73,22 @@ func (q inquiry) beforePlacement() (e Explanation, found bool) {
 	c, class := q.claim, q.Class(q.claim.Class)
 	switch {
 	case c.Terminating:
-		return stuck("Terminating", "Delete the pods that mount it.", "Claim %s is being deleted, and gets no volume.", c.Name), true
+		return q.terminating(), true
 	case class == nil:
 		return notOurs(c), true
 	case c.Unclear:
 		return stuck("InvalidAnnotation", "Correct the annotation.", "Claim %s waits because its %s.", c.Name, strings.Join(c.Problems, ", and its ")), true
 	case c.EveryNode && class.EveryNodeRefusal(c) != "":
 		return stuck("EveryNodeRefused", class.EveryNodeRefusal(c), "Claim %s asks for a volume on every node, which is refused.", c.Name), true
-	case c.Populated:
-		return Explanation{Reason: "WaitingForPopulator", Cause: fmt.Sprintf("Claim %s gets its volume from a populator.", c.Name),
-			Advice: "If that takes long, explain the populator's own claim."}, true
+	case c.Unsupported != "":
+		return stuck("ProvisioningFailed", "Delete the claim, and create it again as the message says.", "No node can make claim %s: %s.", c.Name, c.Unsupported), true
+	case c.Populated && (class.Immediate() || q.Service(c.Selected) == placement.Serving || q.Service(c.Selected) == placement.Foreign):
+		return q.populated(), true
 	case class.Immediate() || c.Selected != "":
 	case q.pod == nil:
 		return fine("WaitingForPod", "Claim %s waits for a pod that mounts it, as class %s is WaitForFirstConsumer.", c.Name, c.Class), true
+	case len(q.pod.Spec.SchedulingGates) > 0:
+		return fine("WaitingForPod", "Claim %s waits for pod %s, which has the scheduling gate %s.", c.Name, q.pod.Name, q.pod.Spec.SchedulingGates[0].Name), true
 	case q.pod.Spec.NodeName != "":
 		return stuck("PodHasNodeName", fmt.Sprintf("Replace nodeName with a nodeSelector, or annotate the claim with %s=%s.", names.SelectedNode, q.pod.Spec.NodeName),
 			"Pod %s sets nodeName, so it bypasses the scheduler, and nothing selects a node for claim %s.", q.pod.Name, c.Name), true
@@ -78,18 +99,34 @@ func (q inquiry) beforePlacement() (e Explanation, found bool) {
 	return Explanation{}, false
 }
 
-// company returns the claims and pods that must share the claim's node, and the nodes that it is tied to.
-func (q inquiry) company() (claims []*model.Claim, pods []*model.Pod, among []string) {
-	c := q.claim
-	if q.Immediate(c) && c.Selected == "" && !c.EveryNode {
-		batch := q.Batch(c, func(*model.Claim) string { return "" })
-		return batch.Unplaced, batch.Pods, batch.Among
+// populated explains a populator's target by its helper, which is what gets the volume.
+func (q inquiry) populated() Explanation {
+	c, helper := q.claim, q.Helper(q.claim)
+	switch {
+	case q.waited() <= q.grace, helper != nil && helper.Bound:
+		return fine("WaitingForPopulator", "Claim %s gets its volume from a populator.", c.Name)
+	case helper != nil:
+		return stuck("StillPending", fmt.Sprintf("Run: csi-node-provisioner explain pvc/%s -n %s", helper.Name, helper.Namespace),
+			"Claim %s has waited %s for a populator, whose own claim %s is not bound.", c.Name, q.waited(), helper.Name)
 	}
-	if q.pod == nil || c.EveryNode {
-		return []*model.Claim{c}, nil, nil
+	return stuck("StillPending", "Check that the populator for that kind of data source is running, and that the data source exists.",
+		"Claim %s has waited %s for a populator, which has made no claim of its own for it.", c.Name, q.waited())
+}
+
+// company returns the claims and pods that must share the claim's node.
+func (q inquiry) company() (claims []*model.Claim, pods []*model.Pod) {
+	c := q.claim
+	switch {
+	case q.unplaced():
+		batch := q.Batch(c, false, view.NotPlaced)
+		return batch.Unplaced, batch.Pods
+	case c.EveryNode:
+		return []*model.Claim{c}, nil
+	case q.pod == nil:
+		return []*model.Claim{c}, q.Users(c)
 	}
 	pod := model.PodOf(q.pod)
-	return q.Mates(c, pod), []*model.Pod{pod}, nil
+	return q.Mates(c, pod), append(slices.DeleteFunc(q.Users(c), func(user *model.Pod) bool { return slices.Contains(user.Claims, c.Name) }), pod)
 }
 
 // judge gives every node's verdict. Where only one node can serve, it also
@@ -99,21 +136,12 @@ func (q inquiry) judge(ctx context.Context, request placement.Request) (chosen s
 	for _, node := range q.sortedNodes() {
 		candidates = append(candidates, q.Candidate(node))
 	}
-	chosen, verdicts = placement.Choose(request, candidates)
-	if chosen == "" || len(request.Sources)+len(request.Volumes) == 0 || len(request.Pods) == 0 || q.pod == nil || q.pod.Spec.NodeName != "" {
+	if chosen, verdicts = placement.Choose(request, candidates); chosen == "" || len(request.Sources)+len(request.Volumes) == 0 {
 		return chosen, verdicts, nil
 	}
-	for i, v := range verdicts {
-		if v.Obstacle != placement.None {
-			continue
-		}
-		why, err := view.Crowded(ctx, q.client.CoreV1(), request.Pods[0], v.Node)
-		if err != nil || why == "" {
-			return v.Node, verdicts, err
-		}
-		verdicts[i] = placement.Verdict{Node: v.Node, Obstacle: placement.Crowd, Subject: why}
-	}
-	return "", verdicts, nil
+	request.Neighbours, err = q.RunningNeighbours(ctx, q.client.CoreV1(), request.Pods, chosen)
+	chosen, verdicts = placement.Choose(request, candidates)
+	return chosen, verdicts, err
 }
 
 func verdictOn(verdicts []placement.Verdict, node string) string {
@@ -129,50 +157,83 @@ func (q inquiry) afterPlacement(ctx context.Context, request placement.Request, 
 	switch {
 	case chosen == "" && len(request.Sources) > 0 && request.Sources[0].Node != c.Selected:
 		source := request.Sources[0]
-		return stuck("SourceUnreachable", fmt.Sprintf("Let the pod run on that node or, if the driver copies between nodes, annotate the class with %s=any.", names.SourcePlacement),
+		return stuck("SourceUnreachable", fmt.Sprintf("Clear what rules that node out or, if the driver copies between nodes, annotate the class with %s=any.", names.SourcePlacement),
 			"Claim %s can only be copied from %s on node %s, which cannot be used: %s.", c.Name, source.Source, source.Node, verdictOn(verdicts, source.Node)), nil
-	case c.Selected != "" && service == placement.Foreign:
+	case c.Selected != "" && service == placement.Foreign && q.waited() <= q.grace:
 		return fine("OtherProvisioner", "Claim %s is selected for node %s, which another provisioner serves.", c.Name, c.Selected), nil
-	case c.BlankSelection, c.Selected != "" && service != placement.Serving && !c.EveryNode:
+	case c.Selected != "" && service == placement.Foreign:
+		return stuck("StillPending", "See the log of that node's provisioner. To have another node chosen: "+q.unselect(),
+			"Claim %s has waited %s for node %s, which another provisioner serves.", c.Name, q.waited(), c.Selected), nil
+	case c.BlankSelection, c.Selected != "" && service != placement.Serving && service != placement.Failing && !c.EveryNode:
 		advice := "It is released after the rescue grace; to keep it there, start the driver on that node."
-		if !class.Guarded() {
+		if !q.coordinator.Live && service != placement.DriverAway {
+			advice = "Start the driver and its sidecar on that node. To have another node chosen: " + q.unselect()
+		} else if !class.Guarded() {
 			advice += " To keep the scheduler from such nodes, " + class.GuardAdvice() + "."
 		}
 		return stuck("SelectedNodeUnserved", advice, "Claim %s is selected for node %q, which cannot answer: %s.", c.Name, c.Selected, service), nil
 	case chosen == "" && c.Selected == "":
-		return stuck("NoNodeFits", "Free or add space, add a node, ask for less, or lift what rules the nodes out.",
+		return stuck("NoNodeFits", "Free or add space, add a node, create the claim again with a smaller request, or lift what rules the nodes out.",
 			"%s", placement.Summary(request, verdicts)), nil
 	}
+	return q.underWay(ctx, chosen)
+}
 
-	failure, err := q.lastWarning(ctx, names.ProvisioningFailed, names.CopyFailed)
+func (q inquiry) unselect() string {
+	return fmt.Sprintf("kubectl annotate pvc %s -n %s %s-", q.claim.Name, q.claim.Namespace, names.SelectedNode)
+}
+
+// underWay explains a claim that nothing in the cluster's state holds up, by its events and its age.
+func (q inquiry) underWay(ctx context.Context, chosen string) (Explanation, error) {
+	c := q.claim
+	last, err := q.lastWarning(ctx, names.ProvisioningFailed, names.NodeFailing, names.CopyFailed, names.CleanupFailed, names.RoutingRefused)
 	switch {
 	case err != nil:
 		return Explanation{}, err
-	case failure != "":
-		return stuck("ProvisioningFailed", "Mend what the message names. The claim is retried by itself.", "The last attempt at claim %s failed: %s", c.Name, failure), nil
+	case last != nil && last.Reason == string(names.RoutingRefused) && c.Route == "":
+		return stuck("RoutingRefused", "Allow the write that the message names.", "%s", last.Message), nil
+	case c.Selected == "" && !q.Immediate(c):
+		return stuck("NotScheduled", "See what the scheduler says. If the class names our labels, check that the nodes have them.",
+			"Claim %s would fit on node %s, but the scheduler has not selected a node for pod %s.%s", c.Name, chosen, q.pod.Name, schedulerSays(q.pod)), nil
+	case last != nil && last.Reason != string(names.RoutingRefused):
+		return stuck("ProvisioningFailed", "Mend what the message names, and the claim is retried by itself. If that is a field of the claim, create the claim again.",
+			"The last attempt at claim %s failed: %s", c.Name, last.Message), nil
+	case q.waited() > q.grace:
+		return stuck("StillPending", q.stallAdvice(), "Claim %s has waited %s for %s.", c.Name, q.waited(), cmp.Or(q.WaitsFor(c), "its volume")), nil
 	case c.Selected != "":
 		return fine("Provisioning", "Node %s is making the volume of claim %s.", c.Selected, c.Name), nil
-	case class.Immediate():
-		return fine("Provisioning", "Claim %s fits on node %s, and is about to be placed.", c.Name, chosen), nil
 	}
-	return stuck("NotScheduled", "See what the scheduler says. If the class names our labels, check that the nodes have them.",
-		"Claim %s would fit on node %s, but the scheduler has not selected a node for pod %s.%s", c.Name, chosen, q.pod.Name, schedulerSays(q.pod)), nil
+	return fine("Provisioning", "Claim %s fits on node %s, and is about to be placed.", c.Name, chosen), nil
 }
 
-// lastWarning returns the message of the claim's latest event with one of the reasons, or "".
-func (q inquiry) lastWarning(ctx context.Context, reasons ...names.Reason) (string, error) {
+// stallAdvice says where to look next, which is at whoever has the next step.
+func (q inquiry) stallAdvice() string {
+	switch c, h := q.claim, q.Heartbeat(q.claim.Selected); {
+	case c.Provisioner == "":
+		return "Check that kube-controller-manager is running."
+	case c.EveryNode:
+		return "Check that some node is ready and within the class's allowedTopologies."
+	case c.Selected == "":
+		return "See the coordinator's log. With --node-deployment-immediate-binding=false, another controller has to select the node."
+	case c.Route == "" && h != nil && !h.Unrouted:
+		return "Explain the pod's other claims, and see the coordinator's log."
+	}
+	return fmt.Sprintf("See the logs of the driver and its sidecar on node %s. A large volume or a copy may just be slow.", q.claim.Selected)
+}
+
+// lastWarning returns the claim's latest event with one of the reasons, or nil.
+func (q inquiry) lastWarning(ctx context.Context, reasons ...names.Reason) (last *corev1.Event, err error) {
 	about := fields.Set{"involvedObject.uid": string(q.claim.UID), "type": corev1.EventTypeWarning}
 	list, err := q.client.CoreV1().Events(q.claim.Namespace).List(ctx, metav1.ListOptions{FieldSelector: fields.SelectorFromSet(about).String()})
 	if err != nil {
-		return "", fmt.Errorf("list events: %w", err)
+		return nil, fmt.Errorf("list events: %w", err)
 	}
-	var last corev1.Event
 	for _, event := range list.Items {
-		if slices.Contains(reasons, names.Reason(event.Reason)) && !event.LastTimestamp.Before(&last.LastTimestamp) {
-			last = event
+		if slices.Contains(reasons, names.Reason(event.Reason)) && (last == nil || !event.LastTimestamp.Before(&last.LastTimestamp)) {
+			last = &event
 		}
 	}
-	return last.Message, nil
+	return last, nil
 }
 
 func verdictsOf(verdicts []placement.Verdict) []NodeVerdict {

@@ -165,6 +165,9 @@ func (s *snapshot) nodeProblems(tracked bool) (problems []string) {
 		if tracked && !h.PublishesCapacity {
 			own = append(own, "the CSIDriver asks for storageCapacity, but none is published, so the scheduler selects no node; give the sidecar --enable-capacity")
 		}
+		for class, cause := range h.Failures {
+			own = append(own, fmt.Sprintf("takes no claims%s for now, as its creates kept failing: %s", view.When(class != "", " of class "+class), cause))
+		}
 		for _, problem := range own {
 			nodesWith[problem] = append(nodesWith[problem], node.Name)
 		}

@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -11,6 +12,8 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
 )
@@ -61,7 +64,34 @@ func (w *world) inspect() []problem {
 		in.checkPV(c)
 		in.checkBytes(c)
 	}
+	in.checkPods()
 	return in.problems
+}
+
+// checkPods wants every pod on a node, unless one of its claims rules that out.
+func (in *inspection) checkPods() {
+	var unscheduled *corev1.PodList
+	in.insist("list pods", func(ctx context.Context) (err error) {
+		unscheduled, err = in.api.Pods(in.name).List(ctx, metav1.ListOptions{FieldSelector: "spec.nodeName="})
+		return err
+	})
+	for _, l := range in.workloads {
+		waiting := slices.ContainsFunc(unscheduled.Items, func(pod corev1.Pod) bool { return pod.Name == l.pod })
+		if waiting && in.satisfiable(l.claims[0]) && !in.split(l) {
+			in.report(l.claims[0], "has a pod that could be placed, and is not")
+		}
+	}
+}
+
+// split workloads have volumes on several nodes. That takes a node that dies between two of their PVs.
+func (in *inspection) split(l workload) bool {
+	homes := sets.New[*node]()
+	for _, c := range l.claims {
+		if pv := in.pvs[c.volume]; pv != nil {
+			homes.Insert(in.homes(pv)...)
+		}
+	}
+	return homes.Len() > 1
 }
 
 func (in *inspection) report(c *claim, format string, args ...any) {
@@ -87,6 +117,7 @@ func (in *inspection) checkClaim(c *claim) {
 	case in.stranded(c):
 	case len(c.written) == 0:
 		in.report(c, "is bound, but could not be written to")
+	case in.config.NodeExpansionRequired && pvc.Status.AllocatedResourceStatuses["storage"] == corev1.PersistentVolumeClaimNodeResizePending:
 	case pvc.Status.Capacity.Storage().Value() < c.bytes:
 		in.report(c, "has not grown to %d bytes", c.bytes)
 	}
@@ -100,7 +131,7 @@ func (in *inspection) checkPV(c *claim) {
 			in.report(c, "has lost its retained PV")
 		}
 	case in.stranded(c):
-		if c.class.expendable && !in.awaitedByClone(c) {
+		if c.class.expendable && pv.Spec.NodeAffinity != nil && !in.awaitedByClone(c) {
 			in.report(c, "still has a PV on the lost node")
 		}
 	case pvc == nil && !c.class.retain:
@@ -110,7 +141,7 @@ func (in *inspection) checkPV(c *claim) {
 		for _, n := range in.homes(pv) {
 			if v, found := find(in.disks[n], pv); !found {
 				in.report(c, "has a PV, but no volume on %s", n.name)
-			} else if v.Bytes < pv.Spec.Capacity.Storage().Value() {
+			} else if v.Bytes < pv.Spec.Capacity.Storage().Value() && !in.config.NodeExpansionRequired {
 				in.report(c, "has a PV that is larger than its volume on %s", n.name)
 			}
 		}

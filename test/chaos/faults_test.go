@@ -3,6 +3,7 @@ package chaos
 import (
 	"context"
 	"net/http"
+	"os"
 	"slices"
 	"sync/atomic"
 	"syscall"
@@ -48,6 +49,7 @@ func allFaults() []fault {
 		{name: "kill driver", part: driverPart, inflict: killDriver},
 		{name: "kill driver in create", part: driverPart, inflict: killDriverInCreate},
 		{name: "freeze driver", part: driverPart, inflict: freezeDriver},
+		{name: "fail creates", part: driverPart, inflict: failCreates},
 		{name: "cut API", part: linkPart, inflict: cutAPI},
 		{name: "late PV write", part: linkPart, inflict: delayPVs},
 		{name: "late PV write", part: linkPart, inflict: delayPVs},
@@ -124,6 +126,13 @@ func freezeSidecar(w *world, n *node, struck func()) func() {
 func freezeDriver(w *world, n *node, struck func()) func() {
 	w.bait(n)
 	return w.freeze(n.driver.Process, struck)
+}
+
+func failCreates(w *world, n *node, struck func()) func() {
+	must(w.t, os.WriteFile(w.sickFile(n), nil, 0o600))
+	w.bait(n)
+	struck()
+	return func() { must(w.t, os.Remove(w.sickFile(n))) }
 }
 
 func terminateSidecar(w *world, n *node, struck func()) func() {

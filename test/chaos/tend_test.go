@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -73,8 +74,12 @@ func (w *world) homes(pv *corev1.PersistentVolume) []*node {
 	if pv.Annotations[domain+"/every-node"] == "true" {
 		return w.nodes
 	}
-	at := pv.Spec.NodeAffinity.Required.NodeSelectorTerms[0].MatchExpressions[0].Values[0]
-	return slices.DeleteFunc(slices.Clone(w.nodes), func(n *node) bool { return n.name != at })
+	return slices.DeleteFunc(slices.Clone(w.nodes), func(n *node) bool {
+		if affinity := pv.Spec.NodeAffinity; affinity != nil {
+			return n.name != affinity.Required.NodeSelectorTerms[0].MatchExpressions[0].Values[0]
+		}
+		return !strings.HasSuffix(pv.Spec.CSI.VolumeAttributes["storage.kubernetes.io/csiProvisionerIdentity"], n.name)
+	})
 }
 
 func (w *world) volumesOn(n *node) []driver.Volume {

@@ -54,7 +54,7 @@ func (w *world) work() {
 		w.add(&claim{class: immediateClass})
 	case roll == 7:
 		w.add(&claim{class: scarceClass})
-	case roll == 8 && w.stableIDs:
+	case roll == 8 && w.config.StableIDs:
 		w.add(&claim{class: pick(w.workDice, []class{copiesClass, copiesClass, keptCopiesClass})})
 	case roll <= 11:
 		w.withBound(w.clone)

@@ -45,7 +45,8 @@ type world struct {
 	name, driver string
 	// Faults and workloads have their own dice, so that neither shifts the other's.
 	faultDice, workDice *rand.Rand
-	stableIDs, noList   bool
+	// config has the world's profile, and what else all of its drivers share.
+	config driver.Config
 
 	now       int // In ticks.
 	nodes     []*node
@@ -88,9 +89,15 @@ func newWorld(t *testing.T, p *plane, seed uint64) *world {
 	w := &world{
 		t: t, plane: p, api: p.Client.CoreV1(), seed: seed, name: name, driver: name + ".chaos.example.com",
 		faultDice: rand.New(rand.NewPCG(seed, 1)), workDice: rand.New(rand.NewPCG(seed, 2)),
-		stableIDs: seed%2 == 1, noList: seed%3 == 1,
 	}
-	t.Logf("seed %d: stable IDs and every-node volumes %t, ListVolumes %t", seed, w.stableIDs, !w.noList)
+	// Consecutive seeds take the profiles in turn.
+	profiles := driver.Profiles()
+	var err error
+	w.config, err = driver.Config{
+		Name: w.driver, Profile: profiles[seed%uint64(len(profiles))], StableIDs: seed/8%2 == 0, NoListVolumes: seed%3 == 1, NoSync: true,
+	}.WithProfile()
+	must(t, err)
+	t.Logf("seed %d: profile %s, stable IDs and every-node volumes %t, ListVolumes %t", seed, w.config.Profile, w.config.StableIDs, !w.config.NoListVolumes)
 	create(w, w.api.Namespaces().Create, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}})
 	create(w, p.Client.StorageV1().CSIDrivers().Create, &storagev1.CSIDriver{
 		ObjectMeta: metav1.ObjectMeta{Name: w.driver},
@@ -138,11 +145,9 @@ func (w *world) storageClass(c class) *storagev1.StorageClass {
 
 func (w *world) addNode(suffix string, scarce int64) {
 	n := &node{name: w.name + "-" + suffix}
-	config := driver.Config{
-		Name: w.driver, NodeID: "id-" + n.name, Topology: map[string]string{w.driver + "/node": n.name},
-		Pools:     map[string]int64{driver.DefaultPool: ample, scarcePool: scarce},
-		StableIDs: w.stableIDs, NoListVolumes: w.noList, NoSync: true,
-	}
+	config := w.config
+	config.NodeID, config.Topology = "id-"+n.name, map[string]string{w.driver + "/node": n.name}
+	config.Pools = map[string]int64{driver.DefaultPool: ample, scarcePool: scarce}
 	w.insist("add node "+n.name, func(ctx context.Context) error {
 		if err := w.plane.AddNode(ctx, n.name, map[string]string{seedLabel: w.name}); err != nil && !apierrors.IsAlreadyExists(err) {
 			return err
@@ -151,7 +156,7 @@ func (w *world) addNode(suffix string, scarce int64) {
 	})
 
 	var err error
-	n.driver, err = w.plane.StartDriver(w.t.Context(), config, "--lose-replies=0.15", fmt.Sprint("--seed=", w.faultDice.Uint64()))
+	n.driver, err = w.plane.StartDriver(w.t.Context(), config, "--lose-replies=0.15", "--fail-while="+w.sickFile(n), fmt.Sprint("--seed=", w.faultDice.Uint64()))
 	must(w.t, err)
 	n.proxy, err = w.plane.StartProxy(w.plane.Config)
 	must(w.t, err)
@@ -167,6 +172,9 @@ func (w *world) addNode(suffix string, scarce int64) {
 	w.t.Cleanup(n.stop)
 	w.nodes = append(w.nodes, n)
 }
+
+// sickFile is the file that makes a node's creates fail for as long as it exists.
+func (w *world) sickFile(n *node) string { return filepath.Join(w.plane.Dir, n.name+"-is-sick") }
 
 func (n *node) stop() {
 	n.sidecar.Kill()

@@ -163,6 +163,8 @@ spec: {storageClassName: "", %[5]s}
 	)
 	return []attempt{
 		{"patch", own, release, allowed},
+		{"patch", own, annotations("status.csi-node-provisioner.io/failed-on: policy-a"), allowed},
+		{"patch", other, annotations("status.csi-node-provisioner.io/failed-on: policy-a"), "claims that select its node"},
 		{"patch", other, release, "claims that select its node"},
 		{"patch", foreign, release, "claims that select its node"},
 		{"patch", other, on("policy-a"), "claims that select its node"},

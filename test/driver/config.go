@@ -32,6 +32,9 @@ type Config struct {
 	// deletes or expands a volume.
 	RequiredSecret map[string]string
 
+	// Profile, one of [Profiles], has the driver behave like a real one. It may override the fields below.
+	Profile string
+
 	// StableIDs derives IDs from names alone, so that two nodes give one name
 	// the same ID. Otherwise IDs are random.
 	StableIDs bool
@@ -60,6 +63,7 @@ func (c *Config) AddFlags(flags *flag.FlagSet) {
 	flags.StringVar(&c.Name, "name", "test.csi-node-provisioner.io", "CSI driver name")
 	flags.StringVar(&c.NodeID, "node-id", os.Getenv("NODE_NAME"), "CSI node ID; defaults to $NODE_NAME")
 	flags.StringVar(&c.Dir, "dir", "", "directory for data and state")
+	flags.StringVar(&c.Profile, "profile", "", fmt.Sprint("behave like a real driver: one of ", Profiles()))
 	flags.Func("topology", "`key=value` of this node's segment; repeatable", addPair(&c.Topology, parseText))
 	flags.Func("pool", "`name=size` of a pool, such as default=10Gi; repeatable", addPair(&c.Pools, parseBytes))
 	flags.Func("required-secret", "`key=value` that volume calls must carry; repeatable", addPair(&c.RequiredSecret, parseText))
@@ -70,7 +74,7 @@ func (c *Config) AddFlags(flags *flag.FlagSet) {
 
 // Args returns the testdriver flags that reproduce the configuration.
 func (c Config) Args() []string {
-	args := []string{"--name=" + c.Name, "--node-id=" + c.NodeID, "--dir=" + c.Dir}
+	args := []string{"--name=" + c.Name, "--node-id=" + c.NodeID, "--dir=" + c.Dir, "--profile=" + c.Profile}
 	args = appendPairs(args, "topology", c.Topology)
 	args = appendPairs(args, "pool", c.Pools)
 	args = appendPairs(args, "required-secret", c.RequiredSecret)

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
+	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
 // pageTokenPrefix is followed by the last name of the previous page, which
@@ -63,7 +64,7 @@ func (s *controllerServer) CreateVolume(_ context.Context, req *csi.CreateVolume
 		MutableParameters: req.GetMutableParameters(),
 	})
 	if err != nil {
-		return nil, err
+		return nil, s.config.profile().reword(err)
 	}
 	if limit > 0 && v.Bytes > limit {
 		return nil, status.Errorf(codes.AlreadyExists, "%s exists with %d bytes", v.Name, v.Bytes)
@@ -72,6 +73,9 @@ func (s *controllerServer) CreateVolume(_ context.Context, req *csi.CreateVolume
 }
 
 func (s *controllerServer) DeleteVolume(_ context.Context, req *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
+	if !strings.HasSuffix(req.GetVolumeId(), s.store.idSuffix()) {
+		return nil, status.Errorf(codes.FailedPrecondition, "%s is another node's volume", req.GetVolumeId())
+	}
 	return &csi.DeleteVolumeResponse{}, s.store.remove(volumes, req.GetVolumeId())
 }
 
@@ -101,8 +105,12 @@ func (s *controllerServer) GetCapacity(_ context.Context, req *csi.GetCapacityRe
 	if !s.isWithin(req.GetAccessibleTopology()) {
 		return &csi.GetCapacityResponse{}, nil
 	}
-	pool := cmp.Or(req.GetParameters()[PoolParameter], DefaultPool)
-	return &csi.GetCapacityResponse{AvailableCapacity: s.store.free(pool)}, nil
+	free, size := s.store.space(cmp.Or(req.GetParameters()[PoolParameter], DefaultPool))
+	reply := &csi.GetCapacityResponse{AvailableCapacity: free}
+	if s.config.profile().poolAsMaxVolume {
+		reply.MaximumVolumeSize = wrapperspb.Int64(size)
+	}
+	return reply, nil
 }
 
 func (s *controllerServer) ListVolumes(_ context.Context, req *csi.ListVolumesRequest) (*csi.ListVolumesResponse, error) {
@@ -110,7 +118,11 @@ func (s *controllerServer) ListVolumes(_ context.Context, req *csi.ListVolumesRe
 	if !ok && after != "" {
 		return nil, status.Errorf(codes.Aborted, "unknown starting token %q", after)
 	}
-	page := slices.DeleteFunc(s.store.list(volumes), func(v Volume) bool { return v.Name <= after })
+	all := s.store.list(volumes)
+	if s.config.profile().listsEphemeral {
+		all = append(all, Volume{ID: EphemeralID, Name: "~inline"}) // The name keeps the list in order.
+	}
+	page := slices.DeleteFunc(all, func(v Volume) bool { return v.Name <= after })
 
 	reply := &csi.ListVolumesResponse{}
 	if size := int(req.GetMaxEntries()); size > 0 && len(page) > size {
@@ -175,7 +187,7 @@ func (s *controllerServer) describe(v Volume) *csi.Volume {
 		VolumeContext: map[string]string{PoolParameter: v.Pool},
 		ContentSource: contentSource(v),
 	}
-	if topology := s.config.topology(); topology != nil {
+	if topology := s.config.topology(); topology != nil && !s.config.profile().noAffinity {
 		described.AccessibleTopology = []*csi.Topology{topology}
 	}
 	return described

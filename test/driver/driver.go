@@ -36,6 +36,10 @@ func New(config Config) (*Driver, error) {
 	if config.Name == "" || config.NodeID == "" || config.Dir == "" {
 		return nil, errors.New("a driver needs a name, a node ID and a directory")
 	}
+	config, err := config.WithProfile()
+	if err != nil {
+		return nil, err
+	}
 	store, err := openStore(config)
 	if err != nil {
 		return nil, err

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc"
@@ -29,6 +30,8 @@ type Fault struct {
 	// a slow operation: others on its volume are Aborted, and once released it
 	// does the work even if its caller has left.
 	Hold <-chan struct{}
+	// Delay makes the call take that much longer.
+	Delay time.Duration
 	// UntilDeadline ends the hold when the caller gives up, and abandons the
 	// call. It needs no Hold.
 	UntilDeadline bool
@@ -117,8 +120,13 @@ func (s strike) hit(ctx context.Context, stopping <-chan struct{}) error {
 	if s.UntilDeadline {
 		callerLeft = ctx.Done()
 	}
-	if s.Hold != nil || s.UntilDeadline {
+	var delayed <-chan time.Time
+	if s.Delay > 0 {
+		delayed = time.After(s.Delay)
+	}
+	if s.Hold != nil || s.UntilDeadline || s.Delay > 0 {
 		select {
+		case <-delayed:
 		case <-s.Hold:
 		case <-callerLeft:
 			return status.FromContextError(ctx.Err()).Err()

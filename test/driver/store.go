@@ -20,10 +20,13 @@ import (
 type store struct {
 	disk      disk
 	stableIDs bool
+	profile   profile
+	nodeID    string
 
-	mu      sync.Mutex
-	pools   map[string]int64
-	indexes map[kind]*index
+	mu sync.Mutex
+	// pools holds each pool's size now, and sizes the most that it ever was.
+	pools, sizes map[string]int64
+	indexes      map[kind]*index
 }
 
 func openStore(config Config) (*store, error) {
@@ -34,10 +37,14 @@ func openStore(config Config) (*store, error) {
 	s := &store{
 		disk:      disk{root: root, noSync: config.NoSync},
 		stableIDs: config.StableIDs,
+		profile:   config.profile(),
+		nodeID:    config.NodeID,
 		pools:     map[string]int64{},
+		sizes:     map[string]int64{},
 		indexes:   map[kind]*index{},
 	}
 	maps.Copy(s.pools, config.Pools)
+	maps.Copy(s.sizes, config.Pools)
 	return s, s.load()
 }
 
@@ -80,20 +87,26 @@ func (s *store) getLocked(k kind, id string) (Volume, error) {
 func (s *store) setPool(name string, bytes int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.pools[name] = bytes
+	s.pools[name], s.sizes[name] = bytes, max(s.sizes[name], bytes)
 }
 
-func (s *store) free(pool string) int64 {
+func (s *store) space(pool string) (free, size int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.freeLocked(pool)
+	return s.freeLocked(pool), s.sizes[pool]
 }
 
 func (s *store) freeLocked(pool string) int64 {
+	if s.profile.thin {
+		return s.pools[pool]
+	}
 	return max(0, s.pools[pool]-s.indexes[volumes].usedBytes[pool])
 }
 
 func (s *store) checkRoomLocked(pool string, bytes int64) error {
+	if s.profile.thin {
+		bytes = min(bytes, 1<<20)
+	}
 	if free := s.freeLocked(pool); bytes > free {
 		return status.Errorf(codes.ResourceExhausted, "pool %q has %d bytes free, and %d are needed", pool, free, bytes)
 	}
@@ -107,6 +120,9 @@ func (s *store) createVolume(want Volume) (Volume, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	want.Pool = cmp.Or(want.Pool, DefaultPool)
+	if err := s.checkRoomLocked(want.Pool, want.Bytes); err != nil && s.profile.spaceBeforeName {
+		return Volume{}, err
+	}
 	if have, ok := s.indexes[volumes].named(want.Name); ok {
 		return have, checkReplay(have, want)
 	}
@@ -179,7 +195,16 @@ func (s *store) newID(k kind, name string) string {
 	if k == snapshots {
 		return fmt.Sprintf("snap-%x", sum[:8])
 	}
-	return fmt.Sprintf("vol-%x", sum[:8])
+	return fmt.Sprintf("vol-%x%s", sum[:8], s.idSuffix())
+}
+
+// idSuffix lets a driver whose volumes have no affinity tell its own from other nodes'.
+func (s *store) idSuffix() string {
+	if !s.profile.noAffinity {
+		return ""
+	}
+	sum := sha256.Sum256([]byte(s.nodeID))
+	return fmt.Sprintf("-%x", sum[:4])
 }
 
 // update stores a volume as change leaves it. Growth needs room in its pool.

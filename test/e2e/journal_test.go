@@ -205,18 +205,14 @@ func TestFullDiskStopsCreatesButNotDeletes(t *testing.T) {
 	w.class()
 	a := w.node("a", "10Gi")
 	old := w.bind("old", a)
-	// A file size limit fails the sidecar's writes as a full disk would, and needs no root.
-	limit := func(size uint64) {
-		w.check(unix.Prlimit(a.sidecar.PID(), unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: size, Max: unix.RLIM_INFINITY}, nil))
-	}
-	limit(0)
+	a.limitFileSize(0)
 	w.claim("new", "1Gi", on(a))
 	w.awaitEvent("new", "ProvisioningFailed", "cannot write to the journal")
 	w.deleteClaim("old")
 	w.awaitNoPV(old)
 	equal(w, "creates", len(a.creates()), 1)
 
-	limit(unix.RLIM_INFINITY)
+	a.limitFileSize(unix.RLIM_INFINITY)
 	w.awaitBoundOn("new", a)
 }
 

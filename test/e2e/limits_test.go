@@ -42,11 +42,8 @@ func TestSchedulerWithABacklogGetsLongerToSelectAPodsOtherClaims(t *testing.T) {
 	w := newWorld(t)
 	w.class()
 	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
-	gated := func(spec *corev1.PodSpec) {
-		spec.SchedulingGates = []corev1.PodSchedulingGate{{Name: "example.com/wait"}}
-	}
 	for i := range 200 {
-		w.pod(fmt.Sprint("waiting", i), "absent", gated)
+		w.pod(fmt.Sprint("waiting", i), "absent", func(spec *corev1.PodSpec) { spec.SchedulerName = "behind" })
 	}
 	w.pod("db", "data logs", requires(b))
 	w.claim("logs", "1Gi")

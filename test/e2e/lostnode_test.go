@@ -3,7 +3,6 @@ package e2e
 import (
 	"testing"
 
-	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -21,15 +20,7 @@ func TestStatefulSetStartsAgainAfterLosingItsNode(t *testing.T) {
 	w.class(expendable, allowing(w.readyLabel()))
 	b, a := w.node("b", "10Gi"), w.node("a", "10Gi", follower)
 	a.awaitLabel(w.readyLabel(), true)
-	labels := map[string]string{"app": "web"}
-	must(w.api.AppsV1().StatefulSets(w.name).Create(w.ctx, &appsv1.StatefulSet{
-		ObjectMeta: metav1.ObjectMeta{Name: "web"},
-		Spec: appsv1.StatefulSetSpec{
-			Selector:             &metav1.LabelSelector{MatchLabels: labels},
-			Template:             corev1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: labels}, Spec: w.podSpec("", prefers(a))},
-			VolumeClaimTemplates: []pvc{*w.newClaim("data", "1Gi")},
-		},
-	}, metav1.CreateOptions{}))(w)
+	w.statefulSet("web", 1, w.podSpec("", prefers(a)), w.newClaim("data", "1Gi"))
 	w.awaitPodOn("web-0", a)
 	lost := w.awaitBoundOn("data-web-0", a).Name
 

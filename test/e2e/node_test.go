@@ -44,6 +44,7 @@ func tainted(key string) nodeOption {
 		n.taints = append(n.taints, corev1.Taint{Key: key, Effect: corev1.TaintEffectNoSchedule})
 	}
 }
+func like(profile string) nodeOption                  { return func(n *node) { n.config.Profile = profile } }
 func configured(edit func(*driver.Config)) nodeOption { return func(n *node) { edit(&n.config) } }
 
 var (
@@ -69,6 +70,14 @@ func (w *world) node(name, size string, options ...nodeOption) *node {
 // bareNode adds a node on which nothing runs yet.
 func (w *world) bareNode(name, size string, options ...nodeOption) *node {
 	w.Helper()
+	n := w.driverOn(name, size, options...)
+	w.check(control.AddNode(w.ctx, n.name, n.labels, n.taints...))
+	return n
+}
+
+// driverOn sets up the world's driver for a node, and starts nothing.
+func (w *world) driverOn(name, size string, options ...nodeOption) *node {
+	w.Helper()
 	socket := must(control.NewSocket())(w)
 	n := &node{w: w, name: w.name + "-" + name, socket: socket, labels: map[string]string{"world": w.name, "nick": name[:min(len(name), 20)]}}
 	n.config = driver.Config{
@@ -80,7 +89,6 @@ func (w *world) bareNode(name, size string, options ...nodeOption) *node {
 	}
 	n.driver, n.proxy = must(driver.New(n.config))(w), w.proxy()
 	w.Cleanup(func() { n.driver.Stop() })
-	w.check(control.AddNode(w.ctx, n.name, n.labels, n.taints...))
 	return n
 }
 

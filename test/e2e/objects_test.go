@@ -6,11 +6,13 @@ import (
 	"strings"
 	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/retry"
 
@@ -252,6 +254,67 @@ func requires(n *node) func(*corev1.PodSpec) {
 	return func(spec *corev1.PodSpec) { spec.NodeSelector["nick"] = n.labels["nick"] }
 }
 
+func gated(spec *corev1.PodSpec) {
+	spec.SchedulingGates = []corev1.PodSchedulingGate{{Name: "example.com/wait"}}
+}
+
+func cpus(count string) func(*corev1.PodSpec) {
+	return func(spec *corev1.PodSpec) {
+		spec.Containers[0].Resources.Requests = corev1.ResourceList{corev1.ResourceCPU: resource.MustParse(count)}
+	}
+}
+
+func bypassing(n *node) func(*corev1.PodSpec) {
+	return func(spec *corev1.PodSpec) { spec.NodeName = n.name }
+}
+
+// aloof keeps a pod from the world's other pods.
+func aloof(spec *corev1.PodSpec) {
+	spec.Affinity = &corev1.Affinity{PodAntiAffinity: &corev1.PodAntiAffinity{
+		RequiredDuringSchedulingIgnoredDuringExecution: []corev1.PodAffinityTerm{{TopologyKey: corev1.LabelHostname, LabelSelector: &metav1.LabelSelector{}}},
+	}}
+}
+
+// ownedBy gives a claim an owner of an unknown API, which is not looked up, and so not found missing.
+func (w *world) ownedBy(kind string) func(*pvc) {
+	owner := metav1.OwnerReference{APIVersion: "vm.example.com/v1", Kind: kind, Name: "vm", UID: types.UID(w.name + kind), Controller: new(true)}
+	return func(c *pvc) { c.OwnerReferences = []metav1.OwnerReference{owner} }
+}
+
+func populated(c *pvc) {
+	c.Spec.DataSourceRef = &corev1.TypedObjectReference{APIGroup: new("backup.example.com"), Kind: "Restore", Name: "x"}
+}
+
+func (w *world) helperOf(target string) func(*pvc) {
+	owner := metav1.NewControllerRef(w.getClaim(target), corev1.SchemeGroupVersion.WithKind("PersistentVolumeClaim"))
+	return func(c *pvc) { c.OwnerReferences = []metav1.OwnerReference{*owner} }
+}
+
+// run does what kubelet would for a pod that has a node.
+func (w *world) run(name string) {
+	running := []byte(`{"status":{"phase":"Running"}}`)
+	must(w.api.CoreV1().Pods(w.name).Patch(w.ctx, name, types.MergePatchType, running, metav1.PatchOptions{}, "status"))(w)
+}
+
+func (w *world) awaitUnschedulable(name string) {
+	w.Helper()
+	w.eventually("pod "+name+" to be unschedulable", func() bool {
+		return slices.ContainsFunc(must(w.api.CoreV1().Pods(w.name).Get(w.ctx, name, metav1.GetOptions{}))(w).Status.Conditions,
+			func(c corev1.PodCondition) bool { return c.Reason == corev1.PodReasonUnschedulable })
+	})
+}
+
+// awaitScheduled returns the nodes of the pods, sorted.
+func (w *world) awaitScheduled(pods ...string) (nodes []string) {
+	w.Helper()
+	for _, name := range pods {
+		w.eventually("pod "+name+" to be scheduled", func() bool { return w.nodeOfPod(name) != "" })
+		nodes = append(nodes, w.nodeOfPod(name))
+	}
+	slices.Sort(nodes)
+	return nodes
+}
+
 func (w *world) podSpec(claims string, options ...func(*corev1.PodSpec)) corev1.PodSpec {
 	spec := corev1.PodSpec{
 		NodeSelector: map[string]string{"world": w.name}, TerminationGracePeriodSeconds: new(int64(0)),
@@ -275,6 +338,23 @@ func (w *world) pod(name, claims string, options ...func(*corev1.PodSpec)) {
 	must(w.api.CoreV1().Pods(w.name).Create(w.ctx, pod, metav1.CreateOptions{}))(w)
 }
 
+// statefulSet creates or scales a StatefulSet whose replicas all start at once.
+func (w *world) statefulSet(name string, replicas int, spec corev1.PodSpec, claims ...*pvc) {
+	labels := map[string]string{"app": name}
+	set := &appsv1.StatefulSet{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: appsv1.StatefulSetSpec{
+		Replicas: new(int32(replicas)), PodManagementPolicy: appsv1.ParallelPodManagement, Selector: &metav1.LabelSelector{MatchLabels: labels},
+		Template: corev1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: labels}, Spec: spec},
+	}}
+	for _, c := range claims {
+		set.Spec.VolumeClaimTemplates = append(set.Spec.VolumeClaimTemplates, *c)
+	}
+	_, err := w.api.AppsV1().StatefulSets(w.name).Create(w.ctx, set, metav1.CreateOptions{})
+	if apierrors.IsAlreadyExists(err) {
+		_, err = w.api.AppsV1().StatefulSets(w.name).Update(w.ctx, set, metav1.UpdateOptions{})
+	}
+	w.check(err)
+}
+
 func (w *world) deletePod(name string) {
 	w.check(w.api.CoreV1().Pods(w.name).Delete(w.ctx, name, *metav1.NewDeleteOptions(0)))
 }
@@ -289,8 +369,7 @@ func (w *world) nodeOfPod(name string) string {
 
 func (w *world) awaitPodOn(name string, n *node) {
 	w.Helper()
-	w.eventually("pod "+name+" to be scheduled", func() bool { return w.nodeOfPod(name) != "" })
-	equal(w, "node of pod "+name, w.nodeOfPod(name), n.name)
+	equal(w, "node of pod "+name, w.awaitScheduled(name)[0], n.name)
 }
 
 func (w *world) secret(name, password string) {

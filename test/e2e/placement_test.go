@@ -8,8 +8,6 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
 )
@@ -291,16 +289,11 @@ func TestTiedImmediateClaimsShareANode(t *testing.T) {
 		w.awaitBound(other)
 		return w.selected(one) == w.selected(other)
 	}
-	ownedBy := func(kind string) func(*pvc) {
-		// An owner of an unknown API is not looked up, and so not found missing.
-		owner := metav1.OwnerReference{APIVersion: "vm.example.com/v1", Kind: kind, Name: "vm", UID: types.UID(w.name + kind), Controller: new(true)}
-		return func(c *pvc) { c.OwnerReferences = []metav1.OwnerReference{owner} }
-	}
 
 	// Each second claim arrives when the first is bound, and its node is no longer the roomiest.
 	for name, ties := range map[string][2]func(*pvc){
 		"group": {note(ours+"group", "VM-1"), note(ours+"group", " vm-1 ")},
-		"owner": {ownedBy("VirtualMachine"), ownedBy("VirtualMachine")},
+		"owner": {w.ownedBy("VirtualMachine"), w.ownedBy("VirtualMachine")},
 	} {
 		w.claim(name+"-disk", "5Gi", ties[0])
 		w.awaitBound(name + "-disk")
@@ -321,8 +314,8 @@ func TestTiedImmediateClaimsShareANode(t *testing.T) {
 	w.claim("late", "1Gi")
 	equal(w, "a pod that came between ties", together("early", "late"), true)
 
-	w.claim("replica-0", "12Gi", ownedBy("StatefulSet"))
-	w.claim("replica-1", "12Gi", ownedBy("StatefulSet"))
+	w.claim("replica-0", "12Gi", w.ownedBy("StatefulSet"))
+	w.claim("replica-1", "12Gi", w.ownedBy("StatefulSet"))
 	equal(w, "a StatefulSet ties", together("replica-0", "replica-1"), false)
 	w.pod("split", "replica-0 replica-1")
 	w.awaitExplained("pod/split", "VolumesSplit", w.selected("replica-0"), w.selected("replica-1"))

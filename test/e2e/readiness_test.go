@@ -23,7 +23,7 @@ func (n *node) taintKeys() (keys []string) {
 }
 
 func TestReadyLabelFollowsADriverThatHangs(t *testing.T) {
-	w := newWorld(t)
+	w := newWorld(t, brisk...)
 	a := w.node("a", "10Gi")
 	a.awaitLabel(w.readyLabel(), true)
 	recovered := a.driver.Inject("Probe", driver.Fault{UntilDeadline: true})

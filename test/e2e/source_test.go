@@ -105,15 +105,12 @@ func TestCloneWaitsWhileItsPodCannotRunAtTheSource(t *testing.T) {
 	w.awaitExplained("pod/db", "SourceUnreachable", "source is on node "+a.name)
 	equal(w, "creates", len(a.creates())+len(b.creates()), 1)
 
-	cpus := func(spec *corev1.PodSpec) {
-		spec.Containers[0].Resources.Requests = corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("10")}
-	}
-	w.pod("hog", "", cpus, func(spec *corev1.PodSpec) { spec.NodeName = a.name })
+	w.pod("hog", "", cpus("10"), bypassing(a))
 	a.edit(func(n *corev1.Node) { n.Spec.Taints = nil })
 	w.awaitPodOn("db", a)
 
 	w.claim("second", "1Gi", cloneOf("origin"))
-	w.pod("hungry", "second", cpus)
+	w.pod("hungry", "second", cpus("10"))
 	w.awaitEvent("second", "SourceUnreachable", "cpu")
 	equal(w, "creates", len(a.creates())+len(b.creates()), 2)
 	w.deletePod("hog")
@@ -135,9 +132,7 @@ func TestPopulatorsClaimIsPlacedWithoutATightLoop(t *testing.T) {
 	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
 	w.bind("origin", a)
 	w.snapshot("snap", "origin", a)
-	w.claim("target", "1Gi", on(b), func(c *pvc) {
-		c.Spec.DataSourceRef = &corev1.TypedObjectReference{APIGroup: new("backup.example.com"), Kind: "Restore", Name: "x"}
-	})
+	w.claim("target", "1Gi", on(b), populated)
 	w.awaitEvent("target", "Provisioning", "populator")
 
 	// The populator keeps copying its target's node to the claim that it makes.

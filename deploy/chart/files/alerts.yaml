@@ -16,6 +16,12 @@ groups:
         annotations:
           summary: "The driver beside {{ $labels.instance }} does not answer."
           description: The node gets no new volumes. Check the driver's container.
+      - alert: CSINodeProvisionerNodeFailing
+        expr: avg_over_time(csi_node_provisioner_backing_off[30m]) > 0.25
+        labels: {severity: warning}
+        annotations:
+          summary: "The creates of the driver beside {{ $labels.instance }} keep failing."
+          description: The node takes no new claims meanwhile. Its NodeFailing event has the driver's answer.
       - alert: CSINodeProvisionerClaimsWaiting
         expr: max by (job) (csi_node_provisioner_waiting_claims) > 0
         for: 15m

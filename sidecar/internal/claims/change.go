@@ -42,4 +42,10 @@ func routing(route, gang string) change {
 	}
 }
 
+func release() change {
+	c := routing("", "")
+	c.Annotations[names.SelectedNode], c.Annotations[names.AlphaSelectedNode] = nil, nil
+	return c
+}
+
 func (c change) patch() []byte { return write.Patch(write.Fields{"metadata": c}) }

@@ -6,6 +6,7 @@ package claims
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"time"
 
@@ -66,9 +67,27 @@ func (w *Writer) Move(ctx context.Context, seen *model.Claim, source model.Sourc
 // Release takes the claim from its node, so that another can be chosen. The
 // annotation must go altogether: an empty one keeps the pod off every node.
 func (w *Writer) Release(ctx context.Context, seen *model.Claim) (bool, error) {
-	c := routing("", "")
-	c.Annotations[names.SelectedNode], c.Annotations[names.AlphaSelectedNode] = nil, nil
-	return w.apply(ctx, seen, c)
+	return w.apply(ctx, seen, release())
+}
+
+// ReleaseFailed is Release for a claim that kept failing on its node, which it notes on the claim.
+func (w *Writer) ReleaseFailed(ctx context.Context, seen *model.Claim) (bool, error) {
+	c := release()
+	if !slices.Contains(seen.FailedOn, seen.Selected) {
+		c.Annotations[names.FailedOn] = new(strings.Join(append(slices.Clip(seen.FailedOn), seen.Selected), " "))
+	}
+	released, err := w.send(ctx, seen, c)
+	if write.Rejected(err) {
+		return w.Release(ctx, seen) // The first release's admission policy does not allow the note.
+	}
+	return released, write.Failure(err, "write claim "+seen.Key())
+}
+
+// Nudge changes the claim in a way that means nothing, which has the scheduler look at its pods again.
+func (w *Writer) Nudge(ctx context.Context, seen *model.Claim) (bool, error) {
+	klog.FromContext(ctx).V(2).Info("Waking the scheduler", "pvc", seen.Key())
+	nudged, err := w.send(ctx, seen, change{Annotations: edits{names.Nudged: new(time.Now().UTC().Format(time.RFC3339))}})
+	return nudged, write.Failure(err, "write claim "+seen.Key())
 }
 
 // RouteVolume sets a PV's route. An empty one is removed.
@@ -91,26 +110,31 @@ func (w *Writer) listOf(member *model.Claim, gang []string) string {
 	return ""
 }
 
+// apply makes a change that the claim cannot do without.
 func (w *Writer) apply(ctx context.Context, seen *model.Claim, c change) (bool, error) {
+	landed, err := w.send(ctx, seen, c)
+	if write.Rejected(err) && w.events.First(seen.Subject(), "write refused") {
+		w.events.Warn(seen.Subject(), names.RoutingRefused,
+			"The claim waits, as the API server refuses to change its node: %v. Allow writes to label %s and annotations %s and %s; it will be tried again.",
+			err, names.RouteLabel, names.SelectedNode, names.Gang)
+	}
+	return landed, write.Failure(err, "write claim "+seen.Key())
+}
+
+func (w *Writer) send(ctx context.Context, seen *model.Claim, c change) (landed bool, err error) {
 	c.ResourceVersion = seen.ResourceVersion
 	if version, _ := w.replaced.Get(seen.UID); version == c.ResourceVersion {
 		return false, nil
 	}
-	var err error
 	if w.mayPatch {
 		_, err = w.api.PersistentVolumeClaims(seen.Namespace).Patch(ctx, seen.Name, types.MergePatchType, c.patch(), metav1.PatchOptions{})
 	} else {
 		err = w.update(ctx, seen, c)
 	}
-	switch {
-	case err == nil:
+	if err == nil {
 		w.replaced.Set(seen.UID, c.ResourceVersion, 10*time.Second)
-	case write.Rejected(err) && w.events.First(seen.Subject(), "write refused"):
-		w.events.Warn(seen.Subject(), names.RoutingRefused,
-			"The claim waits, as the API server refuses to change its node: %v. Allow writes to label %s and annotations %s and %s; it will be tried again.",
-			err, names.RouteLabel, names.SelectedNode, names.Gang)
 	}
-	return err == nil, write.Failure(err, "write claim "+seen.Key())
+	return err == nil, err
 }
 
 func (w *Writer) update(ctx context.Context, seen *model.Claim, c change) error {

@@ -8,6 +8,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
@@ -58,7 +60,15 @@ func (e Entry) condemned() Entry {
 // replay returns the ID of e's volume, or "" if the driver shows that there is
 // none. CSI has no other way to get from a name to an ID.
 func (j *Journal) replay(ctx context.Context, e Entry, secrets map[string]string, faithful bool) (string, error) {
-	request := withSecrets(e.Request, secrets)
+	id, err := j.repeat(ctx, e, e.Request, secrets, faithful)
+	if e.Earlier != nil && csiclient.OutcomeOf(err) == csiclient.Failed {
+		return j.repeat(ctx, e, e.Earlier, secrets, faithful)
+	}
+	return id, err
+}
+
+func (j *Journal) repeat(ctx context.Context, e Entry, recorded *csi.CreateVolumeRequest, secrets map[string]string, faithful bool) (string, error) {
+	request := withSecrets(recorded, secrets)
 	made, err := j.Driver.Create(ctx, request)
 	// The source is gone, or the name belongs to an empty volume that an earlier replay made.
 	if outcome := csiclient.OutcomeOf(err); request.GetVolumeContentSource() != nil && (outcome == csiclient.Missing || outcome == csiclient.Failed) {
@@ -66,12 +76,12 @@ func (j *Journal) replay(ctx context.Context, e Entry, secrets map[string]string
 		if err := j.put(e.condemned()); err != nil {
 			return "", err
 		}
-		request = withSecrets(e.Request, secrets)
+		request = withSecrets(recorded, secrets)
 		request.VolumeContentSource = nil
 		made, err = j.Driver.Create(ctx, request)
 	}
 	if err != nil && (!faithful || !provesAbsence(csiclient.OutcomeOf(err), request)) {
-		return "", err
+		return "", CreateError{error: err}
 	}
 	return made.GetVolumeId(), nil
 }

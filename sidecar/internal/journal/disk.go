@@ -27,6 +27,8 @@ const (
 type Store interface {
 	Put(Record) error
 	Remove(name string) error
+	// Check reports whether a record could be written now.
+	Check() error
 }
 
 // Memory is the Store of a sidecar that has nowhere to write.
@@ -37,6 +39,9 @@ func (Memory) Put(Record) error { return nil }
 
 // Remove does nothing.
 func (Memory) Remove(string) error { return nil }
+
+// Check does nothing.
+func (Memory) Check() error { return nil }
 
 // Contents is what a directory held when it was opened.
 type Contents struct {
@@ -94,6 +99,15 @@ func (d *Disk) Put(r Record) error {
 		return err
 	}
 	return syncDir(d.dir)
+}
+
+// Check writes a file the size of a large record, and removes it.
+func (d *Disk) Check() error {
+	if err := d.lockLate(); err != nil {
+		return err
+	}
+	path := d.path(".check") // If it stays, it is cleared away as an unfinished write.
+	return errors.Join(os.WriteFile(path, make([]byte, 8<<10), 0o600), os.Remove(path))
 }
 
 // Remove deletes a record. That too is synced: one that came back after a power

@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -128,6 +129,20 @@ func (j *Journal) Create(ctx context.Context, plan volume.Plan, source *model.So
 	return j.make(ctx, e, open)
 }
 
+// Revise replaces a recorded request that never gets an answer with plan's, if that
+// differs, and reports whether it did. The name stays, so if the earlier request made
+// a volume, the driver returns that or refuses. It is kept for finding the volume then.
+func (j *Journal) Revise(plan volume.Plan) (bool, error) {
+	defer j.locks.Lock(plan.PV.Name)()
+	e, open := j.open.Get(plan.PV.Name)
+	if !open || e.State != Creating || e.VolumeID != "" || e.Earlier != nil || proto.Equal(e.Request, plan.Request) {
+		return false, nil
+	}
+	e.Earlier, e.Plan = e.Request, plan
+	err := j.put(e)
+	return err == nil, err
+}
+
 // resume returns the open record for want's claim, if there is one that can go on.
 func (j *Journal) resume(ctx context.Context, want Record) (e Entry, open bool, err error) {
 	e, open = j.open.Get(want.Name())
@@ -158,11 +173,12 @@ func (j *Journal) make(ctx context.Context, e Entry, recorded bool) error {
 	}
 	made, err := j.Driver.Create(ctx, withSecrets(e.Request, secrets))
 	if err != nil {
-		return j.notMade(e, err)
+		return j.notMade(e, CreateError{error: err})
 	}
 	e.VolumeID, e.doubt = made.GetVolumeId(), false
 	pv, err := e.Complete(made, j.Segment)
 	if err != nil {
+		err = CreateError{error: err, unusable: true}
 		j.open.Set(e.Name(), e)
 		if _, failed := j.discard(ctx, e, nil); failed != nil {
 			return fmt.Errorf("%w, and deleting it failed: %w", err, failed)
@@ -180,6 +196,11 @@ func (j *Journal) notMade(e Entry, err error) error {
 	if outcome == csiclient.InDoubt {
 		e.doubt = true
 		j.open.Set(e.Name(), e)
+		return err
+	}
+	if e.Earlier != nil && !provesAbsence(outcome, e.Request) {
+		// The earlier request may have made the volume after all. Deleting that clears the way.
+		j.open.Set(e.Name(), e.condemned())
 		return err
 	}
 	if e.VolumeID == "" && (!e.doubt || provesAbsence(outcome, e.Request)) {
@@ -208,17 +229,36 @@ func withSecrets(request *csi.CreateVolumeRequest, secrets map[string]string) *c
 	return request
 }
 
-// A writeError is a failure to write a record.
-type writeError struct{ cause error }
-
-func (e writeError) Error() string {
-	return "cannot write to the journal in --state-dir: " + e.cause.Error()
+// A CreateError is a failure of CreateVolume, or a reply that is of no use.
+type CreateError struct {
+	error
+	unusable bool
 }
-func (e writeError) Unwrap() error { return e.cause }
+
+// Final reports whether the driver has answered, and is no longer at work on the call.
+func (e CreateError) Final() bool {
+	return e.unusable || csiclient.OutcomeOf(e.error) != csiclient.InDoubt
+}
+
+func (e CreateError) Unwrap() error { return e.error }
+
+// A WriteError is a failure to write a record.
+type WriteError struct{ cause error }
+
+// Error leaves out the temporary file's random name, which would make each retry a new event.
+func (e WriteError) Error() string {
+	cause := e.cause
+	if errno, found := errors.AsType[syscall.Errno](cause); found {
+		cause = errno
+	}
+	return "cannot write to the journal in --state-dir: " + cause.Error()
+}
+
+func (e WriteError) Unwrap() error { return e.cause }
 
 func (j *Journal) put(e Entry) error {
 	if err := j.Store.Put(e.Record); err != nil {
-		return writeError{err}
+		return WriteError{err}
 	}
 	j.open.Set(e.Name(), e)
 	j.notify(e)
@@ -229,7 +269,7 @@ func (j *Journal) close(e Entry) error {
 	if err := j.Store.Remove(e.Name()); err != nil {
 		e.unstored = true
 		j.open.Set(e.Name(), e)
-		return writeError{err}
+		return WriteError{err}
 	}
 	j.open.Delete(e.Name())
 	j.notify(e)

@@ -11,7 +11,7 @@ import (
 func TestFullDiskStopsCreateButNotDiscard(t *testing.T) {
 	w := newWorld(t, setup{})
 	w.a.diskFull = true
-	if _, err := w.a.create(); !errors.As(err, new(writeError)) || w.a.volume != nil {
+	if _, err := w.a.create(); !errors.As(err, new(WriteError)) || w.a.volume != nil {
 		t.Fatalf("on a full disk, create returned %v and left volume %v", err, w.a.volume)
 	}
 

@@ -166,6 +166,8 @@ func (n *fakeNode) Put(r Record) error {
 	})
 }
 
+func (*fakeNode) Check() error { return nil }
+
 func (n *fakeNode) Remove(string) error {
 	return n.attempt(removeRecord, syscall.EIO, func() error {
 		n.record = nil

@@ -47,6 +47,8 @@ type Record struct {
 	VolumeID string
 	// Source is what the volume is filled from, if anything.
 	Source *model.Source
+	// Earlier is a request for the same name that got no answer before the class was replaced.
+	Earlier *csi.CreateVolumeRequest
 }
 
 // Name returns the name of the volume and its PV.
@@ -78,6 +80,7 @@ type recordV1 struct {
 	Secret   *corev1.SecretReference  `json:"secretRef,omitempty"`
 	Request  json.RawMessage          `json:"request"`
 	PV       *corev1.PersistentVolume `json:"pv"`
+	Earlier  json.RawMessage          `json:"earlierRequest,omitempty"`
 }
 
 func encode(r Record) ([]byte, error) {
@@ -88,7 +91,13 @@ func encode(r Record) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	body, err := json.Marshal(recordV1{r.State, r.Node, r.Opened, r.VolumeID, r.Source, r.Secret, request, r.PV})
+	var earlier []byte
+	if r.Earlier != nil {
+		if earlier, err = protojson.Marshal(r.Earlier); err != nil {
+			return nil, err
+		}
+	}
+	body, err := json.Marshal(recordV1{r.State, r.Node, r.Opened, r.VolumeID, r.Source, r.Secret, request, r.PV, earlier})
 	if err != nil {
 		return nil, err
 	}
@@ -130,6 +139,12 @@ func decodeV1(body []byte) (Record, error) {
 	if err := protojson.Unmarshal(stored.Request, r.Request); err != nil {
 		return Record{}, fmt.Errorf("its request: %w", err)
 	}
+	if stored.Earlier != nil {
+		r.Earlier = &csi.CreateVolumeRequest{}
+		if err := protojson.Unmarshal(stored.Earlier, r.Earlier); err != nil {
+			return Record{}, fmt.Errorf("its earlier request: %w", err)
+		}
+	}
 	return r, r.validate()
 }
 
@@ -139,9 +154,9 @@ func (r Record) validate() error {
 		return fmt.Errorf("its state %q is unknown", r.State)
 	case r.PV == nil || r.PV.Spec.CSI == nil || len(r.PV.Spec.CSI.VolumeAttributes) == 0 || r.Claim() == nil || r.Claim().UID == "":
 		return errors.New("its PV is incomplete")
-	case r.Name() == "" || r.Request.GetName() != r.Name():
+	case r.Name() == "" || r.Request.GetName() != r.Name() || (r.Earlier != nil && r.Earlier.GetName() != r.Name()):
 		return errors.New("its request and its PV differ in name")
-	case len(r.Request.GetSecrets()) > 0:
+	case len(r.Request.GetSecrets())+len(r.Earlier.GetSecrets()) > 0:
 		return errors.New("its request holds secrets")
 	case r.State == Publishing && (r.VolumeID == "" || r.VolumeID != r.PV.Spec.CSI.VolumeHandle):
 		return errors.New("its PV does not point to its volume")

@@ -41,8 +41,9 @@ type ElectionOptions struct {
 	Identity      string
 	// Interval is the heartbeat interval, which sets the pace here too.
 	Interval time.Duration
-	// Problems go on the Lease, for the status command to show.
+	// Problems and Grace go on the Lease, for the status and explain commands.
 	Problems []string
+	Grace    time.Duration
 	// Lead does the coordinator's work until its context ends. If it is nil,
 	// the process only observes.
 	Lead func(context.Context)
@@ -170,7 +171,7 @@ func (e *Election) write(ctx context.Context, lease *coordinationv1.Lease, vacan
 			return nil, errLost
 		}
 	}
-	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, names.Report, encode(model.Report{State: model.Ready, Problems: e.Problems}))
+	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, names.Report, encode(model.Report{State: model.Ready, Problems: e.Problems, Grace: e.Grace}))
 	sent := time.Now()
 	lease, err = renew(ctx, e.Leases, lease, e.Driver, e.Identity, e.duration())
 	switch {

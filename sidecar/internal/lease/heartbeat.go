@@ -113,7 +113,7 @@ func (h *Heartbeat) send(ctx context.Context, node *model.Node, report string) e
 func encode(report model.Report) string {
 	encoded, _ := json.Marshal(report) // Strings and numbers always encode.
 	if len(encoded) > maxReport {
-		report.Space, report.Audit, report.Sources = nil, nil, nil
+		report.Space, report.Audit, report.Sources, report.Failures = nil, nil, nil, nil
 		report.Problems = []string{fmt.Sprintf("its report would have %d bytes, over the limit of %d, so it leaves out its room and its audit, "+
 			"and takes no Immediate claims; use fewer classes", len(encoded), maxReport)}
 		encoded, _ = json.Marshal(report)

@@ -14,11 +14,11 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 )
 
-// A driver that hangs is noticed within the sum of these; one that exits, at once.
+// While the driver is away it is looked for at the first pace, or at the second
+// if it does answer, with an error.
 const (
-	probeInterval = 1500 * time.Millisecond
-	probeTimeout  = 3 * time.Second
-	awayInterval  = 200 * time.Millisecond
+	absentInterval   = 200 * time.Millisecond
+	notReadyInterval = time.Second
 )
 
 // ErrDriverChanged means that the driver came back with another name, topology or capabilities.
@@ -29,6 +29,8 @@ type Driver struct {
 	csiclient.Info
 	Client *csiclient.Client
 
+	// latency is how long the last answer to a probe took.
+	latency time.Duration
 	// lost is when the driver stopped answering, or nil while it answers.
 	lost      atomic.Pointer[time.Time]
 	listeners []func()
@@ -38,33 +40,33 @@ type Driver struct {
 func AwaitDriver(ctx context.Context, client *csiclient.Client) (*Driver, error) {
 	var logged time.Time
 	for {
-		info, err := greet(ctx, client)
+		d, err := greet(ctx, client)
 		switch {
-		case err == nil && !info.Can.Provision:
-			return nil, fmt.Errorf("driver %s cannot provision: it lacks the CREATE_DELETE_VOLUME capability", info.Name)
+		case err == nil && !d.Can.Provision:
+			return nil, fmt.Errorf("driver %s cannot provision: it lacks the CREATE_DELETE_VOLUME capability", d.Name)
 		case err == nil:
-			return &Driver{Info: info, Client: client}, nil
+			return d, nil
 		case time.Since(logged) > 10*time.Second:
 			klog.FromContext(ctx).Info("Waiting for the driver", "err", err)
 			logged = time.Now()
 		}
-		if !loop.Pause(ctx, awayInterval) {
+		pause := absentInterval
+		if client.Connected() {
+			pause = notReadyInterval
+		}
+		if !loop.Pause(ctx, pause) {
 			return nil, ctx.Err()
 		}
 	}
 }
 
-func probe(ctx context.Context, client *csiclient.Client) error {
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
-	return client.Probe(ctx)
-}
-
-func greet(ctx context.Context, client *csiclient.Client) (csiclient.Info, error) {
-	if err := probe(ctx, client); err != nil {
-		return csiclient.Info{}, err
+func greet(ctx context.Context, client *csiclient.Client) (*Driver, error) {
+	answer := probe(ctx, client)
+	if answer.err != nil {
+		return nil, answer.err
 	}
-	return client.Info(ctx)
+	info, err := client.Info(ctx)
+	return &Driver{Info: info, Client: client, latency: answer.took}, err
 }
 
 // Up reports whether the driver answers.
@@ -82,15 +84,16 @@ func (d *Driver) AwayFor() time.Duration {
 // block. Call OnChange before Follow.
 func (d *Driver) OnChange(listen func()) { d.listeners = append(d.listeners, listen) }
 
-// Follow probes the driver until ctx ends, or returns ErrDriverChanged.
-func (d *Driver) Follow(ctx context.Context) error {
+// Follow probes the driver until ctx ends, or returns ErrDriverChanged. A driver
+// that exits is lost at once, and one that hangs when it has been silent for grace.
+func (d *Driver) Follow(ctx context.Context, interval, grace time.Duration) error {
 	for {
-		cause := d.awaitLoss(ctx)
+		since, cause := awaitLoss(ctx, d.Client, interval, grace, d.latency)
 		if ctx.Err() != nil {
 			return nil
 		}
 		klog.FromContext(ctx).Error(cause, "Lost the driver")
-		d.set(new(time.Now()))
+		d.set(&since)
 
 		back, err := AwaitDriver(ctx, d.Client)
 		if ctx.Err() != nil {
@@ -100,21 +103,8 @@ func (d *Driver) Follow(ctx context.Context) error {
 			return ErrDriverChanged
 		}
 		klog.FromContext(ctx).Info("The driver is back")
+		d.latency = back.latency
 		d.set(nil)
-	}
-}
-
-func (d *Driver) awaitLoss(ctx context.Context) error {
-	for {
-		interval, cancel := context.WithTimeout(ctx, probeInterval)
-		lost := d.Client.WaitForLoss(interval)
-		cancel()
-		if lost {
-			return errors.New("the connection closed")
-		}
-		if err := probe(ctx, d.Client); err != nil {
-			return err
-		}
 	}
 }
 

@@ -50,7 +50,8 @@ type View struct {
 	Volumes *mirror.Mirror[Volume]
 	Classes *mirror.Mirror[model.Class]
 	// Self holds at most the node's own Node.
-	Self *mirror.Mirror[model.Node]
+	Self    *mirror.Mirror[model.Node]
+	Backoff Backoff
 
 	claimFor *mirror.Index[Claim]
 }
@@ -136,6 +137,9 @@ func (v *View) ClaimFor(volumeName string) *Claim { return v.claimFor.Any(volume
 func (v *View) Assigned(c *Claim) bool {
 	return c != nil && c.Selected == v.NodeName && c.Awaits(v.Driver.Name)
 }
+
+// Serving reports whether the driver answers, and the node is not backing off as a whole.
+func (v *View) Serving() bool { return v.Driver.Up() && v.Backoff.Cause(AllClasses) == "" }
 
 // Node returns the node's own Node, or nil while there is none.
 func (v *View) Node() *model.Node { return v.Self.Get(v.NodeName) }

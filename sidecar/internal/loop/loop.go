@@ -28,6 +28,7 @@ type Loop[K comparable] struct {
 	queue   workqueue.TypedRateLimitingInterface[K]
 	sync    Sync[K]
 	workers int
+	due     func() []K
 }
 
 // New returns a loop that accepts keys at once and handles them in Run.
@@ -46,9 +47,27 @@ func (l *Loop[K]) Add(key K) { l.queue.Add(key) }
 // AddAfter queues key after delay, or sooner if it is already due sooner.
 func (l *Loop[K]) AddAfter(key K, delay time.Duration) { l.queue.AddAfter(key, delay) }
 
+// ResyncPeriod is how often a loop looks again at the work that is due.
+const ResyncPeriod = 15 * time.Second
+
+// Resync has the keys that due returns queued every ResyncPeriod, so that nothing
+// depends on one wake-up. due must read only caches. Call Resync before Run.
+func (l *Loop[K]) Resync(due func() []K) { l.due = due }
+
+func (l *Loop[K]) resync(ctx context.Context) {
+	for l.due != nil && Pause(ctx, ResyncPeriod) {
+		for _, key := range l.due() {
+			if l.queue.NumRequeues(key) == 0 { // A key that is failing keeps its backoff.
+				l.queue.Add(key)
+			}
+		}
+	}
+}
+
 // Run handles keys until ctx ends, and returns once every worker has stopped.
 func (l *Loop[K]) Run(ctx context.Context) {
 	var workers sync.WaitGroup
+	workers.Go(func() { l.resync(ctx) })
 	for range l.workers {
 		workers.Go(func() {
 			for key, stop := l.queue.Get(); !stop; key, stop = l.queue.Get() {

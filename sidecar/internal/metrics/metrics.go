@@ -41,7 +41,7 @@ func NewCluster(r prometheus.Registerer) *Cluster {
 			"PVs removed because their node was lost."))),
 	}
 	// A counter that first appears at 1 shows no increase.
-	for _, reason := range []names.Reason{names.NodeGone, names.NoDriver, names.SidecarDown, names.DriverUnavailable, names.PodIncomplete} {
+	for _, reason := range []names.Reason{names.NodeGone, names.NoDriver, names.SidecarDown, names.DriverUnavailable, names.NodeFailing, names.PodIncomplete} {
 		m.Rescues.WithLabelValues(string(reason))
 	}
 	return m
@@ -61,13 +61,14 @@ func (m *Cluster) EndTerm() {
 
 // Node describes a sidecar.
 type Node struct {
-	DriverReady, JournalDurable  func() bool
-	OpenRecords, UnusableRecords func() int
+	DriverReady, BackingOff, JournalDurable func() bool
+	OpenRecords, UnusableRecords            func() int
 }
 
 // Register adds the node's gauges to r.
 func (n Node) Register(r prometheus.Registerer) {
 	flag(r, opts("driver_ready", "1 while the driver answers."), n.DriverReady)
+	flag(r, opts("backing_off", "1 while the node takes no claims, in one class or all, because its creates kept failing."), n.BackingOff)
 	flag(r, opts("journal_durable", "0 if the state directory is unwritable and records are kept in memory."), n.JournalDurable)
 	count(r, opts("journal_open_records", "Creates that are under way or not settled."), n.OpenRecords)
 	count(r, opts("journal_unusable_records", "Records that are damaged or from a newer release."), n.UnusableRecords)

@@ -42,6 +42,19 @@ func (m *Mirror[T]) List() []*T {
 	return slices.AppendSeq(make([]*T, 0, len(m.items)), maps.Values(m.items))
 }
 
+// Keys returns the keys of the values that match, in no order.
+func (m *Mirror[T]) Keys(match func(*T) bool) (keys []string) {
+	m.mu.RLock()
+	items := maps.Clone(m.items) // match may read the mirror.
+	m.mu.RUnlock()
+	for key, value := range items {
+		if match(value) {
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}
+
 // Len returns the number of values.
 func (m *Mirror[T]) Len() int {
 	m.mu.RLock()

@@ -4,11 +4,15 @@ package model
 
 import (
 	"cmp"
+	"fmt"
+	"math"
+	"regexp"
 	"slices"
 	"strings"
 	"unique"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	storagehelpers "k8s.io/component-helpers/storage/volume"
@@ -29,7 +33,7 @@ type Claim struct {
 	// Provisioner is the driver that Kubernetes has asked for a volume, once it has.
 	Provisioner string
 	Bytes       int64
-	// Volume is the PV that the claim is bound to.
+	// Volume is the PV that the claim is bound to, or asks for by name.
 	Volume string
 	// Selected is the node that is to make the volume. It is the truth, and Route a hint.
 	Selected, Route string
@@ -37,12 +41,22 @@ type Claim struct {
 	// Owner and Group tie Immediate claims together.
 	Owner types.UID
 	Group string
+	// HelperOf is the claim that a populator fills through this one, if any.
+	HelperOf types.UID
+	// FailedOn are the nodes that kept failing to make the volume.
+	FailedOn []string
+	// Unsupported says why no node could ever make the volume, or is empty.
+	Unsupported string
 	// Gang names the claims, this one included, that get their PVs all or not at all.
 	Gang   []string
 	Source *Source
 	// Problems are the annotations that make no sense.
 	Problems []string
 
+	// Bound is the claim's phase.
+	Bound bool
+	// Replica says that the claim looks like one of a StatefulSet's.
+	Replica bool
 	// BlankSelection is a selected-node annotation with no value, which keeps a pod off every node.
 	BlankSelection bool
 	// Scheduled says that a scheduler has written to the pending claim, so a pod mounts it or did.
@@ -70,7 +84,8 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		ResourceVersion: pvc.ResourceVersion,
 		Class:           intern(storagehelpers.GetPersistentVolumeClaimClass(pvc)),
 		Provisioner:     intern(cmp.Or(pvc.Annotations[names.StorageProvisioner], pvc.Annotations[names.BetaStorageProvisioner])),
-		Bytes:           asked.Value(),
+		Bytes:           Bytes(asked),
+		Bound:           pvc.Status.Phase == corev1.ClaimBound,
 		Volume:          pvc.Spec.VolumeName,
 		Selected:        intern(cmp.Or(selected, pvc.Annotations[names.AlphaSelectedNode])),
 		Route:           intern(pvc.Labels[names.RouteLabel]),
@@ -84,14 +99,59 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		Protected:       slices.Contains(pvc.Finalizers, names.CloneFinalizer),
 	}
 	c.Problems = s.problems
+	c.HelperOf = helperOf(pvc)
 	if c.Volume == "" {
 		c.Source, c.Populated = sourceOf(pvc)
+		c.Unsupported = Unsupported(pvc)
+		c.FailedOn = strings.Fields(pvc.Annotations[names.FailedOn])
+		c.Replica = len(pvc.Labels) > 0 && ordinal.MatchString(pvc.Name)
 		c.Scheduled = slices.ContainsFunc(pvc.ManagedFields, func(f metav1.ManagedFieldsEntry) bool { return strings.Contains(f.Manager, "scheduler") })
 		if gang := pvc.Annotations[names.Gang]; gang != "" {
 			c.Gang = strings.Split(gang, ",")
 		}
 	}
 	return c
+}
+
+var ordinal = regexp.MustCompile(`-[0-9]+$`)
+
+// Bytes returns a size. One that an int64 cannot hold, which the API server
+// accepts, comes out as the largest.
+func Bytes(size *resource.Quantity) int64 {
+	if size.CmpInt64(math.MaxInt64) >= 0 {
+		return math.MaxInt64
+	}
+	return size.Value()
+}
+
+// Unsupported says what keeps every node from making a claim's volume, or returns "".
+// It is about fields that cannot be changed while the claim is pending.
+func Unsupported(pvc *corev1.PersistentVolumeClaim) string {
+	source, populated := sourceOf(pvc)
+	switch asked := pvc.Spec.Resources.Requests.Storage(); {
+	case populated:
+	case pvc.Spec.Selector != nil:
+		return "a claim with a selector cannot be provisioned; create it again without spec.selector"
+	case Bytes(asked) == math.MaxInt64:
+		return fmt.Sprintf("the request of %s is too large, as CSI sizes end below 8Ei; create the claim again with a smaller one", asked)
+	case source != nil && source.Namespace != pvc.Namespace:
+		return fmt.Sprintf("source %s is in another namespace, and CrossNamespaceVolumeDataSource is not supported; create the claim again there", source)
+	}
+	return ""
+}
+
+// helperOf recognises the claim that a populator makes for its target: either the
+// target owns it or, as lib-volume-populator has it, it is named after the target's UID.
+func helperOf(pvc *corev1.PersistentVolumeClaim) types.UID {
+	for _, owner := range pvc.OwnerReferences {
+		if owner.Kind == string(FromClaim) {
+			return owner.UID
+		}
+	}
+	if uid, named := strings.CutPrefix(pvc.Name, "prime-"); named {
+		return types.UID(uid)
+	}
+	return ""
 }
 
 // tyingOwner returns the claim's controller, unless that is a StatefulSet: it
@@ -128,9 +188,12 @@ func (c *Claim) CopiesFrom() string {
 	return c.Source.String()
 }
 
-// Announce tells the owner of a pending claim what we will not do for it, and
-// why. class is nil if it is missing or another driver's.
-func (c *Claim) Announce(recorder *events.Recorder, class *Class) {
+// Announce tells the owner of a pending claim of driver's what we will not do for
+// it, and why. class is nil if it is missing or another driver's.
+func (c *Claim) Announce(recorder *events.Recorder, driver string, class *Class) {
+	if c.Provisioner != driver {
+		return
+	}
 	for _, problem := range c.Problems {
 		recorder.WarnOnce(c.Subject(), names.InvalidAnnotation, "The claim's %s.", problem)
 	}
@@ -141,6 +204,8 @@ func (c *Claim) Announce(recorder *events.Recorder, class *Class) {
 		recorder.WarnOnce(c.Subject(), names.EveryNodeRefused, "No volume is made until annotation %s is corrected.", names.EveryNode)
 	case c.EveryNode && class.EveryNodeRefusal(c) != "":
 		recorder.WarnOnce(c.Subject(), names.EveryNodeRefused, "%s", class.EveryNodeRefusal(c))
+	case c.Unsupported != "" && c.Selected == "": // The node that it selects would say so.
+		recorder.WarnOnce(c.Subject(), names.ProvisioningFailed, "No node is chosen: %s.", c.Unsupported)
 	case c.Populated && recorder.First(c.Subject(), "populated"):
 		recorder.Normal(c.Subject(), names.Provisioning, "Assuming an external populator will provision the volume")
 	}

@@ -20,6 +20,8 @@ const (
 	Ready      State = "ready"
 	DriverAway State = "driverAway"
 	Stopped    State = "stopped"
+	// Failing nodes are backing off. To the first release, any state that it does not know is DriverAway.
+	Failing State = "failing"
 )
 
 // A Report is what a sidecar tells the coordinator in each heartbeat. Releases
@@ -36,6 +38,11 @@ type Report struct {
 	PublishesCapacity bool `json:"publishesCapacity,omitempty"`
 	// Unrouted sidecars watch every claim and need no coordinator.
 	Unrouted bool `json:"unrouted,omitempty"`
+
+	// Failures says why the node is backing off, by class. The empty name stands for all.
+	Failures map[string]string `json:"failures,omitempty"`
+	// Grace is the sender's --rescue-grace, in nanoseconds.
+	Grace time.Duration `json:"grace,omitempty"`
 
 	// OpenRecords counts the creates that are not settled.
 	OpenRecords int `json:"openRecords,omitempty"`

@@ -44,12 +44,22 @@ func CapacityOf(object *storagev1.CSIStorageCapacity) *Capacity {
 	return c
 }
 
-// RegistrationOf returns a function that gives a CSINode's name if it lists driver, and nil if not.
-func RegistrationOf(driver string) func(*storagev1.CSINode) *string {
-	return func(node *storagev1.CSINode) *string {
-		if slices.ContainsFunc(node.Spec.Drivers, func(d storagev1.CSINodeDriver) bool { return d.Name == driver }) {
-			return new(node.Name)
+// A Registration is a CSINode: the drivers that a node's kubelet knows.
+type Registration struct {
+	Node    string
+	Drivers []string
+}
+
+// RegistrationOf returns a function that reads a CSINode, and gives nil unless it lists driver.
+func RegistrationOf(driver string) func(*storagev1.CSINode) *Registration {
+	return func(node *storagev1.CSINode) *Registration {
+		r := &Registration{Node: node.Name}
+		for _, listed := range node.Spec.Drivers {
+			r.Drivers = append(r.Drivers, intern(listed.Name))
 		}
-		return nil
+		if !slices.Contains(r.Drivers, driver) {
+			return nil
+		}
+		return r
 	}
 }

@@ -26,6 +26,8 @@ type Volume struct {
 	Class          string
 	// Claim is the key of the claim that the volume is or was bound to.
 	Claim string
+	// ClaimUID is empty while the volume is only reserved for the claim's name.
+	ClaimUID types.UID
 	// Creator is the node whose sidecar made the volume, if one did.
 	Creator  string
 	Route    string
@@ -65,7 +67,7 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 		v.Provisioned = pv.Annotations[names.ProvisionedBy] == v.Driver || pv.Annotations[names.MigratedTo] == v.Driver
 	}
 	if ref := pv.Spec.ClaimRef; ref != nil {
-		v.Claim = mirror.Key(ref.Namespace, ref.Name)
+		v.Claim, v.ClaimUID = mirror.Key(ref.Namespace, ref.Name), ref.UID
 	}
 	return v
 }

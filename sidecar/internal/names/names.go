@@ -25,6 +25,14 @@ const (
 	SourcePlacement = Domain + "/source-placement"
 	OnNodeLoss      = Domain + "/on-node-loss"
 
+	// These two have a prefix of their own, as the first release warns of every
+	// annotation under Domain that it does not know.
+
+	// FailedOn lists the nodes that kept failing to make a claim's volume.
+	FailedOn = "status." + Domain + "/failed-on"
+	// Nudged changes each time that a claim is written to wake the scheduler.
+	Nudged = "status." + Domain + "/nudged"
+
 	// DriverLabel is on every Lease of ours.
 	DriverLabel = Domain + "/driver"
 	// Report is the annotation in which a heartbeat describes its node.

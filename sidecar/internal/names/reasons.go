@@ -22,6 +22,8 @@ const (
 	NoDriver          Reason = "NoDriver"
 	SidecarDown       Reason = "SidecarDown"
 	DriverUnavailable Reason = "DriverUnavailable"
+	NodeFailing       Reason = "NodeFailing"
+	HelperReleased    Reason = "HelperReleased"
 	PodIncomplete     Reason = "PodIncomplete"
 	MovedToSource     Reason = "MovedToSource"
 )
@@ -34,6 +36,7 @@ const (
 	EveryNodeRefused  Reason = "EveryNodeRefused"
 	InvalidAnnotation Reason = "InvalidAnnotation"
 	RoutingRefused    Reason = "RoutingRefused"
+	StillPending      Reason = "StillPending"
 )
 
 // Other reasons about claims, volumes and nodes.

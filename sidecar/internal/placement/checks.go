@@ -12,6 +12,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
 
 func checkPins(r trial, c Candidate) Verdict {
@@ -46,6 +47,17 @@ func checkClasses(r trial, c Candidate) Verdict {
 		if !d.class.Admits(labels) {
 			return Verdict{Obstacle: NotAllowed, Subject: d.class.Name}
 		}
+		if c.Report.Failures[d.class.Name] != "" {
+			return Verdict{Obstacle: Unserved, Subject: string(Failing)}
+		}
+	}
+	for _, class := range r.Others {
+		if !slices.Contains(c.Drivers, class.Provisioner) {
+			return Verdict{Obstacle: Unserved, Subject: "no driver " + class.Provisioner}
+		}
+		if !topology.Allows(class.AllowedTopologies, labels) {
+			return Verdict{Obstacle: NotAllowed, Subject: class.Name}
+		}
 	}
 	return Verdict{}
 }
@@ -54,16 +66,24 @@ func checkPods(r trial, c Candidate) Verdict {
 	if len(r.Pods) == 0 && !r.pinned() {
 		return checkAnyPod(c.Node)
 	}
-	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: c.Node.Name, Labels: c.Node.Labels}}
 	for _, pod := range r.Pods {
-		if matches, _ := pod.Affinity.Match(node); !matches { // What does not parse does not match.
+		if !Selects(pod, c.Node) {
 			return Verdict{Obstacle: PodAffinity, Subject: pod.Name}
 		}
-		if taint, found := untolerated(c.Node, pod.Tolerations); found {
+		if taint, found := untolerated(c.Node, pod.Tolerations); found && pod.Node == "" {
 			return taintVerdict(taint)
 		}
 	}
 	return Verdict{}
+}
+
+// Selects reports whether a pod's nodeName or, lacking one, its node selector and affinity allow a node.
+func Selects(pod *model.Pod, node *model.Node) bool {
+	if pod.Node != "" {
+		return pod.Node == node.Name
+	}
+	matches, _ := pod.Affinity.Match(&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: node.Name, Labels: node.Labels}})
+	return matches // What does not parse does not match.
 }
 
 // checkAnyPod judges a node for a pod that does not exist yet.
@@ -116,6 +136,13 @@ func taints(node *model.Node) []corev1.Taint {
 	return all
 }
 
+func checkCrowd(r trial, c Candidate) Verdict {
+	if why := r.crowd.excludes(c.Node); why != "" {
+		return Verdict{Obstacle: Crowd, Subject: why}
+	}
+	return Verdict{}
+}
+
 func checkRoom(r trial, c Candidate) Verdict {
 	for _, d := range r.demands {
 		class := d.class.Name
@@ -123,8 +150,12 @@ func checkRoom(r trial, c Candidate) Verdict {
 		if !measured && c.Service == Serving {
 			return Verdict{Obstacle: Unmeasured, Subject: class}
 		}
-		if free := max(ptr.Deref(space.Free, 0)-c.Promised.ByClass[class], 0); space.Free != nil && d.total > free {
-			return Verdict{Obstacle: NoRoom, Free: free, Needed: d.total}
+		needed := d.total
+		if r.thin {
+			needed = d.largest
+		}
+		if free := max(ptr.Deref(space.Free, 0)-c.Promised.ByClass[class], 0); space.Free != nil && needed > free {
+			return Verdict{Obstacle: NoRoom, Free: free, Needed: needed}
 		}
 		if space.Largest != nil && d.largest > *space.Largest {
 			return Verdict{Obstacle: NoRoom, Free: *space.Largest, Needed: d.largest}

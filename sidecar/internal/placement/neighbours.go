@@ -6,64 +6,134 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
-	resourcehelpers "k8s.io/component-helpers/resource"
-	"k8s.io/utils/ptr"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
 
-// Crowded says why pod cannot run beside the pods that node has now, or returns
-// "". It covers resource requests and required anti-affinity. Pods that this
-// one could preempt are not in its way.
-func Crowded(pod *corev1.Pod, node *corev1.Node, neighbours []corev1.Pod) string {
-	left := node.Status.Allocatable.DeepCopy()
-	for i := range neighbours {
-		other := &neighbours[i]
-		if finished(other) || priority(other) < priority(pod) {
+// A Neighbour is a pod that runs on a node, or will because its volumes are there.
+type Neighbour struct {
+	Pod  *model.Pod
+	Node *model.Node
+}
+
+// A domain is the nodes that share one value of a topology key.
+type domain struct{ key, value string }
+
+// A crowd is what the neighbours mean for a request's pods, summed up once for all nodes.
+type crowd struct {
+	pods []*model.Pod
+	on   map[string][]*model.Pod
+	// barred says why anti-affinity rules a domain out, and scores how much the pods want it.
+	barred map[domain]string
+	scores map[domain]int
+	keys   []string
+}
+
+// Required pod affinity outweighs any wish to spread.
+const (
+	spreadScore   = -1
+	affinityScore = 1 << 20
+)
+
+func crowdOf(pods []*model.Pod, neighbours []Neighbour) crowd {
+	c := crowd{on: map[string][]*model.Pod{}, barred: map[domain]string{}, scores: map[domain]int{}}
+	own := map[types.UID]bool{}
+	for _, pod := range pods {
+		if own[pod.UID] = true; pod.Node == "" {
+			c.pods = append(c.pods, pod)
+		}
+	}
+	for _, n := range neighbours {
+		if own[n.Pod.UID] {
 			continue
 		}
-		if shuns(pod, other, node) || shuns(other, pod, node) {
-			return fmt.Sprintf("anti-affinity keeps it from pod %s/%s", other.Namespace, other.Name)
+		c.on[n.Node.Name] = append(c.on[n.Node.Name], n.Pod)
+		for _, pod := range c.pods {
+			c.weigh(pod, n)
 		}
-		for name, used := range requests(other) {
-			if quantity, offered := left[name]; offered {
-				quantity.Sub(used)
-				left[name] = quantity
+	}
+	slices.Sort(c.keys)
+	return c
+}
+
+func (c *crowd) weigh(pod *model.Pod, n Neighbour) {
+	each := func(terms []model.PodTerm, other *model.Pod, do func(domain)) {
+		for _, term := range terms {
+			if value, labelled := n.Node.Labels[term.TopologyKey]; labelled && term.Matches(other) {
+				if !slices.Contains(c.keys, term.TopologyKey) {
+					c.keys = append(c.keys, term.TopologyKey)
+				}
+				do(domain{term.TopologyKey, value})
 			}
 		}
 	}
-	asked := requests(pod)
-	for _, name := range slices.Sorted(maps.Keys(asked)) {
-		if want, have := asked[name], left[name]; !want.IsZero() && want.Cmp(have) > 0 {
-			return fmt.Sprintf("it requests %s of %s, and %s is left", &want, name, &have)
+	bar := func(d domain) {
+		c.barred[d] = fmt.Sprintf("pod %s does not fit, as anti-affinity keeps it from pod %s/%s", pod.Name, n.Pod.Namespace, n.Pod.Name)
+	}
+	if !preempts(pod, n.Pod) {
+		each(pod.AntiAffinity, n.Pod, bar)
+		each(n.Pod.AntiAffinity, pod, bar)
+	}
+	each(pod.Spread, n.Pod, func(d domain) { c.scores[d] += spreadScore })
+	each(pod.PodAffinity, n.Pod, func(d domain) { c.scores[d] += affinityScore })
+}
+
+// preempts reports whether the scheduler could evict other to make way for pod.
+func preempts(pod, other *model.Pod) bool { return pod.Preempts && other.Priority < pod.Priority }
+
+// excludes says why one of the pods cannot run on node, or returns "". Each is
+// judged by itself, as pods that share a claim may well take turns.
+func (c crowd) excludes(node *model.Node) string {
+	for _, key := range c.keys {
+		if value, labelled := node.Labels[key]; labelled && c.barred[domain{key, value}] != "" {
+			return c.barred[domain{key, value}]
+		}
+	}
+	if node.Allocatable == nil {
+		return "" // Its kubelet has not reported yet.
+	}
+	for _, pod := range c.pods {
+		if why := shortage(pod, node.Allocatable, c.on[node.Name]); why != "" {
+			return why
 		}
 	}
 	return ""
 }
 
-func requests(pod *corev1.Pod) corev1.ResourceList {
-	list := resourcehelpers.PodRequests(pod, resourcehelpers.PodResourcesOptions{})
-	list[corev1.ResourcePods] = *resource.NewQuantity(1, resource.DecimalSI)
-	return list
-}
-
-func finished(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
-}
-
-func priority(pod *corev1.Pod) int32 { return ptr.Deref(pod.Spec.Priority, 0) }
-
-// shuns reports whether a's required anti-affinity rules out sharing node with b.
-// Terms that select namespaces by label are left to the scheduler.
-func shuns(a, b *corev1.Pod, node *corev1.Node) bool {
-	if a.Spec.Affinity == nil || a.Spec.Affinity.PodAntiAffinity == nil {
-		return false
+func shortage(pod *model.Pod, allocatable corev1.ResourceList, neighbours []*model.Pod) string {
+	for _, name := range slices.Sorted(maps.Keys(pod.Requests)) {
+		want, left := pod.Requests[name], allocatable[name].DeepCopy()
+		for _, other := range neighbours {
+			if !preempts(pod, other) {
+				left.Sub(other.Requests[name])
+			}
+		}
+		if !want.IsZero() && want.Cmp(left) > 0 {
+			return fmt.Sprintf("pod %s does not fit, as it requests %s of %s, and %s is left", pod.Name, &want, name, &left)
+		}
 	}
-	return slices.ContainsFunc(a.Spec.Affinity.PodAntiAffinity.RequiredDuringSchedulingIgnoredDuringExecution, func(term corev1.PodAffinityTerm) bool {
-		_, applies := node.Labels[term.TopologyKey]
-		ownNamespace := len(term.Namespaces) == 0 && term.NamespaceSelector == nil && a.Namespace == b.Namespace
-		selector, err := metav1.LabelSelectorAsSelector(term.LabelSelector)
-		return applies && (ownNamespace || slices.Contains(term.Namespaces, b.Namespace)) && err == nil && selector.Matches(labels.Set(b.Labels))
-	})
+	return ""
+}
+
+// appeal is higher for a node that suits the pods' affinity and their wish to spread.
+func (c crowd) appeal(node *model.Node) (score int) {
+	for _, key := range c.keys {
+		if value, labelled := node.Labels[key]; labelled {
+			score += c.scores[domain{key, value}]
+		}
+	}
+	return score
+}
+
+// Repel reports whether any two of the pods must not share a node.
+func Repel(pods []*model.Pod) bool {
+	for _, pod := range pods {
+		for _, term := range pod.AntiAffinity {
+			if slices.ContainsFunc(pods, func(other *model.Pod) bool { return other != pod && term.Matches(other) }) {
+				return true
+			}
+		}
+	}
+	return false
 }

@@ -22,6 +22,12 @@ type Request struct {
 	Volumes []Volume
 	// Among, unless empty, are the nodes that hold claims tied to these.
 	Among []string
+	// Others are the classes of the pods' claims that another node-local driver has yet to place.
+	Others []*model.Class
+	// Neighbours are the pods that are known to be on a node, or bound for one.
+	Neighbours []Neighbour
+	// FailedOn are the nodes that kept failing at these claims. They are the last resort.
+	FailedOn []string
 }
 
 // A Need is one volume.
@@ -40,10 +46,13 @@ type demand struct {
 type trial struct {
 	Request
 	demands []demand
+	crowd   crowd
+	// thin has only each volume fit, and not their sum.
+	thin bool
 }
 
 func trialOf(r Request) trial {
-	t := trial{Request: r}
+	t := trial{Request: r, crowd: crowdOf(r.Pods, r.Neighbours)}
 	for _, need := range r.Needs {
 		i := slices.IndexFunc(t.demands, func(d demand) bool { return d.class.Name == need.Class.Name })
 		if i < 0 {
@@ -76,7 +85,9 @@ func (r Request) Bytes() (total int64) {
 }
 
 // pinned reports whether the nodes to choose from are given.
-func (r Request) pinned() bool { return len(r.Sources) > 0 || len(r.Among) > 0 }
+func (r Request) pinned() bool {
+	return len(r.Sources) > 0 || len(r.Among) > 0 || slices.ContainsFunc(r.Pods, func(pod *model.Pod) bool { return pod.Node != "" })
+}
 
 // A Service is how a driver is served on a node.
 type Service string
@@ -88,6 +99,7 @@ const (
 	Foreign    Service = "served by another provisioner"
 	NoDriver   Service = "no driver"
 	DriverAway Service = "driver not answering"
+	Failing    Service = "backing off after failed creates"
 	Stopped    Service = "sidecar stopped"
 	Silent     Service = "sidecar silent"
 	NoNode     Service = "node does not exist"
@@ -97,6 +109,8 @@ const (
 type Candidate struct {
 	Node    *model.Node
 	Service Service
+	// Drivers are those that its kubelet knows.
+	Drivers []string
 	// Report is empty for a node without a heartbeat.
 	Report model.Report
 	// Promised is what has been placed on the node and does not show in Report yet.
@@ -111,10 +125,15 @@ type Promised struct {
 }
 
 // Judge says whether the node can serve the request.
-func Judge(r Request, c Candidate) Verdict { return judge(trialOf(r), c) }
+// Where each volume fits but not their sum, the driver is the judge.
+func Judge(r Request, c Candidate) Verdict {
+	t := trialOf(r)
+	t.thin = true
+	return judge(t, c)
+}
 
 func judge(r trial, c Candidate) Verdict {
-	for _, check := range []func(trial, Candidate) Verdict{checkPins, checkService, checkClasses, checkPods, checkRoom} {
+	for _, check := range []func(trial, Candidate) Verdict{checkPins, checkService, checkClasses, checkPods, checkCrowd, checkRoom} {
 		if v := check(r, c); v.Obstacle != None {
 			v.Node = c.Node.Name
 			return v
@@ -126,7 +145,19 @@ func judge(r trial, c Candidate) Verdict {
 // Choose returns the best node for the request, or "", and every node's verdict.
 // The best has the most room left or, where that is unknown, the fewest volumes.
 func Choose(request Request, candidates []Candidate) (string, []Verdict) {
-	r, verdicts := trialOf(request), make([]Verdict, len(candidates))
+	return choose(trialOf(request), candidates)
+}
+
+// ChooseThin is Choose for volumes whose sum fits nowhere. A thin pool may hold
+// them all the same, so it takes a node on which each fits, and lets the driver judge.
+func ChooseThin(request Request, candidates []Candidate) (string, []Verdict) {
+	r := trialOf(request)
+	r.thin = true
+	return choose(r, candidates)
+}
+
+func choose(r trial, candidates []Candidate) (string, []Verdict) {
+	verdicts := make([]Verdict, len(candidates))
 	for i, c := range candidates {
 		verdicts[i] = judge(r, c)
 	}
@@ -163,6 +194,8 @@ func better(r trial, a, b *Candidate) bool {
 		return 0
 	}
 	return cmp.Or(
+		cmp.Compare(slices.Index(r.FailedOn, a.Node.Name), slices.Index(r.FailedOn, b.Node.Name)),
+		cmp.Compare(r.crowd.appeal(b.Node), r.crowd.appeal(a.Node)),
 		cmp.Compare(left(b), left(a)),
 		cmp.Compare(a.Report.Volumes+a.Promised.Volumes, b.Report.Volumes+b.Promised.Volumes),
 		cmp.Compare(a.Node.Name, b.Node.Name),

@@ -8,12 +8,10 @@ import (
 	"math"
 	"os"
 	"slices"
-	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"pgregory.net/rapid"
 
@@ -180,35 +178,5 @@ func TestHugeSizesDoNotWrapRound(t *testing.T) {
 	request := Request{Needs: []Need{{anywhere, math.MaxInt64}, {anywhere, math.MaxInt64}}}
 	if v := Judge(request, roomy("a", 100)); v.Obstacle != NoRoom {
 		t.Errorf("got %q", v)
-	}
-}
-
-func TestCrowded(t *testing.T) {
-	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"host": "a"}}}
-	node.Status.Allocatable = corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("4"), corev1.ResourcePods: resource.MustParse("9")}
-	pod := func(cpus string, priority int32) corev1.Pod {
-		requests := corev1.ResourceRequirements{Requests: corev1.ResourceList{corev1.ResourceCPU: resource.MustParse(cpus)}}
-		return corev1.Pod{
-			ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"app": "db"}},
-			Spec:       corev1.PodSpec{Priority: &priority, Containers: []corev1.Container{{Resources: requests}}},
-		}
-	}
-	loner := pod("1", 0)
-	loner.Spec.Affinity = &corev1.Affinity{PodAntiAffinity: &corev1.PodAntiAffinity{RequiredDuringSchedulingIgnoredDuringExecution: []corev1.PodAffinityTerm{
-		{TopologyKey: "host", LabelSelector: &metav1.LabelSelector{MatchLabels: loner.Labels}},
-	}}}
-	for i, c := range []struct {
-		pod, neighbour corev1.Pod
-		want           string
-	}{
-		{pod("2", 0), pod("2", 0), ""},
-		{pod("3", 0), pod("2", 0), "cpu"},
-		{pod("3", 1), pod("2", 0), ""},
-		{loner, pod("1", 0), "anti-affinity"},
-		{pod("1", 0), loner, "anti-affinity"},
-	} {
-		if got := Crowded(&c.pod, node, []corev1.Pod{c.neighbour}); (got == "") != (c.want == "") || !strings.Contains(got, c.want) {
-			t.Errorf("%d: got %q, want %q", i, got, c.want)
-		}
 	}
 }

@@ -25,7 +25,7 @@ const (
 	Cordoned        Obstacle = "Cordoned"
 	NotReady        Obstacle = "NotReady"
 	Tainted         Obstacle = "Tainted"
-	// Crowd is a finding of Crowded, which Judge lacks the facts for.
+	// Crowd means that other pods are in the way, by their requests or by anti-affinity.
 	Crowd Obstacle = "Crowded"
 	// Dedicated nodes have a taint that the claim's future pod may or may not tolerate.
 	Dedicated Obstacle = "Dedicated"
@@ -57,7 +57,7 @@ func (v Verdict) String() string {
 	case NotAllowed:
 		return fmt.Sprintf("not in the allowedTopologies of class %s", v.Subject)
 	case PodAffinity:
-		return fmt.Sprintf("does not match the node selector or affinity of pod %s", v.Subject)
+		return fmt.Sprintf("does not match the node selector, affinity or nodeName of pod %s", v.Subject)
 	case Cordoned:
 		return "cordoned"
 	case NotReady:

@@ -80,7 +80,7 @@ func (c Client) findClaim(ctx context.Context, s model.Source) (Data, error) {
 		}},
 		PV:          pv,
 		driver:      pv.Spec.CSI.Driver,
-		bytes:       pvc.Spec.Resources.Requests.Storage().Value(),
+		bytes:       model.Bytes(pvc.Spec.Resources.Requests.Storage()),
 		mode:        new(modeOf(pv.Spec.VolumeMode)),
 		terminating: pvc.DeletionTimestamp != nil,
 	}
@@ -130,7 +130,7 @@ func (c Client) findSnapshot(ctx context.Context, s model.Source) (Data, error) 
 // Suits returns why the data cannot fill target, a claim on driver, or nil.
 // keepMode forbids restoring a snapshot to another volume mode unless its content allows it.
 func (d Data) Suits(target *corev1.PersistentVolumeClaim, driver string, keepMode bool) error {
-	asked, mode := target.Spec.Resources.Requests.Storage().Value(), modeOf(target.Spec.VolumeMode)
+	asked, mode := model.Bytes(target.Spec.Resources.Requests.Storage()), modeOf(target.Spec.VolumeMode)
 	changesMode := d.mode != nil && *d.mode != mode
 	switch {
 	case d.Namespace != target.Namespace:

@@ -79,10 +79,9 @@ func Names(gang []*model.Claim) []string {
 	return sets.List(distinct)
 }
 
-// tiedTo returns the driver's ordinary claims that must share a node with c,
-// through any chain of pods, owners and groups, with c first. It also returns
-// the pods that mount them.
-func (v *View) tiedTo(c *model.Claim) (claims []*model.Claim, pods []*model.Pod) {
+// tiedTo returns the driver's ordinary claims that share a node with c, through any
+// chain of pods, groups and, if byOwner, owners, with c first. It also returns their pods.
+func (v *View) tiedTo(c *model.Claim, byOwner bool) (claims []*model.Claim, pods []*model.Pod) {
 	seen := sets.New[string]()
 	fresh := func(id string) bool {
 		defer seen.Insert(id)
@@ -98,11 +97,11 @@ func (v *View) tiedTo(c *model.Claim) (claims []*model.Claim, pods []*model.Pod)
 	claims = append(claims, c)
 	fresh("claim " + c.Key())
 	for i := 0; i < len(claims); i++ {
-		if term := tie(claims[i]); term != "" && fresh("tie "+term) {
+		if term := tie(claims[i]); term != "" && (byOwner || claims[i].Group != "") && fresh("tie "+term) {
 			join(v.claimsTied.Get(term))
 		}
-		for _, pod := range v.PodsOf(claims[i]) {
-			if fresh("pod " + pod.Name) {
+		for _, pod := range v.Users(claims[i]) {
+			if fresh("pod " + string(pod.UID)) {
 				pods = append(pods, pod)
 				join(v.Mounted(pod))
 			}
@@ -158,46 +157,25 @@ func (v *View) Request(claims []*model.Claim, pods []*model.Pod, sources []place
 	r := placement.Request{Pods: pods, Sources: sources}
 	for _, c := range claims {
 		if class := v.Class(c.Class); class != nil {
-			r.Needs = append(r.Needs, placement.Need{Class: class, Bytes: c.Bytes})
+			r.Needs, r.FailedOn = append(r.Needs, placement.Need{Class: class, Bytes: c.Bytes}), append(r.FailedOn, c.FailedOn...)
 		}
 	}
 	for _, pod := range pods {
 		for _, c := range v.Mounted(pod) {
-			if pv := v.Volumes.Get(c.Volume); pv != nil && pv.Affinity != "" {
+			pv, class := v.Volumes.Get(c.Volume), v.Classes.Get(c.Class)
+			switch {
+			case pv != nil && pv.Affinity != "":
 				r.Volumes = append(r.Volumes, placement.Volume{Name: pv.Name, Admits: v.Admitter(pv.Affinity)})
+			case !c.Pending() || class == nil || class.Provisioner == v.Driver || c.EveryNode:
+			case v.Nodes.Get(c.Selected) != nil:
+				r.Volumes = append(r.Volumes, placement.Volume{Name: c.Name, Admits: func(node *model.Node) bool { return node.Name == c.Selected }})
+			case v.AlsoServes(class.Provisioner):
+				r.Others = append(r.Others, class)
 			}
 		}
 	}
 	return r
 }
 
-// A Batch is a claim without a node, together with all that must share its node.
-type Batch struct {
-	// Unplaced are the tied claims that have no node yet, whatever their binding mode.
-	Unplaced []*model.Claim
-	Pods     []*model.Pod
-	// Among are the nodes of the other tied claims, sorted.
-	Among []string
-}
-
-// Batch gathers an Immediate claim's batch. placed gives the node of a claim
-// whose placement the view does not show yet.
-func (v *View) Batch(c *model.Claim, placed func(*model.Claim) string) (b Batch) {
-	var tied []*model.Claim
-	tied, b.Pods = v.tiedTo(c)
-	among := sets.New[string]()
-	for _, other := range tied {
-		if node := cmp.Or(placed(other), v.NodeOf(other)); node != "" {
-			among.Insert(node)
-		} else if v.wants(other) && other.Selected == "" {
-			b.Unplaced = append(b.Unplaced, other)
-		}
-	}
-	if first := firstRound(b.Unplaced); slices.Contains(first, c) {
-		b.Unplaced = first
-	} else {
-		b.Unplaced = []*model.Claim{c}
-	}
-	b.Among = sets.List(among)
-	return b
-}
+// AlsoServes reports whether csi-node-provisioner runs for another driver.
+func (v *View) AlsoServes(driver string) bool { return v.nodesReady.Count(driver) > 0 }

@@ -31,6 +31,8 @@ func (v *View) Service(node string) placement.Service {
 		return placement.Stopped
 	case v.LifeLeft(h) <= 0:
 		return placement.Silent
+	case h.State == model.Failing:
+		return placement.Failing
 	case h.State != model.Ready:
 		return placement.DriverAway
 	}
@@ -42,6 +44,9 @@ func (v *View) Candidate(node *model.Node) placement.Candidate {
 	c := placement.Candidate{Node: node, Service: v.Service(node.Name)}
 	if h := v.Heartbeat(node.Name); h != nil {
 		c.Report = h.Report
+	}
+	if r := v.Registrations.Get(node.Name); r != nil {
+		c.Drivers = r.Drivers
 	}
 	return c
 }

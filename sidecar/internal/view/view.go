@@ -5,6 +5,7 @@ package view
 import (
 	"cmp"
 	"slices"
+	"strings"
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -40,23 +41,27 @@ type View struct {
 	Volumes *mirror.Mirror[model.Volume]
 	Classes *mirror.Mirror[model.Class]
 	Nodes   *mirror.Mirror[model.Node]
-	// Pods holds the unscheduled pods that mount claims.
+	// Pods holds the pods that mount claims and have not started.
 	Pods       *mirror.Mirror[model.Pod]
 	Heartbeats *mirror.Mirror[model.Heartbeat]
-	// Registrations holds the names of the nodes whose CSINode lists the driver.
-	Registrations *mirror.Mirror[string]
+	// Registrations holds the CSINodes that list the driver.
+	Registrations *mirror.Mirror[model.Registration]
 	Capacities    *mirror.Mirror[model.Capacity]
 
 	// AwaitingOn finds the claims that wait for a volume from a node, or from Nowhere.
 	AwaitingOn *mirror.Index[model.Claim]
+	// unbound finds, under Nowhere, the claims of any driver that are not bound.
+	unbound *mirror.Index[model.Claim]
 	// VolumesAt finds the driver's ordinary PVs by their Place.
 	VolumesAt *mirror.Index[model.Volume]
 	// CapacitiesBy finds capacity objects by names.ManagedBy.
 	CapacitiesBy *mirror.Index[model.Capacity]
 
 	claimsFrom, claimsTied *mirror.Index[model.Claim]
+	targets, helpers       *mirror.Index[model.Claim]
 	placeless              *mirror.Index[model.Volume]
-	podsOf                 *mirror.Index[model.Pod]
+	nodesReady             *mirror.Index[model.Node]
+	podsOf, podsIn         *mirror.Index[model.Pod]
 	heartbeatOf, inSegment *mirror.Index[model.Heartbeat]
 	copying, holding       *mirror.Index[model.Heartbeat]
 	// matchers holds parsed affinities, of which all volumes of a node share one.
@@ -80,7 +85,7 @@ func New(o Options) *View {
 	v.Volumes = mirror.New(core.PersistentVolumes(), mirror.Selector{}, model.VolumeOf)
 	v.Classes = mirror.New(storage.StorageClasses(), mirror.Selector{}, model.ClassOf)
 	v.Nodes = mirror.New(core.Nodes(), mirror.Selector{}, model.NodeOf)
-	v.Pods = mirror.New(core.Pods(metav1.NamespaceAll), mirror.Selector{Fields: "spec.nodeName="}, model.PodOf)
+	v.Pods = mirror.New(core.Pods(metav1.NamespaceAll), mirror.Selector{Fields: "status.phase=Pending"}, model.PodOf)
 	v.Heartbeats = mirror.New(o.Client.CoordinationV1().Leases(o.LeaseNamespace), ofDriver(names.DriverLabel), v.trimHeartbeat)
 	v.Registrations = mirror.New(storage.CSINodes(), mirror.Selector{}, model.RegistrationOf(o.Driver))
 	v.Capacities = mirror.New(storage.CSIStorageCapacities(o.CapacityNamespace), ofDriver(names.CapacityDriver), model.CapacityOf)
@@ -112,14 +117,26 @@ func (v *View) index() {
 	v.AwaitingOn = v.Claims.IndexBy(v.Awaited)
 	v.claimsTied = v.Claims.IndexBy(tie)
 	v.claimsFrom = v.Claims.IndexBy((*model.Claim).CopiesFrom)
-	v.VolumesAt = v.Volumes.IndexBy(v.Place)
-	v.placeless = v.Volumes.IndexBy(func(pv *model.Volume) string {
-		if pv.Driver == v.Driver && v.Place(pv) == "" {
-			return Nowhere
+	v.unbound = v.Claims.IndexBy(func(c *model.Claim) string { return When(!c.Bound && !c.Terminating, Nowhere) })
+	v.targets = v.Claims.IndexBy(func(c *model.Claim) string { return When(c.Populated, string(c.UID)) })
+	v.helpers = v.Claims.IndexBy(func(c *model.Claim) string { return string(c.HelperOf) })
+	v.podsIn = v.Pods.IndexBy(func(pod *model.Pod) string {
+		if pod.Unschedulable {
+			return setAside
 		}
-		return ""
+		return When(pod.Schedulable(), queued)
 	})
+	v.VolumesAt = v.Volumes.IndexBy(v.Place)
+	v.placeless = v.Volumes.IndexBy(func(pv *model.Volume) string { return When(pv.Driver == v.Driver && v.Place(pv) == "", Nowhere) })
 	v.CapacitiesBy = v.Capacities.IndexBy(func(c *model.Capacity) string { return c.ManagedBy })
+	v.nodesReady = v.Nodes.Index(func(node *model.Node) (drivers []string) {
+		for key := range node.Labels {
+			if driver, ready := strings.CutPrefix(key, names.ReadyLabelPrefix); ready {
+				drivers = append(drivers, driver)
+			}
+		}
+		return drivers
+	})
 	v.podsOf = v.Pods.Index((*model.Pod).ClaimKeys)
 	v.heartbeatOf = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Node })
 	v.inSegment = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Segment.String() })
@@ -132,9 +149,40 @@ func (v *View) index() {
 	})
 }
 
+// When returns an index term, or none unless condition holds.
+func When(condition bool, term string) string {
+	if condition {
+		return term
+	}
+	return ""
+}
+
+// Terms of podsIn.
+const (
+	queued   = "queued"
+	setAside = "set aside"
+)
+
+// Backlog counts the pods with claims that the scheduler has not tried yet, and those that it will try again.
+func (v *View) Backlog() (untried, unschedulable int) {
+	return v.podsIn.Count(queued), v.podsIn.Count(setAside)
+}
+
+// Unbound returns the claims, of any driver, that are not bound and not being deleted.
+func (v *View) Unbound() []*model.Claim { return v.unbound.Get(Nowhere) }
+
+// Target returns the claim that a populator fills through c, or nil.
+func (v *View) Target(c *model.Claim) *model.Claim { return v.targets.Any(string(c.HelperOf)) }
+
+// Helper returns the claim through which a populator fills c, or nil.
+func (v *View) Helper(c *model.Claim) *model.Claim { return v.helpers.Any(string(c.UID)) }
+
 // Awaited returns a claim's term in AwaitingOn, or "" if it waits for nothing of ours.
+// A populator's target waits for its node too, as the populator makes the volume there.
 func (v *View) Awaited(c *model.Claim) string {
 	switch {
+	case c.Populated && c.Provisioner == v.Driver && c.Pending():
+		return cmp.Or(When(c.BlankSelection, Blank), c.Selected)
 	case !c.Awaits(v.Driver):
 		return ""
 	case c.BlankSelection:
@@ -157,10 +205,22 @@ func (v *View) Class(name string) *model.Class { return v.Classes.Get(name).Of(v
 // OwnClasses returns the driver's classes.
 func (v *View) OwnClasses() []*model.Class { return model.ClassesOf(v.Driver, v.Classes.List()) }
 
-// PodsOf returns the unscheduled pods that mount a claim, sorted by name.
-func (v *View) PodsOf(c *model.Claim) []*model.Pod { return v.PodsMounting(c.Key()) }
+// PodsOf returns the pods that mount a claim and are the scheduler's to place, sorted by name.
+func (v *View) PodsOf(c *model.Claim) []*model.Pod {
+	return slices.DeleteFunc(v.PodsMounting(c.Key()), func(pod *model.Pod) bool { return !pod.Schedulable() })
+}
 
-// PodsMounting is PodsOf for the key of a claim that need not exist.
+// Users returns the pods that have to run where a claim's volume is: those that
+// mount it, gated or not, and those that mount the claim that it is a helper of.
+func (v *View) Users(c *model.Claim) []*model.Pod {
+	pods := v.PodsMounting(c.Key())
+	if target := v.Target(c); target != nil {
+		pods = append(pods, v.PodsMounting(target.Key())...)
+	}
+	return pods
+}
+
+// PodsMounting returns the pending pods that mount a claim, which need not exist, sorted by name.
 func (v *View) PodsMounting(key string) []*model.Pod {
 	pods := v.podsOf.Get(key)
 	slices.SortFunc(pods, func(a, b *model.Pod) int { return cmp.Compare(a.Name, b.Name) })

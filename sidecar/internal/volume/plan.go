@@ -19,6 +19,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
 
@@ -105,9 +106,9 @@ func (p *Planner) Plan(o Order) (Plan, error) {
 
 func (p *Planner) check(o Order) error {
 	can := p.driver.Can
-	switch {
-	case o.Claim.Spec.Selector != nil:
-		return errors.New("a claim with a selector cannot be provisioned; remove spec.selector")
+	switch why := model.Unsupported(o.Claim); {
+	case why != "":
+		return errors.New(why)
 	case can.Topology && len(p.driver.Segment) == 0:
 		return errors.New("the driver has the VOLUME_ACCESSIBILITY_CONSTRAINTS capability, but NodeGetInfo reports no topology")
 	case o.Content.GetVolume() != nil && !can.Clone:

@@ -8,10 +8,10 @@
   expression: object.spec == oldObject.spec && variables.changedMetadata.all(k, k in ['labels', 'annotations', 'finalizers'])
 - message: a sidecar may release only its driver's claims that select its node
   expression: size(variables.changedLabels + variables.changedAnnotations) == 0 || (variables.selected && variables.ourDriver)
-- message: a sidecar may only remove a claim's selected node, gang and route
+- message: a sidecar may only remove a claim's selected node, gang and route, and note that it failed
   expression: >-
     variables.changedLabels.all(k, k == 'csi-node-provisioner.io/node' && !object.metadata.?labels[?k].hasValue()) &&
-    variables.changedAnnotations.all(k, !object.metadata.?annotations[?k].hasValue() &&
+    variables.changedAnnotations.all(k, k == 'status.csi-node-provisioner.io/failed-on' || !object.metadata.?annotations[?k].hasValue() &&
     k in ['volume.kubernetes.io/selected-node', 'volume.alpha.kubernetes.io/selected-node', 'csi-node-provisioner.io/gang'])
 # A clone's source may be on any node.
 - message: a sidecar may only add the cloning finalizer, to a bound claim of its driver

@@ -84,7 +84,7 @@ func (r *Recoverer) sync(ctx context.Context) (again time.Duration, errs error) 
 		left := r.absent.Left(place, r.Grace)
 		if left <= 0 {
 			errs = errors.Join(errs, r.handle(ctx, volumes, braked))
-			left = time.Minute
+			left = loop.ResyncPeriod
 		}
 		if again == 0 || left < again {
 			again = left

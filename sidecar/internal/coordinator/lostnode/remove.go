@@ -92,7 +92,7 @@ func (r *Recoverer) restartPods(ctx context.Context, pv *model.Volume) (errs err
 		return nil // It has been recreated.
 	}
 	for _, pod := range r.View.PodsMounting(pv.Claim) {
-		if pod.Replaceable {
+		if pod.Replaceable && pod.Node == "" {
 			err := r.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, *metav1.NewPreconditionDeleteOptions(string(pod.UID)))
 			errs = errors.Join(errs, write.Failure(err, "delete pod "+pod.Name))
 		}

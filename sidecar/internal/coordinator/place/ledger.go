@@ -1,6 +1,9 @@
 package place
 
 import (
+	"math"
+	"time"
+
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -18,6 +21,7 @@ type ledger struct {
 type booking struct {
 	claim *model.Claim // As it was when it was placed.
 	node  string
+	since time.Time
 	// Once both hold, the node's report is taken to include the volume.
 	bound, measured bool
 }
@@ -31,14 +35,14 @@ func newLedger() ledger {
 	return ledger{bookings: map[types.UID]*booking{}, accounts: map[string]*account{}}
 }
 
-func (l ledger) book(c *model.Claim, node string) {
+func (l ledger) book(c *model.Claim, node string, now time.Time) {
 	l.cancel(c.UID)
 	a := l.accounts[node]
 	if a == nil {
 		a = &account{Promised: placement.Promised{ByClass: map[string]int64{}}, bookings: map[types.UID]*booking{}}
 		l.accounts[node] = a
 	}
-	b := &booking{claim: c, node: node}
+	b := &booking{claim: c, node: node, since: now}
 	l.bookings[c.UID], a.bookings[c.UID] = b, b
 	a.add(c, 1)
 }
@@ -90,6 +94,25 @@ func (l ledger) claimChanged(uid types.UID, current *model.Claim) bool {
 		return true
 	}
 	return false
+}
+
+// bookingTime is how long a pending claim holds space. After that its node probably
+// cannot make the volume, and it must not keep other claims out.
+const bookingTime = 10 * time.Second
+
+// expire ends the bookings that have had their time, and returns when the next will have.
+func (l ledger) expire(now time.Time) (next time.Duration) {
+	next = math.MaxInt64
+	for uid, b := range l.bookings {
+		switch left := bookingTime - now.Sub(b.since); {
+		case b.bound: // The node's next report ends it.
+		case left <= 0:
+			l.cancel(uid)
+		default:
+			next = min(next, left)
+		}
+	}
+	return next
 }
 
 // measured notes that a node has reported new figures.

@@ -26,6 +26,9 @@ const (
 	// company is how long a claim waits for a pod that is created along with it,
 	// as by one kubectl apply or a StatefulSet.
 	company = 80 * time.Millisecond
+	// replicaCompany is the same for a claim that may be a replica's. Its pod may be
+	// held up by a controller's rate limit, and must not be split from its anti-affinity.
+	replicaCompany = 2 * time.Second
 	// patience is how long a claim fits nowhere before that earns a warning.
 	patience = time.Second
 	// sourceRecheck is the pace for claims whose source is not ready.
@@ -42,6 +45,8 @@ type Options struct {
 	Sources source.Client
 	Writer  *claims.Writer
 	Events  *events.Recorder
+	// Grace is how long a claim waits for its owner's node, or for another driver to choose first.
+	Grace time.Duration
 }
 
 // A Placer selects a node for each Immediate claim.
@@ -50,6 +55,7 @@ type Placer struct {
 	claims  *loop.Loop[string]
 	rescan  loop.Task
 	arrived loop.Timers[types.UID]
+	running *view.RunningPods
 
 	// mu makes each choice see the ones before it.
 	mu     sync.Mutex
@@ -58,7 +64,7 @@ type Placer struct {
 
 // New returns a placer that follows o.View.
 func New(o Options) *Placer {
-	p := &Placer{Options: o, ledger: newLedger()}
+	p := &Placer{Options: o, ledger: newLedger(), running: &view.RunningPods{API: o.Sources.Core}}
 	p.claims = loop.New(p.sync, loop.Options{Name: "place", Workers: 8})
 	p.rescan = loop.NewTask(p.queueUnplaced, loop.Options{})
 
@@ -74,11 +80,7 @@ func New(o Options) *Placer {
 			p.retryUnplaced()
 		}
 	})
-	o.View.Pods.OnEach(func(pod *model.Pod) {
-		for _, c := range o.View.Mounted(pod) {
-			p.queue(c)
-		}
-	})
+	o.View.Pods.OnEach(p.queueMounted)
 	return p
 }
 
@@ -91,34 +93,45 @@ func (p *Placer) queue(c *model.Claim) {
 	}
 }
 
-func (p *Placer) retryUnplaced() {
-	p.rescan.KickAfter(gather + time.Duration(p.View.AwaitingOn.Count(view.Nowhere)*p.View.Nodes.Len())*perVerdict)
+func (p *Placer) queueMounted(pod *model.Pod) {
+	for _, c := range p.View.Mounted(pod) {
+		p.queue(c)
+	}
+}
+
+func (p *Placer) retryUnplaced() { p.rescan.KickAfter(p.rescanDelay()) }
+
+func (p *Placer) rescanDelay() time.Duration {
+	return gather + time.Duration(p.View.AwaitingOn.Count(view.Nowhere)*p.View.Nodes.Len())*perVerdict
 }
 
 // queueUnplaced queues one claim of each batch, which is placed or refused as a whole.
 func (p *Placer) queueUnplaced(context.Context) (time.Duration, error) {
+	p.mu.Lock()
+	expiry := p.ledger.expire(time.Now())
+	p.mu.Unlock()
 	covered := sets.New[types.UID]()
 	for _, c := range p.View.AwaitingOn.Get(view.Nowhere) {
 		if covered.Has(c.UID) || !p.View.Immediate(c) {
 			continue
 		}
-		batch, _ := p.batchOf(c)
+		batch, _ := p.batchOf(c, false)
 		for _, other := range batch.Unplaced {
 			covered.Insert(other.UID)
 		}
 		p.queue(c)
 	}
-	return 0, nil
+	return max(min(expiry, loop.ResyncPeriod), p.rescanDelay()), nil
 }
 
 // batchOf also reports whether c has been placed, although the view does not show it yet.
-func (p *Placer) batchOf(c *model.Claim) (_ view.Batch, placed bool) {
+func (p *Placer) batchOf(c *model.Claim, byOwner bool) (_ view.Batch, placed bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.ledger.nodeOf(c) != "" {
 		return view.Batch{}, true
 	}
-	return p.View.Batch(c, p.ledger.nodeOf), false
+	return p.View.Batch(c, byOwner, p.ledger.nodeOf), false
 }
 
 func (p *Placer) claimChanged(old, current *model.Claim) {
@@ -129,8 +142,14 @@ func (p *Placer) claimChanged(old, current *model.Claim) {
 		p.mu.Lock()
 		freed := p.ledger.claimChanged(old.UID, current)
 		p.mu.Unlock()
-		if freed {
+		// A claim that binds or goes may be what held back those tied to it.
+		if left := current == nil || current.Terminating != old.Terminating || current.Volume != old.Volume; freed || left {
 			p.retryUnplaced()
+		}
+	}
+	if old != nil && (current == nil || current.Selected != old.Selected || current.Volume != old.Volume) {
+		for _, pod := range p.View.PodsMounting(old.Key()) {
+			p.queueMounted(pod)
 		}
 	}
 	if current != nil {
@@ -144,7 +163,7 @@ func (p *Placer) heartbeatChanged(old, current *model.Heartbeat) bool {
 		return true
 	}
 	if old.Volumes == current.Volumes && maps.EqualFunc(old.Space, current.Space, model.Space.Equal) {
-		return old.State != current.State || p.View.LifeLeft(old) <= 0
+		return old.State != current.State || len(old.Failures) != len(current.Failures) || p.View.LifeLeft(old) <= 0
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -154,59 +173,85 @@ func (p *Placer) heartbeatChanged(old, current *model.Heartbeat) bool {
 
 func (p *Placer) sync(ctx context.Context, key string) (time.Duration, error) {
 	c := p.View.Claims.Get(key)
-	if c == nil || p.View.Awaited(c) != view.Nowhere || !p.View.Immediate(c) {
+	if c == nil || p.View.Awaited(c) != view.Nowhere || !p.View.Immediate(c) || c.Unsupported != "" {
 		return 0, nil
 	}
-	if left := p.arrived.Left(c.UID, company); left > 0 {
-		return left, nil
-	}
-
-	// Sources take live reads, so they are found outside the lock.
-	batch, placed := p.batchOf(c)
+	batch, placed := p.batchOf(c, true)
 	if placed {
 		return 0, nil
 	}
+	if left := p.arrived.Left(c.UID, p.delay(c, batch)); left > 0 {
+		return left, nil
+	}
+
+	// Sources and running pods take live reads, so they are found outside the lock.
 	sources, err := p.View.Sources(ctx, p.Sources, batch.Unplaced)
 	if err != nil {
-		p.Events.WarnOnce(c.Subject(), names.WaitingForSource, "Waiting for %v.", err)
-		return sourceRecheck, nil
+		// The source of a claim that only has the same owner holds nothing up.
+		batch, _ = p.batchOf(c, false)
+		if sources, err = p.View.Sources(ctx, p.Sources, batch.Unplaced); err != nil {
+			p.Events.WarnOnce(c.Subject(), names.WaitingForSource, "Waiting for %v.", err)
+			return sourceRecheck, nil
+		}
 	}
-	node, chosen := p.choose(c, sources)
-	return 0, p.assign(ctx, node, chosen)
+	choice, err := view.ChooseChecked(ctx, p.running, func(check func(view.Choice) bool) view.Choice { return p.choose(c, sources, check) })
+	if err != nil {
+		return 0, err
+	}
+	return 0, p.assign(ctx, choice)
 }
 
-// choose picks a node for c's batch, and books the claims that are ours to assign.
-func (p *Placer) choose(c *model.Claim, sources []placement.Source) (node string, chosen []*model.Claim) {
+// delay returns how long a claim waits for what may still come and bear on its node.
+func (p *Placer) delay(c *model.Claim, batch view.Batch) time.Duration {
+	delay := company
+	if len(p.View.Users(c)) == 0 && (c.Replica || (c.Group == "" && batch.Tied > 1)) {
+		delay = replicaCompany
+	}
+	// Of a pod's drivers, the first by name chooses and the others follow. A provisioner
+	// that is not ours would not follow, so it gets to go first in any case.
+	for _, pod := range batch.Pods {
+		for _, other := range p.View.Mounted(pod) {
+			switch class := p.View.Classes.Get(other.Class); {
+			case class == nil || class.Provisioner == p.View.Driver || !class.Immediate():
+			case !other.Pending() || other.Selected != "" || other.EveryNode:
+			case class.Provisioner < p.View.Driver:
+				delay = max(delay, p.Grace)
+			case !p.View.AlsoServes(class.Provisioner):
+				delay = max(delay, p.Grace*3/4)
+			}
+		}
+	}
+	return delay
+}
+
+// choose picks a node for c's batch. If check agrees, it books the claims that
+// are ours to assign, and leaves only those in the choice.
+func (p *Placer) choose(c *model.Claim, sources []placement.Source, check func(view.Choice) bool) view.Choice {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.ledger.nodeOf(c) != "" {
-		return "", nil
+		return view.Choice{}
 	}
-	batch := p.View.Batch(c, p.ledger.nodeOf)
-	request := p.View.Request(batch.Unplaced, batch.Pods, sources)
-	request.Among = batch.Among
-
-	nodes := p.View.Nodes.List()
-	candidates := make([]placement.Candidate, len(nodes))
-	for i, node := range nodes {
-		candidates[i] = p.View.Candidate(node)
-		candidates[i].Promised = p.ledger.promised(node.Name)
+	choice := p.View.Choose(c, view.Chooser{
+		Sources: sources, Running: p.running, Placed: p.ledger.nodeOf, Promised: p.ledger.promised, Patient: p.arrived.Left(c.UID, p.Grace) > 0,
+	})
+	if choice.Node == "" {
+		p.refuse(c, choice.Batch, placement.Summary(choice.Request, choice.Verdicts))
 	}
-	node, verdicts := placement.Choose(request, candidates)
-	if node == "" {
-		p.refuse(c, batch, placement.Summary(request, verdicts))
-		return "", nil
+	if choice.Node == "" || !check(choice) {
+		return view.Choice{}
 	}
 	// The scheduler selects a node for the late-binding ones, and will follow these.
-	chosen = slices.DeleteFunc(batch.Unplaced, func(other *model.Claim) bool {
+	choice.Unplaced = slices.DeleteFunc(choice.Unplaced, func(other *model.Claim) bool {
 		// A tied claim may have come since the sources were found; it follows on its own turn.
 		unlocated := other.Source != nil && other.UID != c.UID && !slices.ContainsFunc(sources, func(s placement.Source) bool { return s.Source == *other.Source })
 		return !p.View.Immediate(other) || unlocated
 	})
-	for _, other := range chosen {
-		p.ledger.book(other, node)
+	for _, other := range choice.Unplaced {
+		p.ledger.book(other, choice.Node, time.Now())
 	}
-	return node, chosen
+	p.rescan.KickAfter(bookingTime)
+	return choice
 }
 
 // refuse tells the owners of a batch that it fits nowhere.
@@ -223,22 +268,28 @@ func (p *Placer) refuse(c *model.Claim, batch view.Batch, why string) {
 	}
 }
 
-func (p *Placer) assign(ctx context.Context, node string, chosen []*model.Claim) (errs error) {
+func (p *Placer) assign(ctx context.Context, choice view.Choice) (errs error) {
 	among := sets.New[types.UID]()
-	for _, c := range chosen {
+	for _, c := range choice.Unplaced {
 		among.Insert(c.UID)
 	}
-	for _, c := range chosen {
+	for _, c := range choice.Unplaced {
 		var gang []*model.Claim
-		for _, pod := range p.View.PodsOf(c) {
+		for _, pod := range p.View.PodsMounting(c.Key()) {
 			gang = append(gang, p.View.Mates(c, pod)...)
 		}
 		gang = slices.DeleteFunc(gang, func(mate *model.Claim) bool { return !among.Has(mate.UID) })
-		assigned, err := p.Writer.Assign(ctx, c, node, view.Names(gang))
+		if choice.Thin {
+			// The driver may refuse the last of them, and then none must stay.
+			gang = slices.DeleteFunc(slices.Clone(choice.Unplaced), func(mate *model.Claim) bool { return mate.Namespace != c.Namespace })
+		}
+		assigned, err := p.Writer.Assign(ctx, c, choice.Node, view.Names(gang))
 		if !assigned {
 			p.mu.Lock()
 			p.ledger.cancel(c.UID)
 			p.mu.Unlock()
+		}
+		if !assigned && err == nil {
 			p.claims.AddAfter(c.Key(), company)
 		}
 		errs = errors.Join(errs, err)

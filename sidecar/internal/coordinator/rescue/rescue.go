@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -52,9 +53,10 @@ type Rescuer struct {
 func New(o Options) *Rescuer {
 	r := &Rescuer{Options: o}
 	r.nodes = loop.New(r.sync, loop.Options{Name: "rescue", Workers: 8})
+	r.nodes.Resync(r.suspects)
 	o.View.Claims.OnChange(r.claimChanged)
 	o.View.Heartbeats.OnEach(func(h *model.Heartbeat) { r.nodes.Add(h.Node) })
-	o.View.Registrations.OnEach(func(node *string) { r.nodes.Add(*node) })
+	o.View.Registrations.OnEach(func(reg *model.Registration) { r.nodes.Add(reg.Node) })
 	o.View.Nodes.OnEach(func(node *model.Node) { r.nodes.Add(node.Name) })
 	o.View.Capacities.OnEach(func(c *model.Capacity) {
 		if c.Publisher != "" {
@@ -66,6 +68,18 @@ func New(o Options) *Rescuer {
 
 // Run rescues until ctx ends.
 func (r *Rescuer) Run(ctx context.Context) { r.nodes.Run(ctx) }
+
+// suspects returns the nodes that are not serving, whether they exist or are only named by a claim or a capacity object.
+func (r *Rescuer) suspects() []string {
+	nodes := slices.DeleteFunc(r.View.AwaitingOn.Terms(), func(term string) bool { return term == view.Nowhere })
+	for _, node := range r.View.Nodes.List() {
+		nodes = append(nodes, node.Name)
+	}
+	for _, c := range r.View.Capacities.List() {
+		nodes = append(nodes, c.Publisher)
+	}
+	return slices.DeleteFunc(nodes, func(node string) bool { return node == "" || r.View.Service(node) == placement.Serving })
+}
 
 func (r *Rescuer) claimChanged(old, current *model.Claim) {
 	if old != nil && (current == nil || current.Selected != old.Selected || !current.Pending()) {

@@ -50,8 +50,10 @@ func (r *Router) syncClaim(ctx context.Context, key string) (time.Duration, erro
 		return 0, nil
 	}
 	class := r.View.Class(c.Class)
-	c.Announce(r.Events, class)
-	switch {
+	c.Announce(r.Events, r.View.Driver, class)
+	switch deserted, _ := r.deserted.Get(c.UID); {
+	case deserted != "" && deserted == c.Selected:
+		return 0, r.releaseTarget(ctx, c)
 	case c.EveryNode && class != nil && class.EveryNodeRefusal(c) == "":
 		return 0, r.setRoute(ctx, c, names.RouteToAll)
 	case c.EveryNode:
@@ -60,6 +62,18 @@ func (r *Router) syncClaim(ctx context.Context, key string) (time.Duration, erro
 		return 0, r.setRoute(ctx, c, "")
 	}
 	return r.routeSelected(ctx, c)
+}
+
+// releaseTarget has a populator's target follow its helper. The populator would
+// otherwise keep using the node that the helper had to leave.
+func (r *Router) releaseTarget(ctx context.Context, c *model.Claim) error {
+	released, err := r.Writer.Release(ctx, c)
+	if released {
+		r.deserted.Delete(c.UID)
+		r.Events.Warn(c.Subject(), names.HelperReleased,
+			"The populator's claim for this one was released from node %s. This one is released too, so that another node can be chosen.", c.Selected)
+	}
+	return err
 }
 
 func (r *Router) setRoute(ctx context.Context, c *model.Claim, route string) error {
@@ -76,16 +90,23 @@ func (r *Router) routeSelected(ctx context.Context, c *model.Claim) (time.Durati
 		r.incomplete.Delete(c.UID)
 		return 0, nil
 	}
-	if c.Scheduled && c.Route != route && r.View.SeePods && len(r.View.PodsOf(c)) == 0 {
+	if c.Scheduled && c.Route != route && r.View.SeePods && len(r.View.PodsMounting(c.Key())) == 0 {
 		if left := r.podless.Left(c.UID, podLag); left > 0 {
 			return left, nil
 		}
 	}
 	gang, pods, complete := r.gangOf(c)
 	if !complete && (c.Route != route || !r.gangStands(c)) {
-		return r.awaitGang(ctx, c)
+		untried, unschedulable := r.View.Backlog()
+		if left := r.incomplete.Left(c.UID, gangPatience+time.Duration(untried+unschedulable)*perWaitingPod); left > 0 {
+			return left, nil
+		}
+		if !r.pinned(c) {
+			return 0, r.releaseIncomplete(ctx, c)
+		}
+	} else {
+		r.incomplete.Delete(c.UID)
 	}
-	r.incomplete.Delete(c.UID)
 
 	if again, held, err := r.followSource(ctx, c, gang, pods); held || err != nil {
 		return again, err
@@ -110,6 +131,12 @@ func (r *Router) gangStands(c *model.Claim) bool {
 // incomplete if every pod that mounts c has a claim that is not selected for c's node.
 func (r *Router) gangOf(c *model.Claim) (gang []*model.Claim, pods []*model.Pod, complete bool) {
 	gang = []*model.Claim{c}
+	if r.View.Immediate(c) && slices.ContainsFunc(c.Gang, func(name string) bool {
+		mate := r.View.Claims.Get(mirror.Key(c.Namespace, name))
+		return mate != nil && r.View.Awaited(mate) == view.Nowhere
+	}) {
+		return gang, nil, false // Its gang is being placed, claim by claim.
+	}
 	mounting, members := r.View.PodsOf(c), sets.New(c.UID)
 	for _, pod := range mounting {
 		mates := r.View.Mates(c, pod)
@@ -127,12 +154,17 @@ func (r *Router) gangOf(c *model.Claim) (gang []*model.Claim, pods []*model.Pod,
 	return gang, pods, len(mounting) == 0 || len(pods) > 0
 }
 
-// awaitGang holds a claim for its mates, and releases it if they do not come:
-// while it is selected, its pod can go to no other node.
-func (r *Router) awaitGang(ctx context.Context, c *model.Claim) (time.Duration, error) {
-	if left := r.incomplete.Left(c.UID, gangPatience+time.Duration(r.View.Pods.Len())*perWaitingPod); left > 0 {
-		return left, nil
-	}
+// pinned reports whether someone chose c's node by hand, and one of its pods could
+// run there. Such a claim is made by itself, and the pod's other claims follow it.
+func (r *Router) pinned(c *model.Claim) bool {
+	node := r.View.Nodes.Get(c.Selected)
+	return !c.Scheduled && c.Gang == nil && node != nil && slices.ContainsFunc(r.View.PodsOf(c), func(pod *model.Pod) bool {
+		return placement.Selects(pod, node)
+	})
+}
+
+// releaseIncomplete releases a claim whose mates did not come: while it is selected, its pod can go to no other node.
+func (r *Router) releaseIncomplete(ctx context.Context, c *model.Claim) error {
 	released, err := r.Writer.Release(ctx, c)
 	if released {
 		r.incomplete.Delete(c.UID)
@@ -140,7 +172,7 @@ func (r *Router) awaitGang(ctx context.Context, c *model.Claim) (time.Duration, 
 		r.Events.Warn(c.Subject(), names.PodIncomplete,
 			"Node %s was selected for this claim but not for the other claims of its pod. It is released so that all can be placed together.", c.Selected)
 	}
-	return 0, err
+	return err
 }
 
 // routeBound routes a bound claim if it is growing, and corrects a wrong label.

@@ -4,6 +4,7 @@ package route
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -17,6 +18,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/nudge"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
@@ -41,9 +43,12 @@ type Router struct {
 	growing *mirror.Index[model.Claim]
 	// trickle paces the routing that nobody is waiting for.
 	trickle *rate.Limiter
+	nudger  *nudge.Nudger
 
 	incomplete, podless loop.Timers[types.UID]
 	moves               loop.Map[types.UID, moves]
+	// deserted holds, for a populator's target, the node that its helper was released from.
+	deserted loop.Map[types.UID, string]
 }
 
 const all = "all"
@@ -53,9 +58,20 @@ func New(o Options) *Router {
 	r := &Router{Options: o, trickle: rate.NewLimiter(1, 1)}
 	r.claims = loop.New(r.syncClaim, loop.Options{Name: "route_claims", Workers: 16})
 	r.volumes = loop.New(r.syncVolume, loop.Options{Name: "route_volumes", Workers: 8})
+	r.nudger = r.newNudger()
 	r.rescan = loop.NewTask(r.queueWaiting, loop.Options{})
-	r.needy = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return when(r.needsNode(pv)) })
-	r.growing = o.View.Claims.IndexBy(func(c *model.Claim) string { return when(c.Growing) })
+	r.needy = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return view.When(r.needsNode(pv), all) })
+	r.growing = o.View.Claims.IndexBy(func(c *model.Claim) string { return view.When(c.Growing, all) })
+
+	r.claims.Resync(r.due)
+	r.volumes.Resync(func() (due []string) {
+		for _, pv := range r.needy.Get(all) {
+			if pv.Route != "" || !pv.Unprotected() { // The others wait their turn, by a timer of their own.
+				due = append(due, pv.Name)
+			}
+		}
+		return due
+	})
 
 	o.View.Claims.OnChange(r.claimChanged)
 	o.View.Volumes.OnChange(r.volumeChanged)
@@ -74,21 +90,26 @@ func New(o Options) *Router {
 	return r
 }
 
-func when(condition bool) string {
-	if condition {
-		return all
-	}
-	return ""
-}
-
 // Run routes until ctx ends.
-func (r *Router) Run(ctx context.Context) { loop.All(ctx, r.claims.Run, r.volumes.Run, r.rescan.Run) }
+func (r *Router) Run(ctx context.Context) {
+	loop.All(ctx, r.claims.Run, r.volumes.Run, r.rescan.Run, r.nudger.Run)
+}
 
 func (r *Router) claimChanged(old, current *model.Claim) {
 	if old != nil && (current == nil || !current.Pending()) {
 		r.incomplete.Delete(old.UID)
 		r.podless.Delete(old.UID)
 		r.moves.Delete(old.UID)
+		r.deserted.Delete(old.UID)
+	}
+	if old != nil && old.Selected != "" && current != nil && current.Pending() && current.Selected == "" {
+		if target := r.View.Target(current); target != nil {
+			r.deserted.Set(target.UID, old.Selected)
+			r.claims.Add(target.Key())
+		}
+	}
+	if r.lostNode(old, current) {
+		r.nudger.Follow(current)
 	}
 	if current != nil && r.concerns(current) {
 		r.claims.Add(current.Key())
@@ -108,6 +129,16 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 			}
 		}
 	}
+}
+
+// due returns the claims that are pending or growing.
+func (r *Router) due() (keys []string) {
+	for _, c := range slices.Concat(r.View.Unbound(), r.growing.Get(all)) {
+		if r.concerns(c) {
+			keys = append(keys, c.Key())
+		}
+	}
+	return keys
 }
 
 // concerns spares the queue the bound claims that need nothing, which is nearly all.

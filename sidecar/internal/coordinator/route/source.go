@@ -37,6 +37,14 @@ func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model
 	}
 
 	source := sources[elsewhere]
+	for _, member := range gang {
+		// Gated pods, pods with a nodeName and a populator's target's pods are in no gang, but need the volume too.
+		for _, pod := range r.View.Users(member) {
+			if !pod.Schedulable() || !slices.Contains(pod.Claims, member.Name) {
+				pods = append(pods, pod)
+			}
+		}
+	}
 	obstacle, err := r.obstacle(ctx, source.Node, r.View.Request(gang, pods, sources))
 	if err != nil {
 		return 0, true, err
@@ -59,15 +67,15 @@ func (r *Router) obstacle(ctx context.Context, name string, request placement.Re
 	if node == nil {
 		return string(placement.NoNode), nil
 	}
-	if verdict := placement.Judge(request, r.View.Candidate(node)); verdict.Obstacle != placement.None {
-		return verdict.String(), nil
-	}
-	for _, pod := range request.Pods {
-		if why, err := view.Crowded(ctx, r.Client.CoreV1(), pod, name); why != "" || err != nil {
-			return why, err
+	verdict := placement.Judge(request, r.View.Candidate(node))
+	if verdict.Obstacle == placement.None {
+		var err error
+		if request.Neighbours, err = r.View.RunningNeighbours(ctx, r.Client.CoreV1(), request.Pods, name); err != nil {
+			return "", err
 		}
+		verdict = placement.Judge(request, r.View.Candidate(node))
 	}
-	return "", nil
+	return view.When(verdict.Obstacle != placement.None, verdict.String()), nil
 }
 
 // move moves the whole gang, lest a mate be made on the node that its source has left.
@@ -84,6 +92,11 @@ func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, 
 		}
 		if moved {
 			r.moves.Set(member.UID, moves{count: past.count + 1, next: time.Now().Add(time.Second << min(past.count, 8))})
+		}
+		if target := r.View.Target(member); moved && target != nil && target.Selected == member.Selected {
+			if _, err := r.Writer.Move(ctx, target, source.Source, source.Node, nil); err != nil {
+				return 0, err
+			}
 		}
 	}
 	return recheck, nil

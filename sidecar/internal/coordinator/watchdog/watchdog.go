@@ -10,13 +10,12 @@ import (
 	"reflect"
 	"time"
 
-	"k8s.io/apimachinery/pkg/types"
-
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/stall"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
 
@@ -39,8 +38,7 @@ type Options struct {
 type Watchdog struct {
 	Options
 	nodes, classes *loop.Loop[string]
-	count          loop.Task
-	pending        loop.Timers[types.UID]
+	stalls         *stall.Monitor
 }
 
 // New returns a watchdog that follows o.View.
@@ -48,7 +46,7 @@ func New(o Options) *Watchdog {
 	w := &Watchdog{Options: o}
 	w.nodes = loop.New(w.syncNode, loop.Options{})
 	w.classes = loop.New(w.syncClass, loop.Options{})
-	w.count = loop.NewTask(w.countWaiting, loop.Options{})
+	w.stalls = stall.New(stall.Options{Claims: o.View.Unbound, WaitsFor: o.View.WaitsFor, Grace: o.Patience, Events: o.Events, Count: o.Metrics.WaitingClaims.Set})
 	o.View.Classes.OnEach(func(class *model.Class) { w.classes.Add(class.Name) })
 	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
 		if old == nil || current == nil || !reflect.DeepEqual(old.Audit, current.Audit) || !maps.Equal(old.Segment, current.Segment) {
@@ -61,21 +59,13 @@ func New(o Options) *Watchdog {
 			w.nodes.AddAfter(pv.Creator, settle)
 		}
 	})
-	o.View.Claims.OnChange(func(old, current *model.Claim) {
-		if old != nil && (current == nil || current.UID != old.UID || !current.Pending()) {
-			w.pending.Delete(old.UID)
-		}
-		if current != nil && current.Provisioner == o.View.Driver && current.Pending() && !current.Populated {
-			w.pending.Left(current.UID, 0)
-		}
-	})
 	return w
 }
 
 func unrouted(pv *model.Volume) bool { return pv != nil && pv.Route == "" }
 
 // Run watches until ctx ends.
-func (w *Watchdog) Run(ctx context.Context) { loop.All(ctx, w.nodes.Run, w.classes.Run, w.count.Run) }
+func (w *Watchdog) Run(ctx context.Context) { loop.All(ctx, w.nodes.Run, w.classes.Run, w.stalls.Run) }
 
 func (w *Watchdog) syncNode(_ context.Context, node string) (time.Duration, error) {
 	h := w.View.Heartbeat(node)
@@ -100,15 +90,4 @@ func (w *Watchdog) syncClass(_ context.Context, name string) (time.Duration, err
 	}
 	class.Announce(w.Events)
 	return reminder, nil
-}
-
-func (w *Watchdog) countWaiting(context.Context) (time.Duration, error) {
-	waiting := 0
-	for _, uid := range w.pending.Keys() {
-		if since, pending := w.pending.Get(uid); pending && time.Since(since) >= w.Patience {
-			waiting++
-		}
-	}
-	w.Metrics.WaitingClaims.Set(float64(waiting))
-	return settle, nil
 }

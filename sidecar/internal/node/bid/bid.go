@@ -44,6 +44,7 @@ func New(o Options) *Bidder {
 	b := &Bidder{Options: o}
 	b.delay.Store(int64(o.BaseDelay))
 	b.claims = loop.New(b.sync, loop.Options{})
+	b.claims.Resync(func() []string { return o.Local.Claims.Keys(b.open) })
 	o.Local.Claims.OnChange(func(old, current *local.Claim) {
 		if b.open(current) {
 			b.claims.Add(current.Key())
@@ -94,7 +95,7 @@ func (b *Bidder) sync(ctx context.Context, key string) (time.Duration, error) {
 
 func (b *Bidder) fits(ctx context.Context, c *local.Claim, class *model.Class) bool {
 	node := b.Local.Node()
-	if node == nil || !b.Local.Driver.Up() {
+	if node == nil || !b.Local.Serving() {
 		return false
 	}
 	request := placement.Request{Needs: []placement.Need{{Class: class, Bytes: c.Bytes}}}

@@ -3,11 +3,15 @@ package capacity
 
 import (
 	"context"
+	"errors"
+	"maps"
+	"math"
 	"time"
 
 	"golang.org/x/time/rate"
 	"k8s.io/klog/v2"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -27,6 +31,7 @@ type MeterOptions struct {
 	Local   *local.View
 	Poll    time.Duration
 	Workers int
+	Reserve Reserve
 	// Grace is how long the last figure stands when the driver gives no new one.
 	Grace time.Duration
 	// ForLate and ForImmediate say for which kinds of class the scheduler is sent the capacity.
@@ -52,6 +57,7 @@ func NewMeter(o MeterOptions) *Meter {
 	m.refresh = loop.Task{Loop: loop.New(m.pacedRefresh, loop.Options{})}
 	o.Local.OnOwnClass(m.classes.Add)
 	o.Local.Driver.OnChange(m.queueAll)
+	o.Local.Backoff.OnChange(m.queueAll)
 	return m
 }
 
@@ -107,14 +113,28 @@ func (m *Meter) Freed() {
 }
 
 // Refused lowers what a class advertises to below size, which the driver has
-// just had no room for.
-func (m *Meter) Refused(ctx context.Context, class string, size int64) {
-	m.classes.AddAfter(class, m.measure(ctx, class, size))
+// just had no room for. A claim that is refused again shows that the scheduler
+// does not go by capacity, so then the class label goes too.
+func (m *Meter) Refused(ctx context.Context, class string, size int64, again bool) {
+	m.classes.AddAfter(class, m.measure(ctx, class, refusal{size, again}))
 	m.Changed()
 }
 
 // Measure brings a class up to date before it returns.
-func (m *Meter) Measure(ctx context.Context, class string) { m.measure(ctx, class, 0) }
+func (m *Meter) Measure(ctx context.Context, class string) {
+	m.classes.AddAfter(class, m.measure(ctx, class, refusal{}))
+}
+
+// Available asks the driver what there is to offer in a class now. Its limits are nil if it does not say.
+func (m *Meter) Available(ctx context.Context, class *model.Class) model.Space {
+	return m.sample(ctx, class).space
+}
+
+// A refusal is a size that the driver has just had no room for. The zero value is none.
+type refusal struct {
+	size  int64
+	again bool
+}
 
 func (m *Meter) queueAll() {
 	for _, class := range m.Local.OwnClasses() {
@@ -131,11 +151,11 @@ func (m *Meter) pacedRefresh(context.Context, string) (time.Duration, error) {
 }
 
 func (m *Meter) sync(ctx context.Context, class string) (time.Duration, error) {
-	return m.measure(ctx, class, 0), nil
+	return m.measure(ctx, class, refusal{}), nil
 }
 
 // measure updates a class's reading, and returns when to do so again.
-func (m *Meter) measure(ctx context.Context, name string, refused int64) (again time.Duration) {
+func (m *Meter) measure(ctx context.Context, name string, refused refusal) (again time.Duration) {
 	defer m.locks.Lock(name)()
 	class, urgent := m.Local.Class(name), true
 	defer func() {
@@ -152,10 +172,11 @@ func (m *Meter) measure(ctx context.Context, name string, refused int64) (again 
 	if ctx.Err() != nil {
 		return 0
 	}
-	sample.refused, sample.tracked = refused, m.Published(class) || class.Immediate()
+	sample.refused, sample.tracked = refused.size, (m.Published(class) && !refused.again) || class.Immediate()
+	sample.backingOff = m.Local.Backoff.Cause(name) != ""
 	r := m.readings.Update(name, func(last reading, found bool) reading {
 		next := last.after(sample, time.Now(), m.Grace)
-		if urgent = !found || next.ceiling != last.ceiling || (class.Immediate() && next.isNews()); urgent {
+		if urgent = !found || next.ceiling != last.ceiling || next.backingOff != last.backingOff || (class.Immediate() && next.isNews()); urgent {
 			next.announced, _ = next.space.Limit()
 		}
 		return next
@@ -173,11 +194,24 @@ func (m *Meter) sample(ctx context.Context, class *model.Class) sample {
 	}
 	asked := time.Now()
 	capacity, err := driver.Client.Capacity(ctx, class.Parameters, driver.Segment)
-	if err != nil {
+	if err != nil && !errors.Is(err, csiclient.ErrNegativeCapacity) {
 		if last, _ := m.readings.Get(class.Name); last.failingSince.IsZero() && ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "GetCapacity failed, will retry", "class", class.Name)
 		}
 		return sample{failingSince: asked}
 	}
-	return sample{space: model.Space{Free: &capacity.Available, Largest: capacity.MaxVolume}}
+	return sample{space: m.Reserve.offer(capacity, m.used(class))}
+}
+
+// used sums the node's volumes in a class's pool. Classes with the same parameters are taken to share one.
+func (m *Meter) used(class *model.Class) (bytes int64) {
+	if m.Reserve.percent == 0 {
+		return 0
+	}
+	for _, pv := range m.Local.Volumes.List() {
+		if other := m.Local.Class(pv.Class); other != nil && maps.Equal(other.Parameters, class.Parameters) {
+			bytes += min(model.Bytes(pv.Object.Spec.Capacity.Storage()), math.MaxInt64-bytes)
+		}
+	}
+	return bytes
 }

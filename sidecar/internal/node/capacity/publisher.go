@@ -69,6 +69,7 @@ func NewPublisher(o PublisherOptions) *Publisher {
 	p.Objects = mirror.New(o.Watch, mirror.Selector{Labels: p.labels.String()}, mirror.Whole[object])
 	p.byClass = p.Objects.IndexBy(func(c *object) string { return c.StorageClassName })
 	p.classes = loop.New(p.sync, loop.Options{Name: "csistoragecapacity", Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax})
+	p.classes.Resync(func() []string { return o.Meter.readings.Keys() })
 	p.Objects.OnEach(func(c *object) { p.classes.Add(c.StorageClassName) })
 	o.Meter.OnReading(func(class string, _ bool) { p.classes.Add(class) })
 	o.Local.OnNodeChange(func() {

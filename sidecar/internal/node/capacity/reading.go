@@ -4,15 +4,15 @@ import (
 	"cmp"
 	"time"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
 
 const (
-	// A node that refuses what it advertised lowers its figure for a while, twice
-	// as long each time. The scheduler remembers no failures, so nothing else
-	// would keep it from choosing the node again.
 	firstPenalty = time.Minute
-	maxPenalty   = 16 * time.Minute
+	// A pool with less than minUseful left counts as empty. File systems seldom
+	// report none at all, even when they can take no more.
+	minUseful = 1 << 20
 	// emptyHoldDown is how long a pool must stay empty before its label goes.
 	emptyHoldDown = 5 * time.Second
 )
@@ -26,6 +26,8 @@ type sample struct {
 	refused int64
 	// tracked says that whoever places claims reads the advertised space.
 	tracked bool
+	// backingOff says that the node does not offer the class at all.
+	backingOff bool
 }
 
 // A reading is what is known of one class. Its methods are pure.
@@ -36,8 +38,12 @@ type reading struct {
 	// announced is the limit as of the last urgent reading.
 	announced int64
 
-	// ceiling, unless zero, is a size that was refused. It holds until penaltyEnd.
-	ceiling    int64
+	// ceiling, unless zero, is a size that was refused. It holds until penaltyEnd: the
+	// scheduler remembers no failures, so nothing else keeps it from choosing the node again.
+	ceiling int64
+	// unread says that the refused claim came without regard to the advertised space.
+	unread     bool
+	backingOff bool
 	penalty    time.Duration
 	penaltyEnd time.Time
 
@@ -47,6 +53,9 @@ type reading struct {
 
 // advertised returns the driver's figures, lowered to below the ceiling.
 func (r reading) advertised() model.Space {
+	if r.backingOff {
+		return model.Space{Free: new(int64(0))}
+	}
 	if r.ceiling == 0 {
 		return r.space
 	}
@@ -70,7 +79,7 @@ func (r reading) isNews() bool {
 }
 
 func (r reading) forgiven() reading {
-	r.ceiling = 0
+	r.ceiling, r.unread = 0, false
 	return r
 }
 
@@ -86,8 +95,10 @@ func (r reading) after(s sample, now time.Time, grace time.Duration) reading {
 	// A figure that already rules the size out needs no lowering, if anyone reads it.
 	if limit, known := r.space.Limit(); s.refused > 0 && (!known || limit >= s.refused || !s.tracked) {
 		r = r.penalized(s.refused, now)
+		r.unread = r.unread || !s.tracked
 	}
-	return r.labelled(now, s.tracked)
+	r.backingOff = s.backingOff
+	return r.labelled(now)
 }
 
 func (r reading) penalized(size int64, now time.Time) reading {
@@ -95,24 +106,21 @@ func (r reading) penalized(size int64, now time.Time) reading {
 		r.ceiling = min(r.ceiling, size) // One incident, however many claims it turns away.
 		return r
 	}
-	if now.Sub(r.penaltyEnd) > maxPenalty {
-		r.penalty = 0
-	}
-	r.penalty = min(max(2*r.penalty, firstPenalty), maxPenalty)
+	r.penalty = local.NextBackoff(firstPenalty, r.penalty, now.Sub(r.penaltyEnd))
 	r.ceiling, r.penaltyEnd = size, now.Add(r.penalty)
 	return r
 }
 
-func (r reading) labelled(now time.Time, tracked bool) reading {
+func (r reading) labelled(now time.Time) reading {
 	limit, known := r.space.Limit()
-	if known && limit == 0 {
+	if known && limit < minUseful {
 		r.emptySince = cmp.Or(r.emptySince, now)
 	} else {
 		r.emptySince = time.Time{}
 	}
 	switch {
-	case r.ceiling != 0 && !tracked:
-		r.room, r.decided = false, true // The label is all that the scheduler reads.
+	case r.backingOff, r.unread: // The label may be all that the scheduler reads.
+		r.room, r.decided = false, true
 	case !r.emptySince.IsZero():
 		r.room, r.decided = r.room && now.Sub(r.emptySince) < emptyHoldDown, true
 	case known || r.failingSince.IsZero():

@@ -13,7 +13,7 @@ var epoch = time.Unix(1_000_000, 0)
 
 func free(bytes int64) sample { return sample{space: model.Space{Free: &bytes}, tracked: true} }
 
-func refusal(s sample, size int64) sample {
+func refusing(s sample, size int64) sample {
 	s.refused = size
 	return s
 }
@@ -26,7 +26,7 @@ func limit(r reading) int64 {
 func TestPenaltyGrowsWhileTheNodeKeepsRefusing(t *testing.T) {
 	r, now := reading{}, epoch
 	for _, minutes := range []time.Duration{1, 2, 4, 8, 16, 16} {
-		r = r.after(refusal(free(100), 10), now, grace).after(refusal(free(100), 20), now, grace)
+		r = r.after(refusing(free(100), 10), now, grace).after(refusing(free(100), 20), now, grace)
 		if wait := r.nextLook(now, time.Hour, grace); limit(r) != 9 || wait != minutes*time.Minute {
 			t.Fatalf("advertises %d for %s, want 9 for %d minutes", limit(r), wait, minutes)
 		}
@@ -36,26 +36,26 @@ func TestPenaltyGrowsWhileTheNodeKeepsRefusing(t *testing.T) {
 		}
 	}
 	now = now.Add(time.Hour)
-	if r = r.after(refusal(free(100), 10), now, grace); r.penalty != firstPenalty {
+	if r = r.after(refusing(free(100), 10), now, grace); r.penalty != time.Minute {
 		t.Errorf("after a quiet hour the penalty is %s", r.penalty)
 	}
 }
 
 func TestHonestRefusalHidesNoSpaceThatIsFreedLater(t *testing.T) {
-	if r := (reading{}).after(refusal(free(5), 10), epoch, grace).after(free(50), epoch, grace); limit(r) != 50 {
+	if r := (reading{}).after(refusing(free(5), 10), epoch, grace).after(free(50), epoch, grace); limit(r) != 50 {
 		t.Errorf("advertises %d", limit(r))
 	}
 }
 
 func TestDriverWithoutCapacityIsLimitedByItsRefusals(t *testing.T) {
-	if r := (reading{}).after(refusal(sample{tracked: true}, 10), epoch, grace); limit(r) != 9 || r.advertised().Free != nil {
+	if r := (reading{}).after(refusing(sample{tracked: true}, 10), epoch, grace); limit(r) != 9 || r.advertised().Free != nil {
 		t.Errorf("advertises %+v", r.advertised())
 	}
 }
 
 func TestLastFigureStandsForTheGrace(t *testing.T) {
-	r := reading{}.after(free(100), epoch, grace).after(sample{failingSince: epoch}, epoch.Add(grace/2), grace)
-	if limit(r) != 100 || !r.room {
+	r := reading{}.after(free(1<<30), epoch, grace).after(sample{failingSince: epoch}, epoch.Add(grace/2), grace)
+	if limit(r) != 1<<30 || !r.room {
 		t.Errorf("within the grace: %+v", r)
 	}
 	later := epoch.Add(grace)

@@ -46,7 +46,12 @@ type Keeper struct {
 func New(o Options) *Keeper {
 	k := &Keeper{Options: o}
 	k.volumes = loop.New(k.sync, loop.Options{Workers: 2, RetryStart: o.RetryStart, RetryMax: min(o.RetryMax, o.Poll)})
-	o.Local.Claims.OnEach(k.queueClaim)
+	k.volumes.Resync(k.known)
+	o.Local.Claims.OnEach(func(c *local.Claim) {
+		if k.wantsCopy(c) {
+			k.volumes.Add(o.Local.Planner.Name(c.UID))
+		}
+	})
 	o.Local.Volumes.OnEach(func(pv *local.Volume) {
 		if pv.EveryNode {
 			k.policies.Set(pv.Name, pv.Object.Spec.PersistentVolumeReclaimPolicy)
@@ -69,21 +74,27 @@ func New(o Options) *Keeper {
 // Run keeps the copies until ctx ends.
 func (k *Keeper) Run(ctx context.Context) { k.volumes.Run(ctx) }
 
-func (k *Keeper) queueClaim(c *local.Claim) {
-	if c.EveryNode && c.Provisioner == k.Local.Driver.Name {
-		k.volumes.Add(k.Local.Planner.Name(c.UID))
+func (k *Keeper) wantsCopy(c *local.Claim) bool {
+	return c.EveryNode && c.Provisioner == k.Local.Driver.Name
+}
+
+// known returns the name of every volume that a claim, a PV or a record speaks of.
+func (k *Keeper) known() []string {
+	volumes := k.policies.Keys()
+	for _, c := range k.Local.Claims.List() {
+		if k.wantsCopy(c) {
+			volumes = append(volumes, k.Local.Planner.Name(c.UID))
+		}
 	}
+	for _, record := range k.Journal.Copies() {
+		volumes = append(volumes, record.Name())
+	}
+	return volumes
 }
 
 func (k *Keeper) queueAll() {
-	for _, c := range k.Local.Claims.List() {
-		k.queueClaim(c)
-	}
-	for _, name := range k.policies.Keys() {
+	for _, name := range k.known() {
 		k.volumes.Add(name)
-	}
-	for _, record := range k.Journal.Copies() {
-		k.volumes.Add(record.Name())
 	}
 }
 

@@ -22,7 +22,7 @@ import (
 func (k *Keeper) found(ctx context.Context, c *local.Claim) (time.Duration, error) {
 	class := k.Local.Class(c.Class)
 	if !k.Local.Routed && c.Selected == "" {
-		c.Announce(k.Events, class)
+		c.Announce(k.Events, k.Local.Driver.Name, class)
 	}
 	if class == nil || class.EveryNodeRefusal(c.Claim) != "" || !k.eligible(class) {
 		return 0, nil

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -54,6 +55,7 @@ type refusal struct {
 func New(o Options) *Expander {
 	e := &Expander{Options: o}
 	e.claims = loop.New(e.sync, loop.Options{Name: "resize", Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax})
+	e.claims.Resync(func() []string { return o.Local.Claims.Keys(e.due) })
 	o.Local.Claims.OnChange(e.claimChanged)
 	o.Local.Volumes.OnChange(func(old, current *local.Volume) {
 		if old == nil {
@@ -70,6 +72,13 @@ func New(o Options) *Expander {
 
 // Run expands until ctx ends.
 func (e *Expander) Run(ctx context.Context) { e.claims.Run(ctx) }
+
+// due reports whether, by the cache, it is our turn to grow a claim.
+func (e *Expander) due(c *local.Claim) bool {
+	refused, _ := e.refusals.Get(c.UID)
+	_, due := nextStep(c.Object, refused.size)
+	return c.Growing && due && time.Now().After(refused.notBefore)
+}
 
 func (e *Expander) queue(c *local.Claim) {
 	if c != nil && c.Growing {
@@ -140,12 +149,17 @@ func (e *Expander) grow(ctx context.Context, c *local.Claim, pv *corev1.Persiste
 	return time.Millisecond, e.markDone(ctx, c, size)
 }
 
-var errCannotExpand = errors.New("the driver lacks the EXPAND_VOLUME capability")
+var (
+	errCannotExpand = errors.New("the driver lacks the EXPAND_VOLUME capability")
+	errTooLarge     = errors.New("CSI sizes end below 8Ei")
+)
 
 // expand returns the volume's new size, and whether kubelet has to finish the job.
 func (e *Expander) expand(ctx context.Context, pv *corev1.PersistentVolume, s step) (size int64, onNode bool, err error) {
 	driver := e.Local.Driver
 	switch {
+	case s.size == math.MaxInt64:
+		return 0, false, errTooLarge
 	case !driver.Can.ControllerExpand && driver.Can.NodeExpand:
 		return s.size, true, nil
 	case !driver.Can.ControllerExpand:
@@ -169,7 +183,7 @@ func (e *Expander) expand(ctx context.Context, pv *corev1.PersistentVolume, s st
 
 func (e *Expander) failed(ctx context.Context, c *local.Claim, size int64, cause error) (time.Duration, error) {
 	outcome := csiclient.OutcomeOf(cause)
-	if outcome == csiclient.Invalid || outcome == csiclient.Missing || errors.Is(cause, errCannotExpand) {
+	if outcome == csiclient.Invalid || outcome == csiclient.Missing || errors.Is(cause, errCannotExpand) || errors.Is(cause, errTooLarge) {
 		e.refusals.Set(c.UID, refusal{size, time.Now().Add(e.RetryMax)})
 		e.Events.Warn(c.Subject(), names.VolumeResizeFailed, "Volume %s cannot grow to %s: %v. Lower the request to try another size.", c.Volume, model.Size(size), cause)
 		return e.RetryMax, e.markFailed(ctx, c, cause, true)

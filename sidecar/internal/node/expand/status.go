@@ -14,6 +14,7 @@ import (
 	"k8s.io/client-go/util/retry"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
@@ -35,7 +36,7 @@ func withKubelet(pvc *corev1.PersistentVolumeClaim) bool {
 // nextStep returns the size to grow to, if it is our turn. refused is the size
 // that the driver has last said a final no to.
 func nextStep(pvc *corev1.PersistentVolumeClaim, refused int64) (s step, due bool) {
-	asked, allocated := pvc.Spec.Resources.Requests.Storage().Value(), pvc.Status.AllocatedResources.Storage().Value()
+	asked, allocated := model.Bytes(pvc.Spec.Resources.Requests.Storage()), model.Bytes(pvc.Status.AllocatedResources.Storage())
 	switch state := progress(pvc); {
 	case withKubelet(pvc), state == corev1.PersistentVolumeClaimNodeResizeInfeasible && asked == allocated:
 		return step{}, false

@@ -22,11 +22,14 @@ func (p *Provisioner) claimChanged(old, current *local.Claim) {
 	if p.Local.Assigned(old) && (!p.Local.Assigned(current) || old.UID != current.UID) {
 		p.resting.Delete(old.UID)
 		p.gathering.Delete(old.UID)
+		p.failing.Delete(old.UID)
+		p.withLibrary.Delete(old.UID)
+		p.wakeGang(old)
 		p.records.Add(p.Local.Planner.Name(old.UID))
 	}
 	if !p.Local.Assigned(current) {
 		if current != nil && !p.Local.Routed && current.Selected == p.Local.NodeName && current.Pending() {
-			current.Announce(p.Events, p.Local.Class(current.Class))
+			current.Announce(p.Events, p.Local.Driver.Name, p.Local.Class(current.Class))
 		}
 		return
 	}
@@ -46,6 +49,22 @@ func (p *Provisioner) queueGang(c *local.Claim) {
 			p.claims.Add(mirror.Key(c.Namespace, name))
 		}
 	}
+}
+
+// wakeGang tries the rest of a gang at once, now that c holds it up no longer.
+func (p *Provisioner) wakeGang(c *local.Claim) {
+	for _, name := range c.Gang {
+		if mate := p.Local.Claims.Get(mirror.Key(c.Namespace, name)); p.Local.Assigned(mate) && !p.published(mate) {
+			p.resting.Delete(mate.UID)
+			p.claims.Add(mate.Key())
+		}
+	}
+}
+
+// unattended reports whether a claim waits for this node, and the library is not going to try it.
+func (p *Provisioner) unattended(c *local.Claim) bool {
+	_, attended := p.withLibrary.Get(c.UID)
+	return !attended && p.Local.Assigned(c) && !p.published(c)
 }
 
 // retryClaims tries every waiting claim again, as something has changed for all of them.
@@ -87,7 +106,7 @@ func (p *Provisioner) syncClaim(ctx context.Context, key string) (time.Duration,
 		return 0, nil
 	}
 	if !p.Local.Routed {
-		c.Announce(p.Events, p.Local.Class(c.Class))
+		c.Announce(p.Events, p.Local.Driver.Name, p.Local.Class(c.Class))
 	}
 	if until, _ := p.resting.Get(c.UID); time.Until(until) > 0 {
 		return time.Until(until), nil
@@ -114,6 +133,7 @@ func (p *Provisioner) ShouldProvision(_ context.Context, pvc *corev1.PersistentV
 	if !p.Local.Assigned(c) || c.UID != pvc.UID {
 		return false
 	}
+	p.withLibrary.Delete(c.UID) // If it is turned away here, the library forgets it.
 	until, _ := p.resting.Get(c.UID)
 	return !p.draining.Load() && p.Local.Driver.Up() && p.Local.Node() != nil && p.Local.Class(c.Class) != nil &&
 		!p.published(c) && time.Until(until) <= 0

@@ -4,13 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
@@ -25,11 +23,14 @@ var errSettled = errors.New("nothing more to do for this claim")
 func (p *Provisioner) Provision(ctx context.Context, o controller.ProvisionOptions) (*corev1.PersistentVolume, controller.ProvisioningState, error) {
 	defer p.begin()()
 	p.rush.note()
+	p.withLibrary.Set(o.PVC.UID, true)
 	pv, err := p.provision(ctx, p.Local.Claims.Get(mirror.Key(o.PVC.Namespace, o.PVC.Name)))
 	switch {
 	case err == nil:
+		p.withLibrary.Delete(o.PVC.UID)
 		return pv.DeepCopy(), controller.ProvisioningFinished, nil
 	case errors.Is(err, errSettled), errors.Is(err, journal.ErrUnwanted), errors.Is(err, journal.ErrPublished):
+		p.withLibrary.Delete(o.PVC.UID)
 		return nil, controller.ProvisioningFinished, &controller.IgnoredError{Reason: err.Error()} // It must not be wrapped.
 	}
 	// This state has the library keep the claim for its retry. Otherwise it would
@@ -55,15 +56,14 @@ func (p *Provisioner) provision(ctx context.Context, c *local.Claim) (*corev1.Pe
 		keys[i] = member.Key()
 	}
 	defer p.gangs.Lock(keys...)()
-	for _, member := range gang {
-		if member != c && p.published(member) {
-			continue
-		}
-		if err := p.create(ctx, member); err != nil && (member == c || !errors.Is(err, journal.ErrPublished)) {
-			return nil, p.failed(ctx, c, member, gang, err)
-		}
+	if culprit, err := p.createGang(ctx, c, gang); err != nil {
+		return nil, p.failed(ctx, c, culprit, gang, err)
 	}
-	return p.publish(ctx, c)
+	pv, err := p.publish(ctx, c)
+	if errors.As(err, new(journal.WriteError)) {
+		return nil, p.failed(ctx, c, c, gang, err)
+	}
+	return pv, err
 }
 
 func (p *Provisioner) create(ctx context.Context, c *local.Claim) (err error) {
@@ -77,10 +77,28 @@ func (p *Provisioner) create(ctx context.Context, c *local.Claim) (err error) {
 			return err
 		}
 	}
-	if err = p.Journal.Create(ctx, plan, c.Source); err == nil {
-		p.Room.Changed()
+	err = p.Journal.Create(ctx, plan, c.Source)
+	if open && errors.As(err, new(journal.CreateError)) && p.revise(ctx, c) {
+		err = p.Journal.Create(ctx, plan, c.Source)
+	}
+	if err == nil {
+		p.made(ctx, c)
 	}
 	return err
+}
+
+// revise reports whether it has replaced a recorded request that keeps failing,
+// as it does once the class has been replaced.
+func (p *Provisioner) revise(ctx context.Context, c *local.Claim) bool {
+	if _, open := p.recordOf(c); !open {
+		return false
+	}
+	plan, err := p.plan(ctx, c)
+	if err != nil {
+		return false
+	}
+	revised, err := p.Journal.Revise(plan)
+	return revised && err == nil
 }
 
 func (p *Provisioner) publish(ctx context.Context, c *local.Claim) (*corev1.PersistentVolume, error) {
@@ -100,30 +118,6 @@ func (p *Provisioner) publish(ctx context.Context, c *local.Claim) (*corev1.Pers
 	}
 	p.queueGang(c) // Mates that waited for this volume need not sit out their retry's delay.
 	return record.PV, nil
-}
-
-// failed decides what follows when the volume of culprit, in c's gang, was not made.
-func (p *Provisioner) failed(ctx context.Context, c, culprit *local.Claim, gang []*local.Claim, err error) error {
-	var elsewhere sourceElsewhere
-	switch {
-	case errors.Is(err, journal.ErrNoRoom), errors.Is(err, errNotAllowed):
-		return p.turnAway(ctx, gang, culprit, err)
-	case errors.As(err, &elsewhere) && !p.Local.Routed:
-		return p.sendToSource(ctx, culprit, elsewhere)
-	case errors.Is(err, journal.ErrUnwanted), errors.Is(err, journal.ErrPublished):
-		p.records.Add(p.Local.Planner.Name(culprit.UID))
-		if culprit != c {
-			p.claims.AddAfter(c.Key(), gangRecheck)
-		}
-		return err
-	case csiclient.OutcomeOf(err) == csiclient.Invalid:
-		p.resting.Set(c.UID, time.Now().Add(p.RetryMax))
-		p.claims.AddAfter(c.Key(), p.RetryMax)
-	}
-	if culprit != c {
-		return fmt.Errorf("waiting for the volume of claim %s, which the same pod mounts: %w", culprit.Name, err)
-	}
-	return err
 }
 
 var errNotAllowed = errors.New("not in the class's allowedTopologies")

@@ -30,11 +30,18 @@ func choreOf(pv *local.Volume) chore {
 func (p *Provisioner) volumeChanged(old, current *local.Volume) {
 	if old != nil && (current == nil || current.UID != old.UID) {
 		p.admitted.Delete(old.Name)
+		p.withLibrary.Delete(old.UID)
 		old = nil
 	}
 	if choreOf(current) != (chore{}) && choreOf(current) != choreOf(old) {
 		p.volumes.Add(current.Name)
 	}
+}
+
+// unattendedVolume reports whether a PV needs something that the library is not going to try.
+func (p *Provisioner) unattendedVolume(pv *local.Volume) bool {
+	_, attended := p.withLibrary.Get(pv.UID)
+	return !attended && choreOf(pv) != (chore{})
 }
 
 // syncVolume admits a PV to the library if there is something to do and it is ours to do.
@@ -72,18 +79,21 @@ func (p *Provisioner) admittedVolume(name string) (any, bool) {
 
 // ShouldDelete holds deletions back while the driver is away. Its return offers them again.
 func (p *Provisioner) ShouldDelete(_ context.Context, pv *corev1.PersistentVolume) bool {
+	p.withLibrary.Delete(pv.UID) // If it is turned away here, the library forgets it.
 	return !p.draining.Load() && p.Local.Driver.Up() && model.VolumeOf(pv).Provisioned
 }
 
 // Delete deletes a PV's volume. The library then removes the PV.
 func (p *Provisioner) Delete(ctx context.Context, seen *corev1.PersistentVolume) error {
 	defer p.begin()()
+	p.withLibrary.Set(seen.UID, true)
 	// The watch may not have brought a last-minute switch to Retain.
 	pv, err := p.Journal.Cluster.PV(ctx, seen.Name)
 	switch {
 	case err != nil:
 		return err
 	case pv == nil || pv.UID != seen.UID || !model.VolumeOf(pv).Doomed():
+		p.withLibrary.Delete(seen.UID)
 		return &controller.IgnoredError{Reason: "the PV is no longer due for deletion"}
 	}
 	if err := p.checkDetached(ctx, pv.Name); err != nil {

@@ -8,11 +8,13 @@ package provision
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/cache"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
@@ -38,12 +40,14 @@ type Room interface {
 	// Changed and Freed say that a volume was made or deleted.
 	Changed()
 	Freed()
-	// Refused says that size did not fit in class. When it returns, the node's
-	// capacity and labels say so too.
-	Refused(ctx context.Context, class string, size int64)
+	// Available measures a class afresh.
+	Available(context.Context, *model.Class) model.Space
+	// Refused says that size did not fit in class, and whether the same claim was
+	// refused before. When it returns, the node's capacity and labels say so too.
+	Refused(ctx context.Context, class string, size int64, again bool)
 	// Published reports whether the scheduler is sent a class's capacity.
 	Published(*model.Class) bool
-	// Withdraw makes sure that an absent driver's room is no longer advertised.
+	// Withdraw makes sure that the node no longer advertises what it cannot serve.
 	Withdraw(ctx context.Context)
 }
 
@@ -63,7 +67,9 @@ type Options struct {
 
 	Workers              int
 	RetryStart, RetryMax time.Duration
-	// Grace is how long the driver may be away before its claims are released.
+	// CheckDisk reports whether the journal can be written.
+	CheckDisk func() error
+	// Grace is how long the driver may be away, or keep failing, before its claims are released.
 	Grace time.Duration
 	// KeepVolumeMode forbids restoring a snapshot to another volume mode.
 	KeepVolumeMode bool
@@ -76,15 +82,31 @@ type Provisioner struct {
 
 	// claims and volumes decide what the library gets to see, and records settles the journal.
 	claims, volumes, records *loop.Loop[string]
-	outage                   loop.Task
+	// backoffs ends the backoff of a class or of the node.
+	backoffs *loop.Loop[string]
+	outage   loop.Task
 
 	gangs loop.Locks
+	// turns is held by a gang that is tried again, and undone counts the volumes that gangs have given back.
+	turns  sync.Mutex
+	undone atomic.Int64
 	// gathering times the wait for the rest of a claim's gang to be routed here.
 	gathering loop.Timers[types.UID]
 	// resting claims were refused as invalid, and are not retried before the given time.
 	resting loop.Map[types.UID, time.Time]
 	// admitted PVs have been found to be this node's.
 	admitted loop.Map[string, types.UID]
+	// withLibrary holds the claims and PVs that the library is working on, or will retry.
+	withLibrary loop.Map[types.UID, bool]
+
+	// failing times the claims whose creates fail, and lastMade holds each class's last success.
+	failing  loop.Timers[types.UID]
+	lastMade loop.Map[string, time.Time]
+	terms    loop.Map[string, backoffTerm]
+	// refused holds the claims that there was no room for.
+	refused *cache.Expiring
+	// cleanups paces the deletion of unfinished volumes that the driver fails at.
+	cleanups loop.Map[string, cleanup]
 
 	rush     *rush
 	busy     atomic.Int64
@@ -93,13 +115,16 @@ type Provisioner struct {
 
 // New returns a provisioner that follows o.Local.
 func New(logger klog.Logger, o Options) *Provisioner {
-	p := &Provisioner{Options: o}
+	p := &Provisioner{Options: o, refused: cache.NewExpiring()}
 	p.rush = newRush(o.EventAPI, p.binding)
 	p.library = newLibrary(logger, p)
 	p.claims = loop.New(p.syncClaim, loop.Options{})
 	p.volumes = loop.New(p.syncVolume, loop.Options{})
 	p.records = loop.New(p.syncRecord, loop.Options{Workers: min(o.Workers, 8), RetryStart: 500 * time.Millisecond, RetryMax: settleEvery})
+	p.backoffs = loop.New(p.syncBackoff, loop.Options{})
 	p.outage = loop.NewTask(p.syncOutage, loop.Options{})
+	p.claims.Resync(func() []string { return o.Local.Claims.Keys(p.unattended) })
+	p.volumes.Resync(func() []string { return o.Local.Volumes.Keys(p.unattendedVolume) })
 
 	o.Local.Claims.OnChange(p.claimChanged)
 	o.Local.Volumes.OnChange(p.volumeChanged)
@@ -116,7 +141,7 @@ func (p *Provisioner) Run(ctx context.Context) {
 	work, stop := context.WithCancel(context.WithoutCancel(ctx))
 	loop.All(work, p.library.Run, func(context.Context) {
 		defer stop()
-		loop.All(ctx, p.claims.Run, p.volumes.Run, p.records.Run, p.outage.Run, p.rush.task.Run)
+		loop.All(ctx, p.claims.Run, p.volumes.Run, p.records.Run, p.backoffs.Run, p.outage.Run, p.rush.task.Run)
 		p.draining.Store(true)
 		p.awaitIdle(drainTime)
 		last, cancel := context.WithTimeout(work, flushTime)

@@ -7,45 +7,55 @@ import (
 	"slices"
 	"time"
 
-	"k8s.io/klog/v2"
-
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
-// turnAway undoes a gang whose culprit cannot be made here, and releases all of
-// it: the scheduler does not notice if only a later claim of a pod is released.
-func (p *Provisioner) turnAway(ctx context.Context, gang []*local.Claim, culprit *local.Claim, cause error) error {
+// turnAwayFull releases a gang that does not fit, and stops advertising room for it.
+func (p *Provisioner) turnAwayFull(ctx context.Context, gang []*local.Claim, culprit *local.Claim, cause error) error {
 	gang = slices.DeleteFunc(slices.Clone(gang), p.published)
-	for _, member := range gang {
-		record, open := p.recordOf(member)
-		if !open {
-			continue
-		}
-		// What cannot be deleted now stays in the journal until it can.
-		if err := p.Journal.Abandon(ctx, record.Name()); err != nil {
-			klog.FromContext(ctx).Error(err, "Cannot undo a volume yet, will retry", "pvc", member.Key())
-		}
-	}
-
 	advice := ""
-	if class := p.Local.Class(culprit.Class); class != nil && errors.Is(cause, journal.ErrNoRoom) {
-		p.Room.Refused(ctx, class.Name, largestIn(gang, class.Name))
-		if !class.Immediate() && !class.NamesClassLabel() && !p.Room.Published(class) {
+	if class := p.Local.Class(culprit.Class); class != nil {
+		_, again := p.refused.Get(culprit.UID)
+		p.refused.Set(culprit.UID, nil, refusalMemory)
+		p.Room.Refused(ctx, class.Name, largestIn(gang, class.Name), again)
+		if !p.steerable(class) {
 			advice = class.RepeatWarning()
 		}
 	}
+	return p.releaseGang(ctx, gang, culprit, names.ProvisioningFailed, cause, advice)
+}
+
+// refusalMemory is how long a claim that comes back counts as having ignored its refusal.
+const refusalMemory = 20 * time.Minute
+
+// turnAway undoes a gang whose culprit cannot be made here, and releases it.
+func (p *Provisioner) turnAway(ctx context.Context, gang []*local.Claim, culprit *local.Claim, reason names.Reason, cause error, advice string) error {
+	p.undo(ctx, gang)
+	return p.releaseGang(ctx, slices.DeleteFunc(slices.Clone(gang), p.published), culprit, reason, cause, advice)
+}
+
+// releaseGang releases all of a gang: the scheduler does not notice if only a later claim of a pod is released.
+func (p *Provisioner) releaseGang(ctx context.Context, gang []*local.Claim, culprit *local.Claim, reason names.Reason, cause error, advice string) error {
 	what := "this claim"
 	if len(gang) > 1 {
 		what = fmt.Sprintf("claim %s together with the other claims of its pod", culprit.Name)
 	}
 	for _, member := range gang {
-		if err := p.release(ctx, member, names.ProvisioningFailed, fmt.Sprintf("Node %s cannot take %s: %v.", p.Local.NodeName, what, cause), advice); err != nil {
+		if err := p.release(ctx, member, reason, fmt.Sprintf("Node %s cannot take %s: %v.", p.Local.NodeName, what, cause), advice); err != nil {
 			return err
 		}
 	}
 	return errSettled
+}
+
+// repeatWarning is the advice for a class whose claims a withdrawn node still attracts.
+func (p *Provisioner) repeatWarning(name string) string {
+	if class := p.Local.Class(name); class != nil && !p.steerable(class) && (p.Local.Serving() || !class.Guarded()) {
+		return class.RepeatWarning()
+	}
+	return ""
 }
 
 // largestIn returns the size to stop advertising. The scheduler checks claims one
@@ -63,11 +73,15 @@ func (p *Provisioner) release(ctx context.Context, c *local.Claim, reason names.
 	if latest := p.Local.Claims.Get(c.Key()); p.Local.Assigned(latest) && latest.UID == c.UID {
 		c = latest // What was found holds for the claim, and not just for the version that we began with.
 	}
-	released, err := p.Writer.Release(ctx, c.Claim)
+	release := p.Writer.Release
+	if reason == names.NodeFailing {
+		release = p.Writer.ReleaseFailed
+	}
+	released, err := release(ctx, c.Claim)
 	switch {
 	case released:
 		p.Events.Warn(c.Subject(), reason, "%s The claim is released so that another node can be chosen.%s", cause, advice)
-		if reason == names.DriverUnavailable {
+		if reason != names.ProvisioningFailed {
 			p.Metrics.Rescued(reason)
 		}
 	case err == nil:
@@ -90,6 +104,7 @@ func (p *Provisioner) syncOutage(ctx context.Context) (again time.Duration, errs
 	if p.Local.Driver.Up() {
 		return 0, nil
 	}
+	again = loop.ResyncPeriod
 	if left := p.Grace - p.Local.Driver.AwayFor(); left > 0 {
 		return left, nil
 	}
@@ -99,13 +114,9 @@ func (p *Provisioner) syncOutage(ctx context.Context) (again time.Duration, errs
 		if !p.Local.Assigned(c) || p.published(c) {
 			continue
 		}
-		advice := ""
-		if class := p.Local.Class(c.Class); class != nil && !class.Guarded() && !p.Room.Published(class) {
-			advice = class.RepeatWarning()
-		}
 		// A driver that is too busy with this very claim to answer probes gets to finish.
 		p.Journal.Idle(p.Local.Planner.Name(c.UID), func() {
-			errs = errors.Join(errs, p.release(ctx, c, names.DriverUnavailable, cause, advice))
+			errs = errors.Join(errs, p.release(ctx, c, names.DriverUnavailable, cause, p.repeatWarning(c.Class)))
 		})
 		again = time.Second
 	}

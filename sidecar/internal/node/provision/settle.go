@@ -1,6 +1,7 @@
 package provision
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -12,6 +13,15 @@ import (
 
 // settleEvery is the longest that an open record goes without attention.
 const settleEvery = 4 * time.Second
+
+// A cleanup is the backoff of a record that could not be settled. The driver's
+// return does not cut it short, as the repeated request may be what crashes it.
+type cleanup struct {
+	delay time.Duration
+	next  time.Time
+}
+
+const maxCleanupDelay = 5 * time.Minute
 
 func (p *Provisioner) settleAll() {
 	for _, record := range p.Journal.Unfinished() {
@@ -27,8 +37,13 @@ func (p *Provisioner) recordChanged(record journal.Record) {
 // syncRecord sees to a record that has outlived the attempt that opened it.
 func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duration, error) {
 	record, open := p.Journal.Get(name)
-	if !open || record.State == journal.Copy || !p.Local.Driver.Up() {
+	if !open || record.State == journal.Copy {
+		p.cleanups.Delete(name)
 		return 0, nil
+	}
+	last, _ := p.cleanups.Get(name)
+	if left := time.Until(last.next); left > 0 || !p.Local.Driver.Up() {
+		return cmp.Or(max(left, 0), settleEvery), nil
 	}
 	c := p.Local.ClaimFor(name)
 	wanted := p.Local.Assigned(c) && !record.Sent && record.State != journal.Discarding
@@ -42,18 +57,27 @@ func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duratio
 
 	fate, err := p.Journal.Settle(ctx, name)
 	if errors.Is(err, journal.ErrCleanup) {
-		if claim := claimOf(record.Record); p.Events.First(claim, "cleanup") {
-			p.Events.Warn(claim, names.CleanupFailed, "Node %s %v. It will keep trying.", p.Local.NodeName, err)
-		}
+		delay := min(max(2*last.delay, 500*time.Millisecond), max(settleEvery, min(p.RetryMax, maxCleanupDelay)))
+		p.cleanups.Set(name, cleanup{delay, time.Now().Add(delay)})
+		p.warnOfCleanup(claimOf(record.Record), err)
+		return delay, nil
 	}
 	if err != nil || fate == journal.Unsettled {
 		return settleEvery, err
 	}
+	p.cleanups.Delete(name)
 	p.concluded(record.Record, fate)
 	if p.Local.Assigned(c) && fate == journal.Discarded {
 		p.claims.Add(c.Key())
 	}
 	return 0, nil
+}
+
+func (p *Provisioner) warnOfCleanup(claim events.Subject, err error) {
+	if p.Events.First(claim, "cleanup") {
+		p.Events.Warn(claim, names.CleanupFailed, "Node %s %v. It will keep trying, and can make no other volume for this claim until it succeeds. "+
+			"A claim that is deleted and created again does not have to wait for that.", p.Local.NodeName, err)
+	}
 }
 
 // concluded reports what became of a record.

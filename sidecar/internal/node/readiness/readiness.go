@@ -38,8 +38,8 @@ type Options struct {
 // A Marker labels and untaints the Node.
 type Marker struct {
 	Options
-	// Registration holds the node's name while kubelet lists the driver.
-	Registration *mirror.Mirror[string]
+	// Registration holds the node's CSINode while kubelet lists the driver.
+	Registration *mirror.Mirror[model.Registration]
 	task         loop.Task
 	mu           sync.Mutex
 	withdrawn    bool
@@ -48,12 +48,13 @@ type Marker struct {
 // New returns a marker. The caller runs its Registration.
 func New(o Options) *Marker {
 	m := &Marker{Options: o}
-	m.task = loop.NewTask(func(ctx context.Context) (time.Duration, error) { return 0, m.Mark(ctx) }, loop.Options{})
+	m.task = loop.NewTask(func(ctx context.Context) (time.Duration, error) { return loop.ResyncPeriod, m.Mark(ctx) }, loop.Options{})
 	m.Registration = mirror.New(o.Local.Watch.StorageV1().CSINodes(), mirror.Named(o.Local.NodeName), model.RegistrationOf(o.Local.Driver.Name))
-	m.Registration.OnEach(func(*string) { m.Changed() })
+	m.Registration.OnEach(func(*model.Registration) { m.Changed() })
 	o.Local.Self.OnEach(func(*model.Node) { m.Changed() })
 	o.Local.OnOwnClass(func(string) { m.Changed() })
 	o.Local.Driver.OnChange(m.Changed)
+	o.Local.Backoff.OnChange(m.Changed)
 	return m
 }
 
@@ -88,7 +89,7 @@ func (m *Marker) Mark(ctx context.Context) error {
 
 // labelChanges returns the labels to set, and with nil values those to remove.
 func (m *Marker) labelChanges(node *model.Node) write.Fields {
-	up := m.Local.Driver.Up()
+	up := m.Local.Serving()
 	want := map[string]bool{names.ReadyLabel(m.Local.Driver.Name): up}
 	for key := range node.Labels {
 		if strings.HasPrefix(key, names.ClassLabelPrefix) {
@@ -121,7 +122,7 @@ func (m *Marker) labelChanges(node *model.Node) write.Fields {
 // one list, so the write depends on the version that it was read from.
 func (m *Marker) untaint(ctx context.Context, node *model.Node) error {
 	key := names.StartupTaint(m.Local.Driver.Name)
-	if !node.Tainted(key) || !m.Local.Driver.Up() || m.Registration.Get(node.Name) == nil || !m.Advertised() {
+	if !node.Tainted(key) || !m.Local.Serving() || m.Registration.Get(node.Name) == nil || !m.Advertised() {
 		return nil
 	}
 	klog.FromContext(ctx).Info("Removing the startup taint", "taint", key)

@@ -23,6 +23,7 @@ type options struct {
 	socket          string
 	loseReplies     float64
 	seed            uint64
+	failWhile       string
 	registrationDir string
 	kubeletEndpoint string
 }
@@ -42,6 +43,7 @@ func parseFlags() options {
 	o.config.AddFlags(flag.CommandLine)
 	flag.StringVar(&o.socket, "csi-address", "/csi/csi.sock", "unix socket to serve on")
 	flag.Float64Var(&o.loseReplies, "lose-replies", 0, "probability that a create, delete or expand is done but answered with Unavailable")
+	flag.StringVar(&o.failWhile, "fail-while", "", "a file; while it exists, creates fail with Internal")
 	flag.Uint64Var(&o.seed, "seed", 1, "seed for --lose-replies")
 	flag.StringVar(&o.registrationDir, "registration-dir", "", "kubelet's plugins_registry directory; if set, the driver registers there")
 	flag.StringVar(&o.kubeletEndpoint, "kubelet-endpoint", "", "the CSI socket's path as kubelet sees it")
@@ -58,6 +60,10 @@ func run(ctx context.Context, o options) error {
 	if err != nil {
 		return err
 	}
+	d.Inject("CreateVolume", driver.Fault{Code: codes.Internal, Match: func(any) bool {
+		_, err := os.Stat(o.failWhile)
+		return err == nil
+	}})
 	loseReplies(d, o.loseReplies, o.seed)
 	if err := d.Serve(o.socket); err != nil {
 		return err

@@ -1,0 +1,207 @@
+package provision
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+)
+
+const (
+	// sidestepTime outlasts the scheduler's longest backoff.
+	sidestepTime = 15 * time.Second
+	// diskRecheck is the pace at which a journal that could not be written is tried.
+	diskRecheck = 2 * time.Second
+)
+
+// failed decides what follows when the volume of culprit, in c's gang, was not made.
+func (p *Provisioner) failed(ctx context.Context, c, culprit *local.Claim, gang []*local.Claim, err error) error {
+	if errors.Is(err, journal.ErrCleanup) {
+		p.warnOfCleanup(culprit.Subject(), err)
+	}
+	var elsewhere sourceElsewhere
+	switch {
+	case errors.Is(err, journal.ErrNoRoom):
+		return p.turnAwayFull(ctx, gang, culprit, err)
+	case errors.Is(err, errNotAllowed):
+		return p.turnAway(ctx, gang, culprit, names.ProvisioningFailed, err, "")
+	case errors.As(err, &elsewhere) && !p.Local.Routed:
+		return p.sendToSource(ctx, culprit, elsewhere)
+	case errors.Is(err, journal.ErrUnwanted), errors.Is(err, journal.ErrPublished):
+		p.records.Add(p.Local.Planner.Name(culprit.UID))
+		if culprit != c {
+			p.claims.AddAfter(c.Key(), gangRecheck)
+		}
+		return err
+	case csiclient.OutcomeOf(err) == csiclient.Invalid && csiclient.SymptomOf(err) == csiclient.BadRequest:
+		p.resting.Set(c.UID, time.Now().Add(p.RetryMax))
+		p.claims.AddAfter(c.Key(), p.RetryMax)
+	case p.giveUp(ctx, c, culprit, err):
+		return p.turnAway(ctx, gang, culprit, names.NodeFailing, err, p.repeatWarning(culprit.Class))
+	}
+	if culprit != c {
+		return fmt.Errorf("waiting for the volume of claim %s, which the same pod mounts: %w", culprit.Name, err)
+	}
+	return err
+}
+
+// outOfSpace measures again after a final error, and reports whether what is left of
+// the gang no longer fits. Few drivers answer a full disk with ResourceExhausted.
+func (p *Provisioner) outOfSpace(ctx context.Context, culprit *local.Claim, gang []*local.Claim, err error) bool {
+	class := p.Local.Class(culprit.Class)
+	failed, fromDriver := errors.AsType[journal.CreateError](err)
+	if !fromDriver || !failed.Final() || class == nil {
+		return false
+	}
+	space := p.Room.Available(ctx, class)
+	limit, known := space.Limit()
+	if !known {
+		return csiclient.SymptomOf(err) == csiclient.WrongSize
+	}
+	left := *space.Free
+	for _, member := range gang {
+		if record, _ := p.recordOf(member); member.Class == class.Name && !record.Made && !p.published(member) {
+			if left -= member.Bytes; left < 0 {
+				return true
+			}
+		}
+	}
+	return culprit.Bytes > limit
+}
+
+// giveUp reports whether culprit should go to another node. If so, it has already
+// withdrawn whatever would bring the claim straight back.
+func (p *Provisioner) giveUp(ctx context.Context, c, culprit *local.Claim, err error) bool {
+	f := failure{
+		err: err, node: p.Local.NodeName, failedOn: culprit.FailedOn,
+		copies: culprit.Source != nil, backingOff: p.Local.Backoff.Cause(culprit.Class) != "",
+	}
+	if !f.mayBeTheNodes() {
+		p.failing.Delete(culprit.UID)
+		return false
+	}
+	f.lasted = -p.failing.Left(culprit.UID, 0)
+	f.classWorks = p.madeWithin(culprit.Class, f.lasted)
+
+	switch f.remedy(p.Grace) {
+	case retry:
+		return false
+	case wait:
+		p.claims.AddAfter(c.Key(), f.patience(p.Grace)-f.lasted)
+		return false
+	case sidestep:
+		p.startBackoff(ctx, culprit.Class, f, true)
+	case backOff:
+		p.startBackoff(ctx, p.scopeOf(f, culprit.Class), f, false)
+	case reschedule:
+	}
+	return true
+}
+
+func (p *Provisioner) madeWithin(class string, period time.Duration) bool {
+	last, _ := p.lastMade.Get(class)
+	return time.Since(last) < period
+}
+
+// scopeOf returns what to withdraw: the class that failed, or local.AllClasses.
+func (p *Provisioner) scopeOf(f failure, name string) string {
+	var e classEvidence
+	for _, class := range p.Local.OwnClasses() {
+		if class.Name == name {
+			e.steerable = p.steerable(class)
+		} else {
+			e.others, e.othersWork = true, e.othersWork || p.madeWithin(class.Name, f.lasted)
+		}
+	}
+	for _, pv := range p.Local.Volumes.List() {
+		e.hasVolumes, e.othersHaveVolumes = e.hasVolumes || pv.Class == name, e.othersHaveVolumes || pv.Class != name
+	}
+	if e.blamesClass() && !f.unwritable() {
+		return name
+	}
+	return local.AllClasses
+}
+
+// steerable reports whether withdrawing a class's capacity and label keeps its claims away.
+func (p *Provisioner) steerable(class *model.Class) bool {
+	return class.Immediate() || class.NamesClassLabel() || p.Room.Published(class)
+}
+
+// A backoffTerm is the latest backoff of a class or of the node.
+type backoffTerm struct {
+	length time.Duration
+	end    time.Time
+	// unwritable terms end when the journal can be written, and not by time.
+	unwritable bool
+}
+
+func (p *Provisioner) startBackoff(ctx context.Context, scope string, f failure, brief bool) {
+	var started bool
+	term := p.terms.Update(scope, func(last backoffTerm, _ bool) backoffTerm {
+		if started = time.Now().After(last.end); !started {
+			return last // Several claims can run out of patience at once.
+		}
+		if brief {
+			return backoffTerm{length: last.length, end: time.Now().Add(sidestepTime)}
+		}
+		length := local.NextBackoff(max(2*p.Grace, sidestepTime), last.length, time.Since(last.end))
+		return backoffTerm{length: length, end: time.Now().Add(length), unwritable: f.unwritable()}
+	})
+	p.Local.Backoff.Set(scope, fmt.Sprintf("%.300s", f.err))
+	p.Room.Withdraw(ctx)
+	p.backoffs.Add(scope)
+	if !started || brief {
+		return
+	}
+	what, until := "claims", "for "+term.length.String()
+	if scope != local.AllClasses {
+		what = "claims of class " + scope
+	}
+	if term.unwritable {
+		until = "until it can write again"
+	}
+	p.Events.Warn(events.Node(f.node), names.NodeFailing, "Creates have failed for %s: %v. The node takes no new %s %s.", f.patience(p.Grace), f.err, what, until)
+	p.retryClaims() // Each gets one more attempt, and is released if that fails.
+}
+
+// syncBackoff ends a backoff when its time is up.
+func (p *Provisioner) syncBackoff(ctx context.Context, scope string) (time.Duration, error) {
+	term, _ := p.terms.Get(scope)
+	switch left := time.Until(term.end); {
+	case term.unwritable && p.CheckDisk() != nil:
+		return diskRecheck, nil
+	case !term.unwritable && left > 0:
+		return left, nil
+	}
+	p.endBackoff(ctx, scope)
+	return 0, nil
+}
+
+func (p *Provisioner) endBackoff(ctx context.Context, scope string) {
+	if p.Local.Backoff.Causes()[scope] == "" {
+		return
+	}
+	klog.FromContext(ctx).Info("Taking claims again", "class", scope)
+	p.terms.Update(scope, func(term backoffTerm, _ bool) backoffTerm { return backoffTerm{length: term.length, end: time.Now()} })
+	p.Local.Backoff.Set(scope, "")
+}
+
+// made notes that the driver has made a volume, which shows that its class works here.
+func (p *Provisioner) made(ctx context.Context, c *local.Claim) {
+	p.failing.Delete(c.UID)
+	p.lastMade.Set(c.Class, time.Now())
+	for _, scope := range []string{c.Class, local.AllClasses} {
+		p.endBackoff(ctx, scope)
+		p.terms.Delete(scope)
+	}
+	p.Room.Changed()
+}

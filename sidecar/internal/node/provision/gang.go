@@ -1,0 +1,78 @@
+package provision
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+)
+
+// maxTurns is how often a gang is tried again because others were in its way.
+const maxTurns = 3
+
+// createGang makes the volumes of c's gang, or returns the claim whose volume failed.
+// If that was for lack of room, it has deleted the others.
+//
+// Gangs that are made side by side can each get some of their volumes and fill the
+// pool between them, although some would fit whole. Those then take turns.
+func (p *Provisioner) createGang(ctx context.Context, c *local.Claim, gang []*local.Claim) (culprit *local.Claim, err error) {
+	attempt := func() (contended bool) {
+		undone := p.undone.Load()
+		if culprit, err = p.createEach(ctx, c, gang); !errors.Is(err, journal.ErrNoRoom) {
+			return false
+		}
+		contended = p.othersUnderWay(gang) || p.undone.Load() != undone
+		p.undo(ctx, gang)
+		return contended
+	}
+	for turn, again := 0, attempt(); again && turn < maxTurns; turn++ {
+		p.turns.Lock()
+		again = attempt()
+		p.turns.Unlock()
+	}
+	return culprit, err
+}
+
+func (p *Provisioner) createEach(ctx context.Context, c *local.Claim, gang []*local.Claim) (culprit *local.Claim, err error) {
+	for _, member := range gang {
+		if member != c && p.published(member) {
+			continue
+		}
+		switch err := p.create(ctx, member); {
+		case err == nil, member != c && errors.Is(err, journal.ErrPublished):
+		case !errors.Is(err, journal.ErrNoRoom) && p.outOfSpace(ctx, member, gang, err):
+			return member, fmt.Errorf("%w: %w", journal.ErrNoRoom, err)
+		default:
+			return member, err
+		}
+	}
+	return nil, nil
+}
+
+// othersUnderWay reports whether another gang holds space that it may yet give back.
+func (p *Provisioner) othersUnderWay(gang []*local.Claim) bool {
+	return slices.ContainsFunc(p.Journal.Unfinished(), func(record journal.Entry) bool {
+		c := p.Local.ClaimFor(record.Name())
+		return c != nil && len(c.Gang) > 0 && !record.Sent && !slices.ContainsFunc(gang, func(member *local.Claim) bool { return member.UID == c.UID })
+	})
+}
+
+// undo deletes the volumes of a gang that have no PV.
+func (p *Provisioner) undo(ctx context.Context, gang []*local.Claim) {
+	for _, member := range gang {
+		record, open := p.recordOf(member)
+		if !open || p.published(member) {
+			continue
+		}
+		p.undone.Add(1)
+		// What cannot be deleted now stays in the journal until it can.
+		if err := p.Journal.Abandon(ctx, record.Name()); err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot undo a volume yet, will retry", "pvc", member.Key())
+		}
+	}
+}

@@ -1,0 +1,64 @@
+// Package stall makes sure that no claim waits in silence, even for a cause that nothing else knows.
+package stall
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+)
+
+const checkEvery = 2 * time.Second
+
+// Options are a Monitor's dependencies.
+type Options struct {
+	// Claims returns the claims that may be waiting, from the cache.
+	Claims func() []*model.Claim
+	// WaitsFor says what a claim is waiting for, or returns "" if that is in order however long it takes.
+	WaitsFor func(*model.Claim) string
+	Grace    time.Duration
+	Events   *events.Recorder
+	// Count is told how many claims have waited beyond the grace.
+	Count func(float64)
+}
+
+// A Monitor warns of claims that have been waiting for longer than the grace.
+type Monitor struct {
+	Options
+	since map[types.UID]time.Time
+}
+
+// New returns a monitor.
+func New(o Options) *Monitor { return &Monitor{Options: o} }
+
+// Run checks until ctx ends.
+func (m *Monitor) Run(ctx context.Context) {
+	for m.check(); loop.Pause(ctx, checkEvery); {
+		m.check()
+	}
+}
+
+func (m *Monitor) check() {
+	since, stalled := map[types.UID]time.Time{}, 0
+	for _, c := range m.Claims() {
+		what := m.WaitsFor(c)
+		if what == "" {
+			continue
+		}
+		if since[c.UID] = cmp.Or(m.since[c.UID], time.Now()); time.Since(since[c.UID]) < m.Grace {
+			continue
+		}
+		if stalled++; m.Events.First(c.Subject(), "stalled") {
+			m.Events.Warn(c.Subject(), names.StillPending, "The claim has waited more than %s for %s. See its other events, or run: csi-node-provisioner explain pvc/%s -n %s",
+				m.Grace, what, c.Name, c.Namespace)
+		}
+	}
+	m.since = since
+	m.Count(float64(stalled))
+}
