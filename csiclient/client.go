@@ -105,13 +105,26 @@ func (c *Client) Capacity(ctx context.Context, parameters, segment map[string]st
 	return capacity, nil
 }
 
+// Lacks reports whether the driver says that it does not have a volume. It asks through
+// ValidateVolumeCapabilities, which every driver must implement. An error means that the call is in doubt.
+func (c *Client) Lacks(ctx context.Context, req *csi.ValidateVolumeCapabilitiesRequest) (bool, error) {
+	_, err := c.controller.ValidateVolumeCapabilities(ctx, req)
+	if OutcomeOf(err) == InDoubt {
+		return false, err
+	}
+	return OutcomeOf(err) == Missing, nil
+}
+
+// maxListReply is the largest reply to ListVolumes. Asking for pages would not do, as some drivers refuse that.
+const maxListReply = 64 << 20
+
 // VolumeIDs lists every volume that the driver holds.
 func (c *Client) VolumeIDs(ctx context.Context) ([]string, error) {
 	var ids []string
 	seen := map[string]bool{}
 	for token := ""; !seen[token]; {
 		seen[token] = true
-		reply, err := c.controller.ListVolumes(ctx, &csi.ListVolumesRequest{StartingToken: token})
+		reply, err := c.controller.ListVolumes(ctx, &csi.ListVolumesRequest{StartingToken: token}, grpc.MaxCallRecvMsgSize(maxListReply))
 		if err != nil {
 			return nil, err
 		}

@@ -132,7 +132,7 @@ func (co *coordinator) parts(v *view.View, recorder *events.Recorder) []func(con
 
 	parts := []func(context.Context){
 		loop.Named("route", route.New(route.Options{
-			View: v, Client: api, Sources: sources, Writer: writer, Events: recorder, Metrics: co.metrics,
+			View: v, Client: api, Sources: sources, Writer: writer, Events: recorder, Metrics: co.metrics, Grace: c.RescueGrace,
 		}).Run),
 		loop.Named("rescue", rescue.New(rescue.Options{
 			View: v, Client: api, Writer: writer, Events: recorder, Metrics: co.metrics,

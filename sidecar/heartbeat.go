@@ -1,12 +1,20 @@
 package sidecar
 
 import (
+	"context"
+	"fmt"
 	"slices"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
 // report is what the heartbeat tells the coordinator.
@@ -22,6 +30,7 @@ func (n *node) report() model.Report {
 		OpenRecords:       len(n.journal.Unfinished()),
 		Problems:          n.problems,
 		Failures:          n.local.Backoff.Causes(),
+		AuditOff:          n.auditOff(),
 		Grace:             n.config.RescueGrace,
 	}
 	if !n.driver.Up() {
@@ -32,6 +41,7 @@ func (n *node) report() model.Report {
 	if n.auditor != nil {
 		r.Audit = n.auditor.Result()
 	}
+	n.inventory.Report(&r)
 	for _, e := range n.journal.Entries() {
 		if e.Source != nil && !slices.Contains(r.Sources, *e.Source) {
 			r.Sources = append(r.Sources, *e.Source)
@@ -41,6 +51,33 @@ func (n *node) report() model.Report {
 		}
 	}
 	return r
+}
+
+// lastReport returns the node's heartbeat from before this start, or nil.
+func (n *node) lastReport(ctx context.Context) (last *model.Report, err error) {
+	if !n.grant.Allows(access.Heartbeat) {
+		return nil, nil
+	}
+	err = persist(ctx, "Cannot read the node's last heartbeat", func() (err error) {
+		last, err = lease.LastReport(ctx, n.clients.vital.CoordinationV1().Leases(n.config.leaseNamespace()), n.driver.Name, n.config.NodeName)
+		return err
+	})
+	return last, err
+}
+
+// otherReports reads every heartbeat of the driver, and keeps what they say of deleted copies.
+func (n *node) otherReports(ctx context.Context) (reports []model.Report, err error) {
+	ofDriver := mirror.Selector{Labels: labels.Set{names.DriverLabel: n.driver.Name}.String()}
+	all := mirror.New(n.clients.api.CoordinationV1().Leases(n.config.leaseNamespace()), ofDriver, func(l *coordinationv1.Lease) *model.Report {
+		return &model.Report{DeletedCopies: model.ReportOf(l).DeletedCopies}
+	})
+	if err := all.Load(ctx); err != nil && !apierrors.IsForbidden(err) {
+		return nil, fmt.Errorf("list heartbeats: %w", err)
+	}
+	for _, r := range all.List() {
+		reports = append(reports, *r)
+	}
+	return reports, nil
 }
 
 func (n *node) reportChanged() {

@@ -20,6 +20,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/audit"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/everynode"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/expand"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/inventory"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
@@ -27,14 +28,17 @@ import (
 // A node is a stint's parts, wired together. Those that are off are nil.
 type node struct {
 	*stint
-	local   *local.View
-	journal *journal.Journal
-	writer  *claims.Writer
-	room    *room
+	local     *local.View
+	journal   *journal.Journal
+	inventory *inventory.Keeper
+	writer    *claims.Writer
+	room      *room
 
 	heartbeat   *lease.Heartbeat
 	coordinator *coordinator
 	auditor     *audit.Auditor
+	// findings announces them where there is no coordinator to.
+	findings *loop.Task
 
 	mirrors mirror.Set
 	parts   []func(context.Context)
@@ -53,7 +57,9 @@ func (s *stint) assemble(ctx context.Context) (*node, error) {
 		Planner: volume.NewPlanner(settings, s.driver.Info, c.NodeName), Routed: s.routed(),
 	})
 	n.mirrors = n.local.Mirrors()
-	n.addJournal()
+	if err := n.addJournal(ctx); err != nil {
+		return nil, err
+	}
 	if err := n.addRoom(ctx); err != nil {
 		return nil, err
 	}
@@ -124,18 +130,31 @@ func (s *stint) volumeSettings(ctx context.Context) (volume.Settings, error) {
 	})
 }
 
-func (n *node) addJournal() {
+func (n *node) addJournal(ctx context.Context) error {
+	last, err := n.lastReport(ctx)
+	if err != nil {
+		return err
+	}
+	dir := ""
+	if n.disk != nil {
+		dir = n.disk.InventoryDir()
+	}
 	n.journal = journal.New(journal.Options{
-		Node: n.config.NodeName, Segment: n.driver.Segment, Store: n.store, Found: n.found,
-		Driver: n.driver.Client, Cluster: journal.Live(n.clients.api.CoreV1()),
+		Node: n.config.NodeName, Segment: n.driver.Segment, Labels: n.local.Labels, Store: n.store, Found: n.found, Inventory: journal.NewInventory(dir),
+		Driver: n.driver.Client, Cluster: journal.Live(n.clients.api.CoreV1()), Locks: &n.local.Locks, PVsOf: n.local.PVsOf,
 	})
+	n.inventory = inventory.New(inventory.Options{
+		Local: n.local, Journal: n.journal, Disk: n.disk, LastReport: last, Events: n.events, Changed: n.findingsChanged,
+	})
+	n.add("inventory", n.inventory.Run)
 	metrics.Node{
 		DriverReady:     n.driver.Up,
 		BackingOff:      func() bool { return len(n.local.Backoff.Causes()) > 0 },
-		JournalDurable:  func() bool { return n.volatile == nil },
+		JournalDurable:  n.inventory.Durable,
 		OpenRecords:     func() int { return len(n.journal.Unfinished()) },
 		UnusableRecords: func() int { return len(n.found.Unusable) },
 	}.Register(n.registry)
+	return nil
 }
 
 func (n *node) addVolumes(logger klog.Logger) {
@@ -147,7 +166,7 @@ func (n *node) addVolumes(logger klog.Logger) {
 		Grace: c.RescueGrace, KeepVolumeMode: c.PreventVolumeModeConversion, CheckDisk: n.store.Check,
 	}).Run)
 	n.add("everynode", everynode.New(everynode.Options{
-		Local: n.local, Journal: n.journal, Events: n.events, Changed: n.room.Changed,
+		Local: n.local, Journal: n.journal, Events: n.events, Reports: n.otherReports, Changed: func() { n.room.Changed(); n.reportChanged() },
 		Poll: c.CapacityPollInterval, RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
 	}).Run)
 	if n.grant.Allows(access.Resize) {
@@ -158,14 +177,26 @@ func (n *node) addVolumes(logger klog.Logger) {
 	}
 }
 
+func (n *node) auditOff() string {
+	switch {
+	case !n.driver.Can.List:
+		return "the driver has no ListVolumes"
+	case n.config.AuditInterval == 0:
+		return "--audit-interval is 0"
+	}
+	return ""
+}
+
+func (n *node) findingsChanged() {
+	if n.reportChanged(); n.findings != nil {
+		n.findings.Kick()
+	}
+}
+
 func (n *node) addAudit() {
-	if !n.driver.Can.List || n.config.AuditInterval == 0 {
+	if n.auditOff() != "" {
 		return
 	}
-	n.auditor = audit.New(audit.Options{Local: n.local, Journal: n.journal, Interval: n.config.AuditInterval, Changed: func() {
-		if n.reportChanged(); !n.routed() {
-			n.announceAudit(n.auditor.Result())
-		}
-	}})
+	n.auditor = audit.New(audit.Options{Local: n.local, Journal: n.journal, Interval: n.config.AuditInterval, Changed: n.findingsChanged})
 	n.add("audit", n.auditor.Run)
 }

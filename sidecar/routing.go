@@ -2,8 +2,14 @@ package sidecar
 
 import (
 	"context"
+	"fmt"
 	"slices"
+
 	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
@@ -11,6 +17,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/bid"
@@ -72,6 +79,8 @@ func (n *node) addSelfReliance() {
 	}
 	n.local.Claims.OnChange(func(old, current *local.Claim) { sweeper.ClaimChanged(read(old), read(current)) })
 	n.add("sources", sweeper.Run)
+	n.findings = new(loop.NewTask(n.announceFindings, loop.Options{}))
+	n.add("findings", n.findings.Run)
 
 	// No pods are in view, so any claim that stays without a node is taken to have one waiting.
 	nudger := nudge.New(nudge.Options{
@@ -113,13 +122,36 @@ func (n *node) waitsFor(c *model.Claim) string {
 	return ""
 }
 
-// announceAudit is for an unrouted sidecar, which sees all of its PVs.
-func (n *node) announceAudit(result *model.Audit) {
-	found := findings.Findings{Orphans: result.Unmatched}
-	for _, name := range result.Missing {
+// announceFindings is for an unrouted sidecar. It has dropped the PVs of other nodes,
+// so it reads them again if it has a volume that one of them may be about.
+func (n *node) announceFindings(ctx context.Context) (time.Duration, error) {
+	report := n.report()
+	strays := sets.New(report.Strays()...)
+	matching := mirror.New(n.clients.api.CoreV1().PersistentVolumes(), mirror.Selector{}, func(object *corev1.PersistentVolume) *model.Volume {
+		if pv := model.VolumeOf(object); pv.Driver == n.driver.Name && strays.Has(pv.Handle) {
+			return pv
+		}
+		return nil
+	})
+	if strays.Len() > 0 {
+		if err := matching.Load(ctx); err != nil {
+			return 0, fmt.Errorf("list PVs: %w", err)
+		}
+	}
+	var found findings.Findings
+	for _, pv := range matching.List() {
+		held, err := n.local.Owner(ctx, pv)
+		if err != nil {
+			return 0, err
+		}
+		found.Match(n.config.NodeName, pv, held.SeenOn([]string{n.config.NodeName}), strays)
+	}
+	found.Orphans = sets.List(strays)
+	for _, name := range ptr.Deref(report.Audit, model.Audit{}).Missing {
 		if pv := n.local.Volumes.Get(name); pv != nil {
 			found.Missing = append(found.Missing, pv.Volume)
 		}
 	}
 	found.Announce(n.config.NodeName, n.events, n.metrics)
+	return 0, nil
 }

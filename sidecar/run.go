@@ -56,6 +56,8 @@ type stint struct {
 	metrics  *metrics.Cluster
 	events   *events.Recorder
 
+	// disk is nil if the journal is in memory.
+	disk  *journal.Disk
 	store journal.Store
 	found journal.Contents
 	// volatile says why the journal is in memory only, or is nil.
@@ -129,23 +131,22 @@ func (s *stint) routed() bool {
 // openStore opens the journal's directory, or falls back on memory. It returns
 // the function that closes it.
 func (s *stint) openStore(ctx context.Context) (closeStore func()) {
-	var disk *journal.Disk
 	dir, err := s.config.stateDir()
 	if err == nil {
-		disk, s.found, err = journal.OpenDisk(ctx, filepath.Join(dir, s.driver.Name))
+		s.disk, s.found, err = journal.OpenDisk(ctx, filepath.Join(dir, s.driver.Name))
 	}
 	if err != nil {
 		s.store, s.volatile = journal.Memory{}, fmt.Errorf("state directory %q: %w", dir, err)
 		return func() {}
 	}
-	s.store = disk
-	return func() { _ = disk.Close() } // The lock ends with the process in any case.
+	s.store = s.disk
+	return func() { _ = s.disk.Close() } // The lock ends with the process in any case.
 }
 
 func (s *stint) reportStore() {
 	node := events.Node(s.config.NodeName)
 	if s.volatile != nil {
-		problem := fmt.Sprintf("The journal is kept in memory, so a crash can leak a volume: %v", s.volatile)
+		problem := fmt.Sprintf("%s, so a crash can leak a volume: %v", journal.Volatile, s.volatile)
 		s.events.Warn(node, names.JournalUnwritable, "%s. Point --state-dir at a writable directory on the node.", problem)
 		s.problems = append(s.problems, problem)
 	}

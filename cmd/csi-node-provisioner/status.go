@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -17,9 +18,13 @@ func (r statusReport) String() string {
 	if len(r.Drivers) == 0 {
 		return "No sidecar has sent a heartbeat. Check that its pods run, and that they may write Leases.\n"
 	}
-	pages := make([]string, len(r.Drivers))
-	for i, driver := range r.Drivers {
-		pages[i] = driver.String()
+	return joinPages(r.Drivers)
+}
+
+func joinPages[T fmt.Stringer](reports []T) string {
+	pages := make([]string, len(reports))
+	for i, report := range reports {
+		pages[i] = report.String()
 	}
 	return strings.Join(pages, "\n")
 }

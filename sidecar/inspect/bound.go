@@ -8,6 +8,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 )
 
@@ -25,11 +26,15 @@ func (q inquiry) bound(ctx context.Context) (Explanation, error) {
 		return q.copies(ctx)
 	}
 
-	home := q.Home(pv)
+	held := q.Owner(pv)
+	home := held.Node
 	h := q.Heartbeat(home)
 	switch {
-	case home == "" && !slices.ContainsFunc(q.Nodes.List(), q.Admitter(pv.Affinity)):
-		return stuck("NodeLost", fmt.Sprintf("Bring the node back, or delete the claim, its pod and the PV to start afresh. A class annotated %s=delete has that done.", names.OnNodeLoss),
+	case held.Status == owner.Displaced && (pv.Creator != "" || q.OwnerByPV(pv).Status == owner.Lost):
+		return stuck("VolumeDisplaced", "Run: "+owner.AdoptCommand(held.Candidates[0]),
+			"The volume of claim %s is on node %s, but its PV points to node %s.", c.Name, held.Candidates[0], cmp.Or(pv.Creator, "unknown")), nil
+	case held.Status == owner.Lost, held.Status != owner.Held && pv.Creator != "":
+		return stuck("NodeLost", fmt.Sprintf("Bring the node or its disk back, or delete the claim, its pod and the PV to start afresh. A class annotated %s=delete has that done.", names.OnNodeLoss),
 			"The volume of claim %s is on node %s, which no longer exists.", c.Name, cmp.Or(pv.Creator, "unknown")), nil
 	case h != nil && slices.Contains(q.Findings(h).Missing, pv):
 		return stuck("VolumeMissing", "Restore the disk, or delete the claim. No empty volume is made in its place.",
@@ -67,9 +72,9 @@ func (q inquiry) confinement(ctx context.Context, home string) (e Explanation, f
 	e = stuck("PodCannotRunAtVolume", "Let the pod run on that node. Or, if the data is expendable, delete the claim so that it is made elsewhere.",
 		"The volume of claim %s is on node %s, where pod %s cannot run: %s.", q.claim.Name, home, pod.Name, verdictOn(verdicts, home))
 	for _, other := range q.Mounted(pod) {
-		if pv := q.Volumes.Get(other.Volume); pv != nil && q.Place(pv) != "" && !q.Admitter(pv.Affinity)(q.Nodes.Get(home)) {
+		if pv := q.Volumes.Get(other.Volume); pv != nil && q.Origin(pv) != "" && !q.Admitter(pv.Affinity)(q.Nodes.Get(home)) {
 			e = stuck("VolumesSplit", fmt.Sprintf("Delete one claim, or copy its data, and create it again with the same %s annotation as the other, or along with the pod.", names.Group),
-				"Pod %s can run nowhere: the volume of claim %s is on node %s, and that of claim %s on node %s.", pod.Name, q.claim.Name, home, other.Name, cmp.Or(q.Home(pv), pv.Creator))
+				"Pod %s can run nowhere: the volume of claim %s is on node %s, and that of claim %s on node %s.", pod.Name, q.claim.Name, home, other.Name, cmp.Or(q.Owner(pv).Node, pv.Creator))
 		}
 	}
 	e.Nodes = verdictsOf(verdicts)

@@ -160,7 +160,7 @@ func (i *Inspector) explainClaim(ctx context.Context, pvc *corev1.PersistentVolu
 
 func (s *snapshot) placeOf(c *model.Claim) string {
 	if pv := s.Volumes.Get(c.Volume); pv != nil && pv.Route != "" {
-		return s.Place(pv)
+		return s.Origin(pv)
 	}
 	return ""
 }

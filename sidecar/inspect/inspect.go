@@ -1,5 +1,5 @@
 // Package inspect makes the reports behind the explain and status commands, and
-// does the work of cleanup. It reads the cluster once, and applies the same
+// does the work of adopt and cleanup. It reads the cluster once, and applies the same
 // rules as the coordinator.
 package inspect
 
@@ -35,7 +35,7 @@ type Inspector struct {
 // New returns an inspector for the cluster behind config.
 func New(config *rest.Config) (*Inspector, error) {
 	config = rest.CopyConfig(config)
-	config.QPS, config.Burst = 50, 100
+	config.QPS, config.Burst = 200, 400
 	client, err := kubernetes.NewForConfig(config)
 	if err != nil {
 		return nil, err

@@ -13,6 +13,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
@@ -26,8 +27,21 @@ type DriverStatus struct {
 	Nodes       []NodeStatus `json:"nodes"`
 	// Unplaced are the claims, as "namespace/name", that wait with no node or on one that is gone.
 	Unplaced []string `json:"unplaced,omitempty"`
+	// LostNodes no longer exist, but PVs still point to them.
+	LostNodes []LostNode `json:"lostNodes,omitempty"`
 	// Problems are set-up mistakes.
 	Problems []string `json:"problems,omitempty"`
+}
+
+// A LostNode is a node that is gone and has left PVs behind.
+type LostNode struct {
+	// Node is empty if the PVs do not name it.
+	Node    string `json:"node"`
+	Volumes int    `json:"volumes"`
+	// Claims are those that are still bound to its PVs, as "namespace/name".
+	Claims []string `json:"claims,omitempty"`
+	// SeenOn are the nodes that have its volumes now.
+	SeenOn []string `json:"seenOn,omitempty"`
 }
 
 // NodeStatus is the state of a driver on one node.
@@ -44,6 +58,12 @@ type NodeStatus struct {
 	// Orphaned are the IDs of volumes without a PV, and Missing the PVs without a volume.
 	Orphaned []string `json:"orphaned,omitempty"`
 	Missing  []string `json:"missing,omitempty"`
+	// Displaced are the PVs whose volumes are here, although they point elsewhere.
+	Displaced []string `json:"displaced,omitempty"`
+	// Unclaimed counts the volumes that the node remembers, and has no PV for.
+	Unclaimed int `json:"unclaimed,omitempty"`
+	// AuditOff says why the node does not compare its volumes with the PVs.
+	AuditOff string `json:"auditOff,omitempty"`
 }
 
 // ClassSpace is a node's use of one class.
@@ -84,11 +104,36 @@ func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, er
 		}
 	}
 	slices.Sort(status.Unplaced)
+	status.LostNodes = s.lostNodes()
 
 	csiDriver, err := i.client.StorageV1().CSIDrivers().Get(ctx, driver, metav1.GetOptions{})
 	tracked := err == nil && ptr.Deref(csiDriver.Spec.StorageCapacity, false)
 	status.Problems = slices.Concat(s.coordinatorProblems(), s.classProblems(tracked), s.nodeProblems(tracked))
 	return status, write.Failure(err, "read CSIDriver "+driver)
+}
+
+func (s *snapshot) lostNodes() (lost []LostNode) {
+	homeless, ownerOf := s.Homeless(), s.Owners()
+	for _, origin := range slices.Sorted(maps.Keys(homeless)) {
+		var n LostNode
+		claims, seenOn := sets.New[string](), sets.New[string]()
+		for _, pv := range homeless[origin] {
+			held := ownerOf(pv)
+			if pv.Creator == "" && held.Status != owner.Lost {
+				continue // Written by hand, for nodes that exist.
+			}
+			if n.Node, n.Volumes = pv.Creator, n.Volumes+1; pv.Bound {
+				claims.Insert(pv.Claim)
+			}
+			if held.Status == owner.Displaced {
+				seenOn.Insert(held.Candidates...)
+			}
+		}
+		if n.Claims, n.SeenOn = sets.List(claims), sets.List(seenOn); n.Volumes > 0 {
+			lost = append(lost, n)
+		}
+	}
+	return lost
 }
 
 func (s *snapshot) awaiting(node string) (keys []string) {
@@ -120,6 +165,12 @@ func (s *snapshot) nodeStatus(node string) NodeStatus {
 	status.OpenRecords, status.Orphaned = h.OpenRecords, found.Orphans
 	for _, pv := range found.Missing {
 		status.Missing = append(status.Missing, pv.Name)
+	}
+	for _, pv := range found.Displaced {
+		status.Displaced = append(status.Displaced, pv.Name)
+	}
+	if status.AuditOff = h.AuditOff; h.Unclaimed != nil && len(found.Orphans) > 0 {
+		status.Unclaimed = h.Unclaimed.Count
 	}
 	return status
 }

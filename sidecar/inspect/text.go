@@ -1,13 +1,17 @@
 package inspect
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"math"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
 const barWidth = 20
@@ -63,7 +67,7 @@ func (s DriverStatus) String() string {
 	p := newPage()
 	p.line("Driver:\t%s\nCoordinator:\t%s", s.Driver, s.Coordinator.describe())
 	p.line("\nNODE\tSTATE\tVOLUMES\tPENDING\tCLASS\tSPACE")
-	var pending, stray []string
+	var pending, stray, adoptable []string
 	for _, n := range s.Nodes {
 		head := fmt.Sprintf("%s\t%s\t%d\t%d", n.Node, n.State, n.Volumes, len(n.Pending))
 		if len(n.Classes) == 0 {
@@ -79,13 +83,64 @@ func (s DriverStatus) String() string {
 		for _, id := range n.Orphaned {
 			stray = append(stray, fmt.Sprintf("volume %s on node %s has no PV", id, n.Node))
 		}
+		if len(n.Displaced) > 0 {
+			adoptable = append(adoptable, fmt.Sprintf("node %s has %s whose PVs point elsewhere; run: %s", n.Node, model.Count(len(n.Displaced), "volume"), owner.AdoptCommand(n.Node)))
+		} else if n.Unclaimed > 0 {
+			adoptable = append(adoptable, fmt.Sprintf("node %s remembers %s with no PV; run: %s", n.Node, model.Count(n.Unclaimed, "volume"), owner.AdoptCommand(n.Node)))
+		}
 		for _, pv := range n.Missing {
 			stray = append(stray, fmt.Sprintf("PV %s has no volume on node %s", pv, n.Node))
 		}
 	}
 	p.list("Pending claims", append(pending, s.Unplaced...))
+	var lost []string
+	for _, n := range s.LostNodes {
+		lost = append(lost, n.describe())
+	}
+	p.list("Lost nodes", lost)
+	p.list("To adopt", adoptable)
 	p.list("Orphaned or missing", stray)
+	p.list("Not audited", s.unaudited())
 	p.list("Problems", s.Problems)
+	return p.String()
+}
+
+// unaudited says each reason once, since it is usually the same on every node.
+func (s DriverStatus) unaudited() (lines []string) {
+	counts := map[string]int{}
+	for _, n := range s.Nodes {
+		if n.AuditOff != "" {
+			counts[n.AuditOff]++
+		}
+	}
+	for _, why := range slices.Sorted(maps.Keys(counts)) {
+		lines = append(lines, fmt.Sprintf("the audit is off on %s, as %s; orphaned and missing volumes may go unnoticed", model.Count(counts[why], "node"), why))
+	}
+	return lines
+}
+
+func (n LostNode) describe() string {
+	text := fmt.Sprintf("%s, with %s", cmp.Or(n.Node, "an unnamed node"), model.Count(n.Volumes, "volume"))
+	if len(n.Claims) > 0 {
+		text += ", for " + strings.Join(n.Claims, ", ")
+	}
+	if len(n.SeenOn) > 0 {
+		text += fmt.Sprintf("; its disk is on node %s, so run: %s", n.SeenOn[0], owner.AdoptCommand(n.SeenOn[0]))
+	}
+	return text
+}
+
+// String renders the plan for a terminal.
+func (a Adoption) String() string {
+	p := newPage()
+	if len(a.Steps) == 0 {
+		p.line("Every volume of driver %s that node %s knows of has its PV.", a.Driver, a.Node)
+		return p.String()
+	}
+	p.line("Driver %s on node %s:\n\n  ACTION\tCLAIM\tPV\tVOLUME\tWHY", a.Driver, a.Node)
+	for _, s := range a.Steps {
+		p.line("  %s\t%s\t%s\t%s\t%s", s.Action, cmp.Or(s.Claim, "-"), cmp.Or(s.PV, "-"), s.Volume, s.Reason)
+	}
 	return p.String()
 }
 

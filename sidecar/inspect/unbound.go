@@ -1,6 +1,7 @@
 package inspect
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
 // unbound explains a claim that names a PV, and is Pending or Lost.
@@ -58,7 +60,7 @@ func (q inquiry) rebind(pv *model.Volume) string {
 }
 
 func (q inquiry) pvMissing() Explanation {
-	return stuck("PVMissing", fmt.Sprintf("Create the PV again for the same volume, with the UID %s in its claimRef. Or delete the claim.", q.claim.UID),
+	return stuck("PVMissing", "If its node still has the volume, run: "+owner.AdoptCommand(cmp.Or(q.claim.Selected, "NAME"))+". Otherwise delete the claim.",
 		"Claim %s is bound to PV %s, which does not exist.", q.claim.Name, q.claim.Volume)
 }
 

@@ -30,6 +30,7 @@ func (w *world) converge(when string) {
 	defer ticker.Stop()
 	for ; ; <-ticker.C {
 		w.tend()
+		w.administer()
 		problems := w.inspect()
 		if len(problems) == 0 {
 			w.note("converged %s", when)
@@ -130,6 +131,8 @@ func (in *inspection) checkPV(c *claim) {
 		if c.class.retain && len(c.written) > 0 {
 			in.report(c, "has lost its retained PV")
 		}
+	case slices.ContainsFunc(in.nodes, func(n *node) bool { return n.displaces(pv) }):
+		in.report(c, "has a PV that was not adopted")
 	case in.stranded(c):
 		if c.class.expendable && pv.Spec.NodeAffinity != nil && !in.awaitedByClone(c) {
 			in.report(c, "still has a PV on the lost node")
@@ -173,7 +176,7 @@ func (in *inspection) checkVolumes(n *node) {
 }
 
 func saidKept(n *node, volume string) bool {
-	for line := range strings.Lines(n.sidecar.Log()) {
+	for line := range strings.Lines(n.formerLogs + n.sidecar.Log()) {
 		if strings.Contains(line, "VolumeKept") && strings.Contains(line, volume) {
 			return true
 		}

@@ -2,11 +2,15 @@ package chaos
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"os"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"syscall"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 )
@@ -56,6 +60,7 @@ func allFaults() []fault {
 		{name: "kill coordinator", part: sidecarPart, inflict: killSidecar, onCoordinator: true},
 		{name: "freeze coordinator", part: sidecarPart, inflict: freezeSidecar, onCoordinator: true},
 		{name: "cut coordinator", part: linkPart, inflict: cutAPI, onCoordinator: true},
+		{name: "rename node", part: wholeNode, inflict: renameNode},
 		{name: "restart API server", part: wholeNode, inflict: restartAPIServer},
 	}
 }
@@ -176,10 +181,36 @@ func restartAPIServer(w *world, _ *node, struck func()) func() {
 // loseNode takes a node and its disk away for good, and adds an empty one.
 func loseNode(w *world, n *node, struck func()) func() {
 	n.stop()
-	w.lost = n
+	w.lost, w.goneNames = n, append(w.goneNames, n.name)
 	w.nodes = slices.DeleteFunc(w.nodes, func(other *node) bool { return other == n })
 	w.delete(w.api.Nodes().Delete, n.name)
 	struck()
 	w.addNode("d", ample)
+	return func() {}
+}
+
+// renameNode brings a node's disk and state back under another name, as the runbook has it.
+// Its volumes are adopted only once the storm is over.
+func renameNode(w *world, n *node, struck func()) func() {
+	n.stop()
+	old := n.name
+	n.formerLogs += n.sidecar.Log()
+	n.name, n.formerNames = n.name+"r", append(n.formerNames, old)
+	w.boot(n, n.driver.Config)
+	w.insist("wait for "+n.name+" to say what it has", func(ctx context.Context) error {
+		lease, err := w.plane.Client.CoordinationV1().Leases(w.name).Get(ctx, w.driver+"-node-"+n.name, metav1.GetOptions{})
+		if err != nil || strings.Contains(lease.Annotations[domain+"/report"], `"unclaimed"`) {
+			return err
+		}
+		for _, pv := range w.listPVs() {
+			if n.displaces(pv) {
+				return fmt.Errorf("it has not reported %s", pv.Name)
+			}
+		}
+		return nil
+	})
+	w.goneNames = append(w.goneNames, old)
+	w.delete(w.api.Nodes().Delete, old)
+	struck()
 	return func() {}
 }

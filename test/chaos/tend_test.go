@@ -3,6 +3,7 @@ package chaos
 import (
 	"context"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,9 +18,9 @@ import (
 // tend stands in for the applications, which write to their volumes, and for the
 // pod garbage collector, which takes a minute to notice a lost node.
 func (w *world) tend() {
-	if w.lost != nil {
-		w.insist("delete the lost node's pods", func(ctx context.Context) error {
-			return w.api.Pods(w.name).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{FieldSelector: "spec.nodeName=" + w.lost.name})
+	for _, name := range w.goneNames {
+		w.insist("delete the pods of "+name, func(ctx context.Context) error {
+			return w.api.Pods(w.name).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{FieldSelector: "spec.nodeName=" + name})
 		})
 	}
 	pvcs := w.listClaims()
@@ -53,7 +54,7 @@ func (w *world) fill(c *claim) {
 	}
 }
 
-func (c *claim) payload(n *node) []byte { return []byte(c.volume + " on " + n.name) }
+func (c *claim) payload(n *node) []byte { return []byte(c.volume + " on " + n.stateDir) }
 
 // intact checks a claim's own payload, and those of the claims that it descends from.
 func (c *claim) intact(n *node) error {
@@ -74,12 +75,43 @@ func (w *world) homes(pv *corev1.PersistentVolume) []*node {
 	if pv.Annotations[domain+"/every-node"] == "true" {
 		return w.nodes
 	}
-	return slices.DeleteFunc(slices.Clone(w.nodes), func(n *node) bool {
-		if affinity := pv.Spec.NodeAffinity; affinity != nil {
-			return n.name != affinity.Required.NodeSelectorTerms[0].MatchExpressions[0].Values[0]
+	return slices.DeleteFunc(slices.Clone(w.nodes), func(n *node) bool { return !pointsTo(pv, n.name) && !n.displaces(pv) })
+}
+
+// displaces reports whether the node has a PV's volume, although that points to a name which it no longer has.
+func (n *node) displaces(pv *corev1.PersistentVolume) bool {
+	if pv.Annotations[domain+"/every-node"] == "true" || !slices.ContainsFunc(n.formerNames, func(name string) bool { return pointsTo(pv, name) }) {
+		return false
+	}
+	volumes, err := n.driver.Volumes()
+	_, found := find(volumes, pv)
+	return found || err != nil
+}
+func pointsTo(pv *corev1.PersistentVolume, node string) bool {
+	if affinity := pv.Spec.NodeAffinity; affinity != nil {
+		return node == affinity.Required.NodeSelectorTerms[0].MatchExpressions[0].Values[0]
+	}
+	return strings.HasSuffix(pv.Spec.CSI.VolumeAttributes["storage.kubernetes.io/csiProvisionerIdentity"], node)
+}
+
+// administer stands in for the admin after a rename, who adopts the volumes. Those that
+// were Released come back as Retain, and the admin has them deleted after all.
+func (w *world) administer() {
+	pvs := slices.Collect(maps.Values(w.listPVs()))
+	for _, n := range w.nodes {
+		if slices.ContainsFunc(pvs, n.displaces) || n.adopting {
+			err := w.adopt(w.t.Context(), n)
+			w.note("adopt %s: %v", n.name, err)
+			n.adopting = err != nil
 		}
-		return !strings.HasSuffix(pv.Spec.CSI.VolumeAttributes["storage.kubernetes.io/csiProvisionerIdentity"], n.name)
-	})
+	}
+	for _, pv := range pvs {
+		adopted := pv.Annotations["status."+domain+"/replaces"] != ""
+		if adopted && pv.Status.Phase == corev1.VolumeReleased && !strings.HasSuffix(pv.Spec.StorageClassName, retainClass.name) {
+			pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimDelete
+			_, _ = w.api.PersistentVolumes().Update(w.t.Context(), pv, metav1.UpdateOptions{}) // The next round tries again.
+		}
+	}
 }
 
 func (w *world) volumesOn(n *node) []driver.Volume {

@@ -1,9 +1,11 @@
 package chaos
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"testing"
@@ -51,6 +53,7 @@ type world struct {
 	now       int // In ticks.
 	nodes     []*node
 	lost      *node
+	goneNames []string
 	wounds    []wound
 	deck      []fault
 	struck    tally
@@ -61,11 +64,14 @@ type world struct {
 }
 
 type node struct {
-	name     string
-	stateDir string
-	driver   *cluster.Driver
-	sidecar  *cluster.Sidecar
-	proxy    *cluster.Proxy
+	name        string
+	formerNames []string
+	formerLogs  string
+	adopting    bool // The last attempt failed.
+	stateDir    string
+	driver      *cluster.Driver
+	sidecar     *cluster.Sidecar
+	proxy       *cluster.Proxy
 }
 
 // A class is a StorageClass, less the world's prefix.
@@ -146,8 +152,15 @@ func (w *world) storageClass(c class) *storagev1.StorageClass {
 func (w *world) addNode(suffix string, scarce int64) {
 	n := &node{name: w.name + "-" + suffix}
 	config := w.config
-	config.NodeID, config.Topology = "id-"+n.name, map[string]string{w.driver + "/node": n.name}
 	config.Pools = map[string]int64{driver.DefaultPool: ample, scarcePool: scarce}
+	w.boot(n, config)
+	w.t.Cleanup(n.stop)
+	w.nodes = append(w.nodes, n)
+}
+
+// boot registers a node and starts it, on the disk and the state that it has, if any.
+func (w *world) boot(n *node, config driver.Config) {
+	config.NodeID, config.Topology = cmp.Or(config.NodeID, "id-"+n.name), map[string]string{w.driver + "/node": n.name}
 	w.insist("add node "+n.name, func(ctx context.Context) error {
 		if err := w.plane.AddNode(ctx, n.name, map[string]string{seedLabel: w.name}); err != nil && !apierrors.IsAlreadyExists(err) {
 			return err
@@ -160,7 +173,7 @@ func (w *world) addNode(suffix string, scarce int64) {
 	must(w.t, err)
 	n.proxy, err = w.plane.StartProxy(w.plane.Config)
 	must(w.t, err)
-	n.stateDir = filepath.Join(filepath.Dir(n.driver.Socket), "state")
+	n.stateDir = cmp.Or(n.stateDir, filepath.Join(filepath.Dir(n.driver.Socket), "state"))
 	if *noJournal {
 		n.stateDir = filepath.Join(n.proxy.Kubeconfig, "state") // Not even root can make a directory in a file.
 	}
@@ -169,8 +182,18 @@ func (w *world) addNode(suffix string, scarce int64) {
 		Args: slices.Concat(sidecarArgs, []string{"--state-dir=" + n.stateDir}),
 	})
 	must(w.t, err)
-	w.t.Cleanup(n.stop)
-	w.nodes = append(w.nodes, n)
+}
+
+// adopt runs the command of that name for a node.
+func (w *world) adopt(ctx context.Context, n *node) error {
+	binary, err := cluster.Build(ctx, cluster.SidecarPackage)
+	if err != nil {
+		return err
+	}
+	if out, err := exec.CommandContext(ctx, binary, "adopt", n.name, "--yes", "--kubeconfig", w.plane.Kubeconfig).CombinedOutput(); err != nil {
+		return fmt.Errorf("%w: %s", err, out)
+	}
+	return nil
 }
 
 // sickFile is the file that makes a node's creates fail for as long as it exists.

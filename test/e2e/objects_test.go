@@ -154,6 +154,13 @@ func (w *world) deletePV(name string) {
 	w.awaitNoPV(name)
 }
 
+// forcePV deletes a PV that no node will take its finalizer off.
+func (w *world) forcePV(name string) {
+	w.Helper()
+	w.editPV(name, func(v *pv) { v.Finalizers = nil })
+	w.deletePV(name)
+}
+
 func (w *world) awaitNoPV(name string) {
 	w.Helper()
 	w.eventually("PV "+name+" to go", func() bool { return w.getPV(name) == nil })

@@ -48,8 +48,8 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} keeps its journal in memory, so a crash can leak a volume."
-          description: Point --state-dir at a writable directory on the node.
+          summary: "{{ $labels.instance }} keeps its journal in memory or has had it wiped, so a crash can leak a volume."
+          description: Point --state-dir at a writable directory on the node, which no preStop hook or cleaner removes.
       - alert: CSINodeProvisionerJournalDamaged
         expr: csi_node_provisioner_journal_unusable_records > 0
         for: 5m

@@ -4,10 +4,16 @@
 package findings
 
 import (
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
 // Findings are the differences on one node.
@@ -16,7 +22,23 @@ type Findings struct {
 	Orphans []string
 	// Missing are the PVs without a volume.
 	Missing []*model.Volume
+	// Displaced are the PVs whose volume is here, although they point elsewhere.
+	Displaced []*model.Volume
 }
+
+// Match takes a volume out of strays if pv, whose owner is held, is about the one on node.
+func (f *Findings) Match(node string, pv *model.Volume, held owner.Owner, strays sets.Set[string]) {
+	switch {
+	case held.Status == owner.Displaced && slices.Contains(held.Candidates, node):
+		f.Displaced = append(f.Displaced, pv)
+		strays.Delete(pv.Handle)
+	case held.Node == node:
+		strays.Delete(pv.Handle)
+	}
+}
+
+// maxAnnounced bounds the events for the PVs of one renamed node, which all say the same.
+const maxAnnounced = 100
 
 // Announce sets the node's metrics and warns of each finding once.
 func (f Findings) Announce(node string, recorder *events.Recorder, m *metrics.Cluster) {
@@ -24,7 +46,18 @@ func (f Findings) Announce(node string, recorder *events.Recorder, m *metrics.Cl
 	m.MissingVolumes.WithLabelValues(node).Set(float64(len(f.Missing)))
 	for _, id := range f.Orphans {
 		recorder.WarnOnce(events.Node(node), names.VolumeOrphaned,
-			"Volume %s on node %s has no PV. It is kept, as it may be retained data; if it is not, delete it with the driver's tools.", id, node)
+			"Volume %s on node %s has no PV. It is kept: it may be retained data, or in use by something that needs no PV. "+
+				"To see whether it can have its PV back, run: %s", id, node, owner.AdoptCommand(node))
+	}
+	if len(f.Displaced) > 0 && recorder.First(events.Node(node), "displaced") {
+		recorder.Warn(events.Node(node), names.VolumeDisplaced, "This node has volumes whose PVs point elsewhere, as after a rename. Nothing is deleted. Run: %s", owner.AdoptCommand(node))
+	}
+	for _, pv := range f.Displaced[:min(len(f.Displaced), maxAnnounced)] {
+		about := pv.Subject()
+		if namespace, name, named := strings.Cut(pv.Claim, "/"); named && !pv.Released {
+			about = events.Claim(namespace, name, pv.ClaimUID)
+		}
+		recorder.WarnOnce(about, names.VolumeDisplaced, "%s", owner.Owner{Status: owner.Displaced, Candidates: []string{node}}.Doubt(pv))
 	}
 	for _, v := range f.Missing {
 		recorder.WarnOnce(v.Subject(), names.VolumeMissing,

@@ -20,7 +20,7 @@ type Cluster interface {
 	Claim(ctx context.Context, ref *corev1.ObjectReference) (*model.Claim, error)
 	// PV returns nil if there is none.
 	PV(ctx context.Context, name string) (*corev1.PersistentVolume, error)
-	CreatePV(ctx context.Context, pv *corev1.PersistentVolume) error
+	CreatePV(ctx context.Context, pv *corev1.PersistentVolume) (*corev1.PersistentVolume, error)
 	Secret(ctx context.Context, ref *corev1.SecretReference) (map[string]string, error)
 }
 
@@ -48,9 +48,8 @@ func (l live) PV(ctx context.Context, name string) (*corev1.PersistentVolume, er
 	return pv, nil
 }
 
-func (l live) CreatePV(ctx context.Context, pv *corev1.PersistentVolume) error {
-	_, err := l.api.PersistentVolumes().Create(ctx, pv, metav1.CreateOptions{})
-	return err
+func (l live) CreatePV(ctx context.Context, pv *corev1.PersistentVolume) (*corev1.PersistentVolume, error) {
+	return l.api.PersistentVolumes().Create(ctx, pv, metav1.CreateOptions{})
 }
 
 func (l live) Secret(ctx context.Context, ref *corev1.SecretReference) (map[string]string, error) {

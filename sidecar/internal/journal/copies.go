@@ -8,11 +8,12 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
 // An every-node PV does not say which nodes hold a copy, so the record of a
-// copy stays open for as long as the copy exists. Its caller decides its fate.
+// copy stays open for as long as the copy exists.
 
 // maxCopies keeps the list of copies within a heartbeat.
 const maxCopies = 1000
@@ -31,7 +32,7 @@ func (j *Journal) Unfinished() []Entry {
 // make it, again if it has vanished.
 func (j *Journal) MakeCopy(ctx context.Context, plan volume.Plan) (Entry, error) {
 	want := Record{Plan: plan, State: Copy, Node: j.Node, Opened: time.Now().UTC()}
-	defer j.locks.Lock(want.Name())()
+	defer j.Locks.Lock(want.Name())()
 
 	e, open, err := j.resume(ctx, want)
 	if err != nil {
@@ -53,34 +54,101 @@ func (j *Journal) MakeCopy(ctx context.Context, plan volume.Plan) (Entry, error)
 	return made, nil
 }
 
-// SetPolicy records the reclaim policy that applies to a copy if its PV goes
-// while this node is away.
+// SetPolicy records a copy's reclaim policy, which the coordinator waits for after a switch to Retain.
 func (j *Journal) SetPolicy(name string, policy corev1.PersistentVolumeReclaimPolicy) error {
-	return j.withCopy(name, func(e Entry) error {
-		if e.PV.Spec.PersistentVolumeReclaimPolicy == policy {
-			return nil
+	_, err := j.withCopy(name, func(e Entry) (Fate, error) { return Unsettled, j.setPolicy(e, policy) })
+	return err
+}
+
+func (j *Journal) setPolicy(e Entry, policy corev1.PersistentVolumeReclaimPolicy) error {
+	if e.PV.Spec.PersistentVolumeReclaimPolicy == policy {
+		return nil
+	}
+	e.PV = e.PV.DeepCopy()
+	e.PV.Spec.PersistentVolumeReclaimPolicy = policy
+	return j.put(e)
+}
+
+// A Testimony is what is known of how an every-node PV ended.
+type Testimony int
+
+const (
+	// Pending means that a witness may yet come forward.
+	Pending Testimony = iota
+	// Reclaimed means that the PV was seen to go under the Delete policy.
+	Reclaimed
+	// Unwitnessed means that the PV may have gone under Retain.
+	Unwitnessed
+)
+
+// SettleCopy deletes or keeps a copy whose PV is released or gone, by live reads. The policy in
+// the record is never enough to delete it: that may have been switched while this node was away.
+func (j *Journal) SettleCopy(ctx context.Context, name string, ending func(Entry) (Testimony, error)) (Fate, error) {
+	return j.withCopy(name, func(e Entry) (Fate, error) {
+		claim, err := j.Cluster.Claim(ctx, e.Claim())
+		if err != nil {
+			return Unsettled, err
 		}
-		e.PV = e.PV.DeepCopy()
-		e.PV.Spec.PersistentVolumeReclaimPolicy = policy
-		return j.put(e)
+		pv, err := j.Cluster.PV(ctx, name)
+		switch {
+		case err != nil:
+			return Unsettled, err
+		case pv != nil && model.IsEveryNode(pv):
+			return j.followPV(ctx, e, pv)
+		case pv != nil && (claim == nil || claim.EveryNode):
+			return Kept, j.close(e) // Someone has written a PV of their own for one of the copies.
+		case pv != nil, claim != nil && claim.Volume != name && !claim.EveryNode:
+			// The claim lost its annotation in time to get an ordinary volume, perhaps this very one.
+			return j.discard(ctx, e, pv, neverPublished)
+		case claim != nil:
+			return Unsettled, nil
+		}
+		switch testimony, err := ending(e); {
+		case err != nil, testimony == Pending:
+			return Unsettled, err
+		case testimony == Reclaimed:
+			return j.discard(ctx, e, nil, copyReclaimed)
+		}
+		return Kept, j.close(e)
 	})
 }
 
-// DeleteCopy deletes a copy and closes its record.
-func (j *Journal) DeleteCopy(ctx context.Context, name string) error {
-	return j.withCopy(name, func(e Entry) error {
-		_, err := j.discard(ctx, e, nil)
-		return err
-	})
+func (j *Journal) followPV(ctx context.Context, e Entry, live *corev1.PersistentVolume) (Fate, error) {
+	pv := model.VolumeOf(live)
+	remembered, known := j.Inventory.Get(pv.Name)
+	switch {
+	case pv.Doomed() && known && !remembered.Continues(live):
+		return Kept, j.close(e) // It was restored from a backup, without its claim.
+	case pv.Doomed():
+		return j.discard(ctx, e, nil, copyReclaimed)
+	case e.VolumeID != "" && e.VolumeID != pv.Handle:
+		return j.discard(ctx, e, nil, neverPublished)
+	}
+	return Unsettled, j.setPolicy(e, live.Spec.PersistentVolumeReclaimPolicy)
 }
 
-// KeepCopy closes the record of a copy and leaves its data.
-func (j *Journal) KeepCopy(name string) error { return j.withCopy(name, j.close) }
+// rejectCopy settles a copy that the driver describes as other than was asked for.
+func (j *Journal) rejectCopy(ctx context.Context, e Entry) (Fate, error) {
+	pv, err := j.Cluster.PV(ctx, e.Name())
+	if err != nil {
+		return Unsettled, err
+	}
+	if pv != nil && model.VolumeOf(pv).Handle == e.VolumeID {
+		e.Made = true
+		j.open.Set(e.Name(), e)
+		return Published, nil
+	}
+	// With neither PV nor claim to show otherwise, it may have had a PV.
+	if claim, err := j.Cluster.Claim(ctx, e.Claim()); err != nil || (pv == nil && (claim == nil || claim.Volume != "")) {
+		return Unsettled, err
+	}
+	return j.discard(ctx, e, pv, neverPublished)
+}
 
-func (j *Journal) withCopy(name string, do func(Entry) error) error {
-	defer j.locks.Lock(name)()
+func (j *Journal) withCopy(name string, do func(Entry) (Fate, error)) (Fate, error) {
+	defer j.Locks.Lock(name)()
 	if e, open := j.open.Get(name); open && e.State == Copy {
 		return do(e)
 	}
-	return nil
+	return Unsettled, nil
 }

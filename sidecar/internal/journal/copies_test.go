@@ -8,16 +8,106 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	"pgregory.net/rapid"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
 func (n *fakeNode) makeCopy() error {
-	_, err := n.run(func(ctx context.Context) (Fate, error) {
+	_, err := n.call(func(ctx context.Context) (Fate, error) {
 		_, err := n.journal.MakeCopy(ctx, n.plan)
 		return Unsettled, err
 	})
 	return err
+}
+
+func (n *fakeNode) settleCopy(testimony Testimony) (Fate, error) {
+	return n.call(func(ctx context.Context) (Fate, error) {
+		return n.journal.SettleCopy(ctx, volumeName, func(Entry) (Testimony, error) { return testimony, nil })
+	})
+}
+
+// The driver's model fails the test if it is asked to delete a copy that is in use or retained.
+func TestNoCopyIsLeakedOrLost(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		s := &copyStory{story: newStory(t, setup{retain: rapid.Bool().Draw(t, "retain"), stableIDs: true, habit: draw(t, "habit", strict, roomFirst)})}
+		s.claim.EveryNode = true
+		s.tell(s.copyEvent)
+
+		s.befall(nil)
+		s.release()
+		s.endPV()
+		for _, n := range s.nodes() {
+			n.diskFull, n.noRoom, n.readOnly = false, false, false
+			n.restart()
+			if _, err := n.settleCopy(s.ending); err != nil || n.record != nil {
+				t.Fatalf("%s is left with record %s: %v", n.name, n.record, err)
+			}
+			if n.volume != nil && s.ending == Reclaimed && !n.forgot && !s.missed {
+				t.Fatalf("%s has leaked its copy", n.name)
+			}
+		}
+	})
+}
+
+// A copyStory is about an every-node volume.
+type copyStory struct {
+	*story
+	// ending is what a witness would say of the PV, and missed that a node has found no witness.
+	ending Testimony
+	missed bool
+}
+
+func (s *copyStory) copyEvent() {
+	n := s.drawNode()
+	switch event := draw(s.t, "event", append([]string{
+		"make", "make", "settle", "settle", "settle unwitnessed", "publish", "publish", "release", "end PV", "restart", "fill or free disk", "fill or free pool",
+	}, s.hazards...)...); {
+	case event == "release":
+		s.release()
+	case event == "end PV":
+		s.endPV()
+	case event == "publish":
+		s.publish(n)
+	case n.busy:
+	case event == "make" && s.claim != nil:
+		_ = n.makeCopy() // Any step may fail.
+	case event == "settle":
+		_, _ = n.settleCopy(s.ending)
+	case event == "settle unwitnessed":
+		s.missed = true
+		_, _ = n.settleCopy(Unwitnessed)
+	default:
+		s.change(n, event)
+	}
+}
+
+// publish writes the PV for a copy that a node has made, and binds the claim.
+func (s *copyStory) publish(n *fakeNode) {
+	if e, _ := n.journal.Get(volumeName); e.Made && !n.busy && s.pv == nil && s.claim != nil && !s.a.busy && !s.b.busy {
+		s.pv = e.PV.DeepCopy()
+		s.pv.Annotations[names.EveryNode] = "true"
+		s.bind()
+		s.check()
+	}
+}
+
+func (s *copyStory) release() {
+	if s.claim = nil; s.pv != nil {
+		s.pv = s.pv.DeepCopy()
+		s.pv.Status.Phase = corev1.VolumeReleased
+	}
+}
+
+func (s *copyStory) endPV() {
+	if s.claim != nil || s.ending != Pending {
+		return
+	}
+	if s.ending = Reclaimed; s.pv == nil || s.retains() {
+		s.ending = Unwitnessed
+	}
+	s.pv = nil
 }
 
 func TestCopyIsDeletedAfterCrashInCreate(t *testing.T) {
@@ -26,7 +116,9 @@ func TestCopyIsDeletedAfterCrashInCreate(t *testing.T) {
 	if err := w.a.makeCopy(); err == nil || w.a.volume == nil {
 		t.Fatalf("the crash returned %v and left volume %v", err, w.a.volume)
 	}
-	must(t, w.a.journal.DeleteCopy(t.Context(), volumeName))
+	w.claim = nil
+	_, err := w.a.settleCopy(Reclaimed)
+	must(t, err)
 	w.a.checkTidy()
 }
 
@@ -42,7 +134,8 @@ func TestCopyKeepsItsRecordAndPolicyUntilItsCallerDecides(t *testing.T) {
 		t.Fatalf("after a restart the record is %+v", e)
 	}
 
-	must(t, w.a.journal.KeepCopy(volumeName))
+	_, err = w.a.settleCopy(Unwitnessed)
+	must(t, err)
 	if w.a.record != nil || w.a.volume == nil {
 		t.Errorf("keeping left record %s and volume %v", w.a.record, w.a.volume)
 	}

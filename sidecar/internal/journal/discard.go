@@ -6,21 +6,21 @@ import (
 	"errors"
 	"fmt"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/proto"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
-// discard deletes e's volume, unless rival, a PV of the same name, may point to it.
-func (j *Journal) discard(ctx context.Context, e Entry, rival *corev1.PersistentVolume) (Fate, error) {
+// discard deletes e's volume, unless existing, a PV of the same name, may point to it.
+func (j *Journal) discard(ctx context.Context, e Entry, existing *corev1.PersistentVolume, ground proof) (Fate, error) {
 	// As for any deletion, the driver decides whether it can do without the secret.
 	secrets, noSecret := j.Cluster.Secret(ctx, e.Secret)
 	if e.doubt {
-		id, err := j.replay(ctx, e, secrets, noSecret == nil)
+		id, err := j.findID(ctx, e, secrets, noSecret == nil)
 		if err != nil {
 			return Unsettled, fmt.Errorf("%w: repeat the create of %s to learn its ID: %w", ErrCleanup, e.Name(), errors.Join(err, noSecret))
 		}
@@ -29,12 +29,12 @@ func (j *Journal) discard(ctx context.Context, e Entry, rival *corev1.Persistent
 	if e.VolumeID == "" {
 		return Discarded, j.close(e)
 	}
-	if rival != nil && j.mayPointHere(rival, e) {
+	if j.mayPointHere(existing, e) || j.veto(e.Name(), e.VolumeID, ground) != nil {
 		return Kept, j.close(e)
 	}
 
 	// A restart would take such a record's PV to have been sent, and send it again.
-	mustRecord := e.promised && !e.Sent && rival == nil
+	mustRecord := e.promised && !e.Sent && existing == nil
 	e = e.condemned()
 	if err := j.put(e); err != nil {
 		if mustRecord {
@@ -42,7 +42,7 @@ func (j *Journal) discard(ctx context.Context, e Entry, rival *corev1.Persistent
 		}
 		j.open.Set(e.Name(), e) // A full disk must not stop what frees space.
 	}
-	if err := j.Driver.Delete(ctx, e.VolumeID, secrets); err != nil {
+	if err := j.deleteVolume(ctx, e.Name(), e.VolumeID, ground, secrets); err != nil {
 		return Unsettled, fmt.Errorf("%w: delete volume %s: %w", ErrCleanup, e.VolumeID, errors.Join(err, noSecret))
 	}
 	return Discarded, j.close(e)
@@ -57,44 +57,66 @@ func (e Entry) condemned() Entry {
 	return e
 }
 
-// replay returns the ID of e's volume, or "" if the driver shows that there is
-// none. CSI has no other way to get from a name to an ID.
-func (j *Journal) replay(ctx context.Context, e Entry, secrets map[string]string, faithful bool) (string, error) {
-	id, err := j.repeat(ctx, e, e.Request, secrets, faithful)
-	if e.Earlier != nil && csiclient.OutcomeOf(err) == csiclient.Failed {
-		return j.repeat(ctx, e, e.Earlier, secrets, faithful)
-	}
-	return id, err
-}
-
-func (j *Journal) repeat(ctx context.Context, e Entry, recorded *csi.CreateVolumeRequest, secrets map[string]string, faithful bool) (string, error) {
-	request := withSecrets(recorded, secrets)
-	made, err := j.Driver.Create(ctx, request)
-	// The source is gone, or the name belongs to an empty volume that an earlier replay made.
-	if outcome := csiclient.OutcomeOf(err); request.GetVolumeContentSource() != nil && (outcome == csiclient.Missing || outcome == csiclient.Failed) {
-		// What this makes must not pass for the clone, even after a crash.
-		if err := j.put(e.condemned()); err != nil {
-			return "", err
+// findID returns the ID of e's volume, or "" if the driver shows that there is none.
+// CSI has no way from a name to an ID but to ask for the volume again. Unless faithful,
+// the secret is missing, and a refusal proves nothing.
+func (j *Journal) findID(ctx context.Context, e Entry, secrets map[string]string, faithful bool) (string, error) {
+	var last error
+	for i, request := range repeats(e) {
+		if i == 1 {
+			// What the others make must not pass for the volume that was asked for, even after a crash.
+			if err := j.put(e.condemned()); err != nil {
+				return "", err
+			}
 		}
-		request = withSecrets(recorded, secrets)
-		request.VolumeContentSource = nil
-		made, err = j.Driver.Create(ctx, request)
+		made, err := j.Driver.Create(ctx, withSecrets(request, secrets))
+		switch {
+		case err == nil:
+			return made.GetVolumeId(), nil
+		case csiclient.OutcomeOf(err) == csiclient.InDoubt:
+			return "", CreateError{error: err}
+		case e.VolumeID != "":
+			return "", nil // It was only asked in case the volume had been made again.
+		case i == 0 && faithful && provesAbsence(err, request):
+			return "", nil
+		}
+		last = cmp.Or(last, err)
 	}
-	if err != nil && (!faithful || !provesAbsence(csiclient.OutcomeOf(err), request)) {
-		return "", CreateError{error: err}
-	}
-	return made.GetVolumeId(), nil
+	return "", CreateError{error: last}
 }
 
-// mayPointHere reports whether pv could be about this node's volume. Drivers
-// that derive IDs from names give another node's volume the same handle.
+// standInBytes is a size that nearly every driver takes, and nearly every pool has room for.
+const standInBytes = 1 << 20
+
+// repeats returns the requests that may find e's volume. After the recorded ones come
+// stand-ins, for a driver that no longer has the source or the room. Each returns the volume
+// if there is one, and otherwise makes an empty one, which is deleted just the same.
+func repeats(e Entry) []*csi.CreateVolumeRequest {
+	requests := []*csi.CreateVolumeRequest{e.Request}
+	if e.Earlier != nil {
+		requests = append(requests, e.Earlier)
+	}
+	standIn := e.Request
+	if standIn.GetVolumeContentSource() != nil {
+		standIn = proto.CloneOf(standIn)
+		standIn.VolumeContentSource = nil
+		requests = append(requests, standIn)
+	}
+	small := proto.CloneOf(standIn)
+	small.CapacityRange = &csi.CapacityRange{RequiredBytes: standInBytes}
+	if standIn.GetCapacityRange().GetRequiredBytes() <= standInBytes {
+		small.CapacityRange.RequiredBytes = 1
+	}
+	return append(requests, small)
+}
+
+// mayPointHere reports whether pv, which may be nil, could be about this node's volume.
+// Drivers that derive IDs from names give another node's volume the same handle.
 func (j *Journal) mayPointHere(pv *corev1.PersistentVolume, e Entry) bool {
-	if pv.Spec.CSI == nil || pv.Spec.CSI.VolumeHandle != e.VolumeID {
+	if pv == nil {
 		return false
 	}
-	if creator := model.Creator(pv); creator == "" || creator == e.Node {
-		return true
-	}
-	// Two nodes in one segment may share their storage.
-	return pv.Spec.NodeAffinity != nil && topology.Admits(pv.Spec.NodeAffinity, j.Node, j.Segment)
+	v := model.VolumeOf(pv)
+	return v.Handle == e.VolumeID && (v.EveryNode ||
+		owner.MayHold(v, owner.Node{Name: j.Node, Labels: j.Labels()}) || owner.MayHold(v, owner.Node{Name: e.Node, Labels: j.Labels()}))
 }

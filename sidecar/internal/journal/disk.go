@@ -2,6 +2,7 @@ package journal
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -15,11 +16,16 @@ import (
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
 
 const (
 	recordSuffix  = ".json"
 	damagedSuffix = ".damaged"
+	// The first release ignores these two, as they do not end like records.
+	runFile      = "run"
+	inventoryDir = "volumes"
 )
 
 // A Store keeps records across crashes. A call that returns nil has taken
@@ -29,6 +35,8 @@ type Store interface {
 	Remove(name string) error
 	// Check reports whether a record could be written now.
 	Check() error
+	// Begin notes that a sidecar has started on the store.
+	Begin(model.JournalRun) error
 }
 
 // Memory is the Store of a sidecar that has nowhere to write.
@@ -43,9 +51,16 @@ func (Memory) Remove(string) error { return nil }
 // Check does nothing.
 func (Memory) Check() error { return nil }
 
+// Begin fails, since nothing will be left of this run.
+func (Memory) Begin(model.JournalRun) error { return errors.ErrUnsupported }
+
 // Contents is what a directory held when it was opened.
 type Contents struct {
 	Records []Record
+	// Run is the last that was begun on it. It is zero for a directory that is new, or the first release's.
+	Run model.JournalRun
+	// New says that the directory did not exist.
+	New bool
 	// Newer names the volumes whose records a newer release wrote. They are left alone.
 	Newer []string
 	// Unusable has a sentence for each record that is newer, or damaged and set aside.
@@ -63,6 +78,7 @@ type Disk struct {
 // full disk is no error, as that may pass.
 func OpenDisk(ctx context.Context, dir string) (*Disk, Contents, error) {
 	d := &Disk{dir: dir, lock: flock.New(dir, flock.SetFlag(os.O_RDONLY))}
+	_, absent := os.Stat(dir)
 	if err := d.makeDir(); errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
 		return d, Contents{}, nil
 	} else if err != nil {
@@ -80,6 +96,7 @@ func OpenDisk(ctx context.Context, dir string) (*Disk, Contents, error) {
 	if err != nil {
 		return nil, Contents{}, errors.Join(err, d.Close())
 	}
+	contents.New = errors.Is(absent, fs.ErrNotExist)
 	return d, contents, nil
 }
 
@@ -88,18 +105,51 @@ func (d *Disk) Close() error { return d.lock.Unlock() }
 
 // Put writes a record and syncs it.
 func (d *Disk) Put(r Record) error {
-	data, err := encode(r)
-	if err != nil {
-		return err
-	}
 	if err := d.lockLate(); err != nil {
 		return err
 	}
-	if err := renameio.WriteFile(d.path(r.Name()), data, 0o600, renameio.WithTempDir(d.dir)); err != nil {
+	file, err := renameio.NewPendingFile(d.path(r.Name()), renameio.WithTempDir(d.dir), renameio.WithPermissions(0o600))
+	if err != nil {
+		return err
+	}
+	defer file.Cleanup() //nolint:errcheck // What is left is cleared away at the next start.
+	data, err := encode(r, birthTime(file.Name()))
+	if err != nil {
+		return err
+	}
+	if _, err := file.Write(data); err != nil {
+		return err
+	}
+	if err := file.CloseAtomicallyReplace(); err != nil {
 		return err
 	}
 	return syncDir(d.dir)
 }
+
+// Begin writes the run's number and syncs it.
+func (d *Disk) Begin(run model.JournalRun) error {
+	if err := d.lockLate(); err != nil {
+		return err
+	}
+	data, _ := json.Marshal(run) // A string and a number always encode.
+	if err := renameio.WriteFile(filepath.Join(d.dir, runFile), data, 0o600, renameio.WithTempDir(d.dir)); err != nil {
+		return err
+	}
+	return syncDir(d.dir)
+}
+
+// Wiped reports whether the run that was begun is no longer on the disk. If so, it gives up
+// its lock on the old directory, and the next write makes a new one.
+func (d *Disk) Wiped() bool {
+	if _, err := os.Stat(filepath.Join(d.dir, runFile)); !errors.Is(err, fs.ErrNotExist) {
+		return false
+	}
+	_ = d.lock.Unlock() // The directory that it is on may be gone.
+	return true
+}
+
+// InventoryDir returns where the node's volumes are remembered.
+func (d *Disk) InventoryDir() string { return filepath.Join(d.dir, inventoryDir) }
 
 // Check writes a file the size of a large record, and removes it.
 func (d *Disk) Check() error {
@@ -159,6 +209,9 @@ func (d *Disk) read() (Contents, error) {
 		switch name := file.Name(); {
 		case strings.HasPrefix(name, ".") && strings.Contains(name, recordSuffix):
 			_ = os.Remove(path) // A write that never finished; harmless if it stays.
+		case name == runFile:
+			data, _ := os.ReadFile(path)
+			_ = json.Unmarshal(data, &contents.Run) // One that is damaged matches no report, which is safe.
 		case strings.HasSuffix(name, damagedSuffix):
 			contents.Unusable = append(contents.Unusable, fmt.Sprintf("Journal record %s was set aside as damaged", path))
 		case strings.HasSuffix(name, recordSuffix):
@@ -187,7 +240,11 @@ func readRecord(path, name string) (Record, error) {
 	if err != nil {
 		return Record{}, err
 	}
-	record, err := decode(data)
+	record, born, err := decode(data)
+	// A copy of a file is born anew, and a record that was restored may be of any age.
+	if actual := birthTime(path); born != 0 && actual != 0 && actual != born {
+		record.Stale = true
+	}
 	if err == nil && record.Name() != name {
 		err = fmt.Errorf("it is the record of %s", record.Name())
 	}

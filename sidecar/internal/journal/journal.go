@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -31,7 +32,7 @@ var (
 	ErrUnwanted = errors.New("the claim no longer wants a volume on this node")
 	// ErrPublished means that the claim has its PV already.
 	ErrPublished = errors.New("the claim already has a PV")
-	// ErrNoRoom marks a driver's refusal for lack of space. No volume exists.
+	// ErrNoRoom marks a driver's refusal for lack of space.
 	ErrNoRoom = errors.New("no room")
 	// ErrCleanup marks a driver's failure to delete an unfinished volume. Its record stays open.
 	ErrCleanup = errors.New("cannot remove an unfinished volume")
@@ -47,19 +48,27 @@ type Driver interface {
 type Options struct {
 	Node    string
 	Segment topology.Segment
-	Store   Store
+	// Labels returns the Node's labels, with the segment.
+	Labels func() map[string]string
+	Store  Store
 	// Found is what the store held at start.
-	Found   Contents
-	Driver  Driver
-	Cluster Cluster
+	Found     Contents
+	Inventory *Inventory
+	Driver    Driver
+	Cluster   Cluster
+	// Locks has one lock for each volume, which all of the node's features share.
+	Locks *loop.Locks
+	// PVsOf returns the node's PVs that have a volume ID, from the cache.
+	PVsOf func(id string) []*model.Volume
 }
 
 // A Journal holds one node's open records. Its methods may be called at once
 // for different volumes, and wait for each other on the same one.
 type Journal struct {
 	Options
-	open  loop.Map[string, Entry]
-	locks loop.Locks
+	open loop.Map[string, Entry]
+	// storing keeps Rewrite from undoing a write that is under way.
+	storing sync.RWMutex
 	// tried holds the names that this process has made an attempt at.
 	tried     *cache.Expiring
 	listeners []func(Record)
@@ -86,9 +95,20 @@ func New(o Options) *Journal {
 	j := &Journal{Options: o, tried: cache.NewExpiring()}
 	for _, r := range o.Found.Records {
 		publishing := r.State == Publishing
-		j.open.Set(r.Name(), Entry{Record: r, Made: publishing, Sent: publishing, doubt: r.VolumeID == "" || r.State == Copy})
+		j.open.Set(r.Name(), Entry{Record: j.relocated(r), Made: publishing, Sent: publishing, doubt: r.VolumeID == "" || r.State == Copy})
 	}
 	return j
+}
+
+// relocated brings a record up to date with the node's name and topology, which may have
+// changed since it was written. The driver would refuse to repeat a request for another place.
+func (j *Journal) relocated(r Record) Record {
+	r.Request, r.Earlier = volume.RequestedIn(r.Request, j.Segment), volume.RequestedIn(r.Earlier, j.Segment)
+	if r.State != Copy && model.VolumeOf(r.PV).Creator != j.Node {
+		moved := volume.Rehomed(r.PV, j.Node, j.Segment, j.Labels())
+		moved.Finalizers, r.PV = r.PV.Finalizers, moved
+	}
+	return r
 }
 
 // OnChange has listen called when a record is written or closed. It must not
@@ -114,7 +134,7 @@ func (j *Journal) Entries() []Entry {
 // changed class could have made incompatible.
 func (j *Journal) Create(ctx context.Context, plan volume.Plan, source *model.Source) error {
 	want := Record{Plan: plan, State: Creating, Node: j.Node, Opened: time.Now().UTC(), Source: source}
-	defer j.locks.Lock(want.Name())()
+	defer j.Locks.Lock(want.Name())()
 
 	e, open, err := j.resume(ctx, want)
 	if err != nil || e.Made {
@@ -133,7 +153,7 @@ func (j *Journal) Create(ctx context.Context, plan volume.Plan, source *model.So
 // differs, and reports whether it did. The name stays, so if the earlier request made
 // a volume, the driver returns that or refuses. It is kept for finding the volume then.
 func (j *Journal) Revise(plan volume.Plan) (bool, error) {
-	defer j.locks.Lock(plan.PV.Name)()
+	defer j.Locks.Lock(plan.PV.Name)()
 	e, open := j.open.Get(plan.PV.Name)
 	if !open || e.State != Creating || e.VolumeID != "" || e.Earlier != nil || proto.Equal(e.Request, plan.Request) {
 		return false, nil
@@ -178,16 +198,32 @@ func (j *Journal) make(ctx context.Context, e Entry, recorded bool) error {
 	e.VolumeID, e.doubt = made.GetVolumeId(), false
 	pv, err := e.Complete(made, j.Segment)
 	if err != nil {
-		err = CreateError{error: err, unusable: true}
-		j.open.Set(e.Name(), e)
-		if _, failed := j.discard(ctx, e, nil); failed != nil {
-			return fmt.Errorf("%w, and deleting it failed: %w", err, failed)
-		}
-		return fmt.Errorf("%w, so it was deleted", err)
+		return j.reject(ctx, e, CreateError{error: err, unusable: true})
 	}
 	e.PV, e.Made = pv, true
 	j.open.Set(e.Name(), e)
 	return nil
+}
+
+// reject deals with a reply that is not what was asked for. The volume is deleted only if
+// it has never had a PV: a driver may describe an old volume differently each time.
+func (j *Journal) reject(ctx context.Context, e Entry, why error) error {
+	settle := j.rejectCopy
+	if e.State != Copy {
+		e, settle = e.condemned(), j.settle
+	}
+	j.open.Set(e.Name(), e)
+	switch fate, err := settle(ctx, e); {
+	case err != nil:
+		return fmt.Errorf("%w, and deleting it failed: %w", why, err)
+	case fate == Discarded:
+		return fmt.Errorf("%w, so it was deleted", why)
+	case fate == Published && e.State == Copy:
+		return nil
+	case fate == Published:
+		return ErrPublished
+	}
+	return fmt.Errorf("%w; it is kept, as it may hold data", why)
 }
 
 // notMade closes the record if a failed call proves that there is no volume.
@@ -198,12 +234,11 @@ func (j *Journal) notMade(e Entry, err error) error {
 		j.open.Set(e.Name(), e)
 		return err
 	}
-	if e.Earlier != nil && !provesAbsence(outcome, e.Request) {
+	switch {
+	case e.Earlier != nil && !provesAbsence(err, e.Request):
 		// The earlier request may have made the volume after all. Deleting that clears the way.
 		j.open.Set(e.Name(), e.condemned())
-		return err
-	}
-	if e.VolumeID == "" && (!e.doubt || provesAbsence(outcome, e.Request)) {
+	case e.VolumeID == "" && (!e.doubt || provesAbsence(err, e.Request)):
 		e.doubt = false
 		if failed := j.close(e); failed != nil {
 			return errors.Join(err, failed)
@@ -215,12 +250,13 @@ func (j *Journal) notMade(e Entry, err error) error {
 	return err
 }
 
-// provesAbsence reports whether the outcome of a repeated request shows that no
-// earlier one made the volume, which the driver would have had to return. Some
-// drivers look for the source first, so a missing source proves nothing.
-func provesAbsence(outcome csiclient.Outcome, request *csi.CreateVolumeRequest) bool {
-	return outcome == csiclient.NoRoom || outcome == csiclient.Invalid ||
-		(outcome == csiclient.Missing && request.GetVolumeContentSource() == nil)
+// provesAbsence reports whether the failure of a repeated request shows that no earlier
+// one made the volume, which the driver would have had to return. Some drivers look
+// for room or for the source before they look up the name, so a lack of either proves nothing.
+func provesAbsence(err error, request *csi.CreateVolumeRequest) bool {
+	outcome := csiclient.OutcomeOf(err)
+	return csiclient.SymptomOf(err) == csiclient.BadRequest &&
+		(outcome == csiclient.Invalid || (outcome == csiclient.Missing && request.GetVolumeContentSource() == nil))
 }
 
 func withSecrets(request *csi.CreateVolumeRequest, secrets map[string]string) *csi.CreateVolumeRequest {
@@ -257,6 +293,8 @@ func (e WriteError) Error() string {
 func (e WriteError) Unwrap() error { return e.cause }
 
 func (j *Journal) put(e Entry) error {
+	j.storing.RLock()
+	defer j.storing.RUnlock()
 	if err := j.Store.Put(e.Record); err != nil {
 		return WriteError{err}
 	}
@@ -266,6 +304,8 @@ func (j *Journal) put(e Entry) error {
 }
 
 func (j *Journal) close(e Entry) error {
+	j.storing.RLock()
+	defer j.storing.RUnlock()
 	if err := j.Store.Remove(e.Name()); err != nil {
 		e.unstored = true
 		j.open.Set(e.Name(), e)

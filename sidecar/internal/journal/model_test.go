@@ -14,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
@@ -57,36 +58,83 @@ type fakeNode struct {
 	journal *Journal
 	plan    volume.Plan
 
-	record []byte
+	dir
+	backup    dir
+	heartbeat *model.Report
+	// readOnly takes effect at the next start, which then has a volatile journal.
+	readOnly, volatile bool
+	// forgot says that the node has been without its records, which it reports. It may leak, but not lose.
+	forgot bool
+
 	volume *fakeVolume
 	made   int
 	// kept says that the journal has announced that it keeps the volume.
 	kept, busy       bool
 	diskFull, noRoom bool
+	// shrinks has the driver describe a volume that exists as smaller than it is.
+	shrinks bool
+}
+
+// A dir is a state directory.
+type dir struct {
+	record []byte
+	run    model.JournalRun
+	// copied records are not the files that were written, which their birth time shows.
+	copied bool
 }
 
 type fakeVolume struct {
 	id     string
 	cloned bool
-	// retained volumes have had a PV with the Retain policy.
+	// retained volumes have a PV with the Retain policy, or had at its end.
 	retained bool
 }
 
-// restart forgets all but the record.
+// restart forgets all but the state directory, and the last heartbeat.
 func (n *fakeNode) restart() {
-	var found Contents
+	o := Options{
+		Node: n.name, Segment: segmentOf(n.name), Labels: func() map[string]string { return segmentOf(n.name) },
+		Store: n, Found: Contents{Run: n.dir.run}, Inventory: NewInventory(""), Driver: n, Cluster: n,
+		Locks: &loop.Locks{}, PVsOf: func(string) []*model.Volume { return nil },
+	}
 	if n.record != nil {
-		record, err := decode(n.record)
+		record, _, err := decode(n.record)
 		if err != nil {
 			n.t.Fatalf("%s cannot read its own record: %v", n.name, err)
 		}
-		found.Records = []Record{record}
+		record.Stale = record.Stale || n.copied
+		o.Found.Records = []Record{record}
 	}
-	n.journal = New(Options{Node: n.name, Segment: segmentOf(n.name), Store: n, Found: found, Driver: n, Cluster: n})
+	if n.volatile {
+		n.late = nil // Without a record, nothing can guard against a write from before.
+	}
+	if n.volatile = n.readOnly; n.volatile {
+		o.Store, o.Found, n.late, n.forgot = Memory{}, Contents{}, nil, true
+	}
+	luck := n.luck
+	n.befall(nil)
+	n.journal = New(o)
+	n.heartbeat = &model.Report{Journal: new(n.journal.Begin(n.heartbeat))}
+	n.luck = luck
 }
 
-// run makes one call to the journal, and restarts the node if that crashes.
-func (n *fakeNode) run(call func(context.Context) (Fate, error)) (fate Fate, err error) {
+// restartOn restarts the node on a state directory that was wiped, or restored from a backup.
+func (n *fakeNode) restartOn(d dir) {
+	n.dir, n.late, n.forgot = d, nil, true
+	n.copied = true
+	n.restart()
+}
+
+func (n *fakeNode) Begin(run model.JournalRun) error {
+	if n.diskFull {
+		return syscall.ENOSPC
+	}
+	n.dir.run = run
+	return nil
+}
+
+// call makes one call to the journal, and restarts the node if that crashes.
+func (n *fakeNode) call(do func(context.Context) (Fate, error)) (fate Fate, err error) {
 	n.busy = true
 	defer func() {
 		n.busy = false
@@ -97,17 +145,17 @@ func (n *fakeNode) run(call func(context.Context) (Fate, error)) (fate Fate, err
 			panic(cause)
 		}
 	}()
-	fate, err = call(context.Background())
+	fate, err = do(context.Background())
 	n.kept = n.kept || fate == Kept
 	return fate, err
 }
 
 func (n *fakeNode) create() (Fate, error) {
-	return n.run(func(ctx context.Context) (Fate, error) { return Unsettled, n.journal.Create(ctx, n.plan, nil) })
+	return n.call(func(ctx context.Context) (Fate, error) { return Unsettled, n.journal.Create(ctx, n.plan, nil) })
 }
 
 func (n *fakeNode) publish() (Fate, error) {
-	return n.run(func(ctx context.Context) (Fate, error) { return n.journal.Publish(ctx, volumeName) })
+	return n.call(func(ctx context.Context) (Fate, error) { return n.journal.Publish(ctx, volumeName) })
 }
 
 func (n *fakeNode) provision() (Fate, error) {
@@ -118,11 +166,11 @@ func (n *fakeNode) provision() (Fate, error) {
 }
 
 func (n *fakeNode) settle() (Fate, error) {
-	return n.run(func(ctx context.Context) (Fate, error) { return n.journal.Settle(ctx, volumeName) })
+	return n.call(func(ctx context.Context) (Fate, error) { return n.journal.Settle(ctx, volumeName) })
 }
 
 func (n *fakeNode) abandon() (Fate, error) {
-	return n.run(func(ctx context.Context) (Fate, error) { return Unsettled, n.journal.Abandon(ctx, volumeName) })
+	return n.call(func(ctx context.Context) (Fate, error) { return Unsettled, n.journal.Abandon(ctx, volumeName) })
 }
 
 // attempt takes a step, with whatever befalls it. refusal is its final error.
@@ -161,7 +209,8 @@ func (n *fakeNode) Put(r Record) error {
 		if n.diskFull {
 			return syscall.ENOSPC
 		}
-		n.record, err = encode(r)
+		n.record, err = encode(r, 0)
+		n.copied = false
 		return err
 	})
 }
@@ -177,12 +226,16 @@ func (n *fakeNode) Remove(string) error {
 
 func (n *fakeNode) Create(_ context.Context, request *csi.CreateVolumeRequest) (made *csi.Volume, err error) {
 	err = n.attempt(createVolume, status.Error(codes.Internal, "refused"), func() error {
+		repeat := n.volume != nil
 		if err := n.ensure(request.GetVolumeContentSource() != nil); err != nil {
 			return err
 		}
 		made = &csi.Volume{
 			VolumeId: n.volume.id, ContentSource: request.GetVolumeContentSource(),
 			AccessibleTopology: []*csi.Topology{{Segments: segmentOf(n.name)}},
+		}
+		if repeat && n.shrinks {
+			made.CapacityBytes = request.GetCapacityRange().GetRequiredBytes() - 4<<10
 		}
 		return nil
 	})
@@ -198,7 +251,7 @@ func (n *fakeNode) ensure(clone bool) error {
 		return status.Error(codes.NotFound, "no such source")
 	case n.volume != nil && n.volume.cloned != clone && n.habit == strict:
 		return status.Error(codes.AlreadyExists, "it has another source")
-	case n.volume != nil:
+	case n.volume != nil && (!n.noRoom || n.habit != roomFirst):
 		return nil
 	case n.noRoom:
 		return status.Error(codes.ResourceExhausted, "full")
@@ -216,7 +269,7 @@ func (n *fakeNode) Delete(_ context.Context, id string, _ map[string]string) err
 		if n.volume == nil || n.volume.id != id {
 			return nil
 		}
-		if n.volume.retained || (n.claim != nil && n.target() == n.volume) {
+		if n.volume.retained || (n.claim != nil && n.inUse()) {
 			n.t.Fatalf("%s deleted volume %s, which only its reclaim policy may", n.name, id)
 		}
 		n.volume = nil
@@ -242,9 +295,9 @@ func (n *fakeNode) PV(context.Context, string) (pv *corev1.PersistentVolume, err
 	return pv, err
 }
 
-func (n *fakeNode) CreatePV(_ context.Context, pv *corev1.PersistentVolume) error {
+func (n *fakeNode) CreatePV(_ context.Context, pv *corev1.PersistentVolume) (*corev1.PersistentVolume, error) {
 	pvs := corev1.Resource("persistentvolumes")
-	return n.attempt(writePV, apierrors.NewForbidden(pvs, pv.Name, errors.New("denied")), func() error {
+	return pv, n.attempt(writePV, apierrors.NewForbidden(pvs, pv.Name, errors.New("denied")), func() error {
 		if n.pv != nil {
 			return apierrors.NewAlreadyExists(pvs, pv.Name)
 		}

@@ -22,18 +22,13 @@ func TestMain(m *testing.M) {
 
 func TestNoVolumeIsLeakedOrLost(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		s := &story{t: t, world: newWorld(t, setup{
+		s := newStory(t, setup{
 			retain:    rapid.Bool().Draw(t, "retain"),
 			clone:     rapid.Bool().Draw(t, "clone"),
 			stableIDs: rapid.Bool().Draw(t, "stable IDs"),
-			habit:     draw(t, "habit", strict, lax, sourceFirst),
-		})}
-		// Few kinds of mishap in each story make a long chain of them likelier.
-		s.mishaps = rapid.SliceOfN(rapid.SampledFrom([]mishap{failBefore, failAfter, crashBefore, crashAfter, refuse, landLate}), 1, 3).Draw(t, "mishaps")
-		s.luck = s.drawLuck
-		for range rapid.IntRange(1, 30).Draw(t, "length") {
-			s.happen()
-		}
+			habit:     draw(t, "habit", strict, lax, sourceFirst, roomFirst),
+		})
+		s.tell(s.volumeEvent)
 		s.calm()
 	})
 }
@@ -43,6 +38,30 @@ type story struct {
 	*world
 	t       *rapid.T
 	mishaps []mishap
+	// hazards are the rarer events that this story has.
+	hazards []string
+	happen  func()
+}
+
+func newStory(t *rapid.T, s setup) *story {
+	// Few kinds of trouble in each story make a long chain of them likelier.
+	return &story{
+		t: t, world: newWorld(t, s),
+		mishaps: rapid.SliceOfN(rapid.SampledFrom([]mishap{failBefore, failAfter, crashBefore, crashAfter, refuse, landLate}), 1, 3).Draw(t, "mishaps"),
+		hazards: draw(t, "hazards", nil, []string{"switch policy", "shrink replies"}, []string{"read-only or writable", "read-only or writable", "switch policy"},
+			[]string{"back up", "restore", "wipe", "switch policy"}),
+	}
+}
+
+func (s *story) tell(happen func()) {
+	s.happen, s.luck = happen, s.drawLuck
+	for range rapid.IntRange(1, 40).Draw(s.t, "length") {
+		happen()
+	}
+}
+
+func (s *story) drawNode() *fakeNode {
+	return map[string]*fakeNode{"a": s.a, "b": s.b}[draw(s.t, "node", "a", "a", "b")]
 }
 
 // draw picks evenly, where rapid would favour the first. It still shrinks to the first.
@@ -61,29 +80,34 @@ func (s *story) drawLuck(n *fakeNode, next step) mishap {
 	return draw(s.t, n.name+": "+string(next), append(slices.Repeat([]mishap{none}, 4*len(s.mishaps)), s.mishaps...)...)
 }
 
-func (s *story) happen() {
-	n := draw(s.t, "node", "a", "a", "b")
-	node := map[string]*fakeNode{"a": s.a, "b": s.b}[n]
+func (s *story) volumeEvent() {
+	node := s.drawNode()
 	calls := map[string]func() (Fate, error){
 		"provision": node.provision, "create": node.create, "publish": node.publish, "settle": node.settle, "abandon": node.abandon,
 	}
-	event := draw(s.t, "event", "settle", "settle", "settle", "provision", "provision", "provision", "create", "publish", "abandon",
-		"restart", "select", "select", "release", "bind", "land", "delete claim", "reclaim", "reclaim", "delete source", "fill or free disk", "fill or free pool")
+	event := draw(s.t, "event", append([]string{"settle", "settle", "settle", "provision", "provision", "provision", "create", "publish", "abandon",
+		"restart", "select", "select", "release", "bind", "land", "delete claim", "reclaim", "reclaim", "delete source", "fill or free disk", "fill or free pool"}, s.hazards...)...)
 	switch call := calls[event]; {
 	case call == nil:
 		s.change(node, event)
 	case !node.busy:
 		fate, err := call()
-		s.t.Logf("%s: %s returned %v, %v", n, event, fate, err)
+		s.t.Logf("%s: %s returned %v, %v", node.name, event, fate, err)
 	}
 }
 
 func (s *story) change(n *fakeNode, event string) {
 	switch event {
-	case "restart":
+	case "restart", "read-only or writable", "wipe", "restore":
 		if !n.busy {
-			n.restart()
+			n.restartAfter(event)
 		}
+	case "back up":
+		n.backup = n.dir
+	case "switch policy":
+		s.switchPolicy()
+	case "shrink replies":
+		n.shrinks = !n.shrinks
 	case "select":
 		s.move(n.name)
 	case "release":
@@ -102,5 +126,17 @@ func (s *story) change(n *fakeNode, event string) {
 		n.diskFull = !n.diskFull
 	case "fill or free pool":
 		n.noRoom = !n.noRoom
+	}
+}
+
+func (n *fakeNode) restartAfter(event string) {
+	switch event {
+	case "wipe":
+		n.restartOn(dir{})
+	case "restore":
+		n.restartOn(n.backup)
+	default:
+		n.readOnly = n.readOnly != (event != "restart")
+		n.restart()
 	}
 }

@@ -49,6 +49,9 @@ type Record struct {
 	Source *model.Source
 	// Earlier is a request for the same name that got no answer before the class was replaced.
 	Earlier *csi.CreateVolumeRequest
+	// Stale says that the record may have missed part of its volume's life, as it
+	// was restored from a backup or a sidecar has run without it.
+	Stale bool
 }
 
 // Name returns the name of the volume and its PV.
@@ -69,6 +72,8 @@ type envelope struct {
 	Version  int             `json:"version"`
 	Checksum string          `json:"crc32"`
 	Record   json.RawMessage `json:"record"`
+	// Born is the birth time of the file that this was written to.
+	Born int64 `json:"born,omitempty"`
 }
 
 type recordV1 struct {
@@ -81,9 +86,10 @@ type recordV1 struct {
 	Request  json.RawMessage          `json:"request"`
 	PV       *corev1.PersistentVolume `json:"pv"`
 	Earlier  json.RawMessage          `json:"earlierRequest,omitempty"`
+	Stale    bool                     `json:"stale,omitempty"`
 }
 
-func encode(r Record) ([]byte, error) {
+func encode(r Record, born int64) ([]byte, error) {
 	if len(r.Request.GetSecrets()) > 0 {
 		return nil, errors.New("refusing to store a request that holds secrets")
 	}
@@ -97,34 +103,47 @@ func encode(r Record) ([]byte, error) {
 			return nil, err
 		}
 	}
-	body, err := json.Marshal(recordV1{r.State, r.Node, r.Opened, r.VolumeID, r.Source, r.Secret, request, r.PV, earlier})
+	return seal(recordV1{r.State, r.Node, r.Opened, r.VolumeID, r.Source, r.Secret, request, r.PV, earlier, r.Stale}, born)
+}
+
+// seal puts a value in an envelope, with the format's version and a checksum.
+func seal(value any, born int64) ([]byte, error) {
+	body, err := json.Marshal(value)
 	if err != nil {
 		return nil, err
 	}
-	return json.Marshal(envelope{Version: formatVersion, Checksum: checksum(body), Record: body})
+	return json.Marshal(envelope{Version: formatVersion, Checksum: checksum(body), Record: body, Born: born})
 }
 
-func decode(data []byte) (Record, error) {
+func unseal(data []byte) (whole envelope, err error) {
 	var head struct {
 		Version int `json:"version"`
 	}
 	if err := json.Unmarshal(data, &head); err != nil {
-		return Record{}, err
+		return whole, err
 	}
 	switch {
 	case head.Version > formatVersion:
-		return Record{}, fmt.Errorf("%w (format %d)", errNewer, head.Version)
+		return whole, fmt.Errorf("%w (format %d)", errNewer, head.Version)
 	case head.Version < 1:
-		return Record{}, errors.New("it has no format version")
+		return whole, errors.New("it has no format version")
 	}
-	var whole envelope
 	if err := json.Unmarshal(data, &whole); err != nil {
-		return Record{}, err
+		return whole, err
 	}
 	if sum := checksum(whole.Record); sum != whole.Checksum {
-		return Record{}, fmt.Errorf("its checksum is %s, but should be %q", sum, whole.Checksum)
+		return whole, fmt.Errorf("its checksum is %s, but should be %q", sum, whole.Checksum)
 	}
-	return decodeV1(whole.Record)
+	return whole, nil
+}
+
+func decode(data []byte) (r Record, born int64, err error) {
+	whole, err := unseal(data)
+	if err != nil {
+		return Record{}, 0, err
+	}
+	r, err = decodeV1(whole.Record)
+	return r, whole.Born, err
 }
 
 func decodeV1(body []byte) (Record, error) {
@@ -134,7 +153,7 @@ func decodeV1(body []byte) (Record, error) {
 	}
 	r := Record{
 		Plan:  volume.Plan{Request: &csi.CreateVolumeRequest{}, Secret: stored.Secret, PV: stored.PV},
-		State: stored.State, Node: stored.Node, Opened: stored.Opened, VolumeID: stored.VolumeID, Source: stored.Source,
+		State: stored.State, Node: stored.Node, Opened: stored.Opened, VolumeID: stored.VolumeID, Source: stored.Source, Stale: stored.Stale,
 	}
 	if err := protojson.Unmarshal(stored.Request, r.Request); err != nil {
 		return Record{}, fmt.Errorf("its request: %w", err)

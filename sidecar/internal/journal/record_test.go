@@ -95,7 +95,7 @@ func diff(want, got any) string { return cmp.Diff(want, got, protocmp.Transform(
 
 func TestVersion1SamplesOpen(t *testing.T) {
 	for _, state := range states {
-		got, err := decode(readSample(t, state))
+		got, _, err := decode(readSample(t, state))
 		must(t, err)
 		if d := diff(sample(state), got); d != "" {
 			t.Errorf("%s (-want +got):\n%s", state, d)
@@ -105,12 +105,12 @@ func TestVersion1SamplesOpen(t *testing.T) {
 
 func TestNoFlippedBitChangesARecord(t *testing.T) {
 	want := sample(Publishing)
-	data, err := encode(want)
+	data, err := encode(want, 0)
 	must(t, err)
 	for bit := range 8 * len(data) {
 		data[bit/8] ^= 1 << (bit % 8)
 		// A flip can be harmless, as in the case of a key outside the checksum.
-		if got, err := decode(data); err == nil && diff(want, got) != "" {
+		if got, _, err := decode(data); err == nil && diff(want, got) != "" {
 			t.Errorf("flipping bit %d went unnoticed:\n%s", bit, diff(want, got))
 		}
 		data[bit/8] ^= 1 << (bit % 8)
@@ -120,7 +120,7 @@ func TestNoFlippedBitChangesARecord(t *testing.T) {
 func TestRequestWithSecretsIsNotStored(t *testing.T) {
 	r := sample(Creating)
 	r.Request.Secrets = secret
-	if data, err := encode(r); err == nil {
+	if data, err := encode(r, 0); err == nil {
 		t.Errorf("it was encoded as %s", data)
 	}
 }
@@ -135,7 +135,7 @@ func FuzzDecode(f *testing.F) {
 		f.Add([]byte(whole.Record))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		r, err := decode(data)
+		r, _, err := decode(data)
 		if err != nil && !errors.Is(err, errNewer) {
 			r, err = decodeV1(data) // No mutation would get past the checksum.
 		}
@@ -145,9 +145,9 @@ func FuzzDecode(f *testing.F) {
 		if _, err := r.Complete(&csi.Volume{VolumeId: "v", VolumeContext: map[string]string{"k": "v"}}, segmentOf("a")); err != nil {
 			t.Log(err) // It may refuse the volume, but must not panic.
 		}
-		stored, err := encode(r)
+		stored, err := encode(r, 0)
 		must(t, err)
-		again, err := decode(stored)
+		again, _, err := decode(stored)
 		must(t, err)
 		if again.State != r.State || again.VolumeID != r.VolumeID || again.ClaimKey() != r.ClaimKey() || diff(r.Request, again.Request) != "" {
 			t.Errorf("%s changed when it was stored again, to %s", data, stored)

@@ -28,7 +28,7 @@ const (
 // Publish writes the PV of a volume that Create has made. From here on the
 // volume may be in use, and is deleted only once that is ruled out.
 func (j *Journal) Publish(ctx context.Context, name string) (Fate, error) {
-	defer j.locks.Lock(name)()
+	defer j.Locks.Lock(name)()
 	e, open := j.open.Get(name)
 	switch {
 	case !open || !e.Made:
@@ -46,13 +46,13 @@ func (j *Journal) Publish(ctx context.Context, name string) (Fate, error) {
 }
 
 func (j *Journal) send(ctx context.Context, e Entry) (Fate, error) {
-	err := j.Cluster.CreatePV(ctx, e.PV)
+	created, err := j.Cluster.CreatePV(ctx, e.PV)
 	if !write.Rejected(err) {
 		e.Sent = true
 		j.open.Set(e.Name(), e)
 	}
 	if err == nil {
-		return Published, j.close(e)
+		return j.published(e, created)
 	}
 	if apierrors.IsAlreadyExists(err) {
 		// An earlier write of ours, or another node's PV for the same claim.
@@ -63,10 +63,22 @@ func (j *Journal) send(ctx context.Context, e Entry) (Fate, error) {
 	return Unsettled, fmt.Errorf("create PV %s: %w", e.Name(), err)
 }
 
+// published hands a volume over from its record to the inventory, so that one of them always has it.
+// A full disk does not hold that up: the inventory is written again from the PV.
+func (j *Journal) published(e Entry, pv *corev1.PersistentVolume) (Fate, error) {
+	for _, namesake := range j.Inventory.NamesOf(e.VolumeID) {
+		if namesake != e.Name() && !e.Stale {
+			_ = j.Inventory.Forget(namesake) // The driver has given the ID out again, so that volume is gone.
+		}
+	}
+	_ = j.Inventory.Remember(model.VolumeOf(pv).Creator, pv)
+	return Published, j.close(e)
+}
+
 // Settle takes a record as far as it can go without its claim's turn. It does
 // not wait for a call that is under way.
 func (j *Journal) Settle(ctx context.Context, name string) (Fate, error) {
-	unlock, free := j.locks.TryLock(name)
+	unlock, free := j.Locks.TryLock(name)
 	if !free {
 		return Unsettled, nil
 	}
@@ -91,10 +103,13 @@ func (j *Journal) settle(ctx context.Context, e Entry) (Fate, error) {
 	switch {
 	case pv != nil:
 		return j.yield(ctx, e, pv)
-	case e.State == Discarding:
-		return j.discard(ctx, e, nil)
+	case e.Stale && claim == nil:
+		// A PV may have come and gone without the record's knowledge.
+		return Kept, j.close(e)
 	case claim != nil && claim.Volume == e.Name():
 		return j.keepBound(ctx, e)
+	case e.State == Discarding:
+		return j.discard(ctx, e, nil, neverPublished)
 	case e.Sent && claim != nil && claim.Volume == "":
 		// The earlier write could still land and bind the claim, even if that has
 		// moved on. Only a PV under this name rules it out, so write ours again.
@@ -105,7 +120,7 @@ func (j *Journal) settle(ctx context.Context, e Entry) (Fate, error) {
 	case j.wants(claim):
 		return Unsettled, nil
 	}
-	return j.discard(ctx, e, nil)
+	return j.discard(ctx, e, nil, neverPublished)
 }
 
 // keepBound settles a record whose claim was bound to a PV that is gone. Either
@@ -123,15 +138,15 @@ func (j *Journal) keepBound(ctx context.Context, e Entry) (Fate, error) {
 
 // yield settles a record whose name a PV has taken.
 func (j *Journal) yield(ctx context.Context, e Entry, pv *corev1.PersistentVolume) (Fate, error) {
-	if model.Creator(pv) == e.Node && (e.VolumeID == "" || e.VolumeID == pv.Spec.CSI.VolumeHandle) {
-		return Published, j.close(e)
+	if creator := model.VolumeOf(pv).Creator; (creator == e.Node || creator == j.Node) && (e.VolumeID == "" || e.VolumeID == pv.Spec.CSI.VolumeHandle) {
+		return j.published(e, pv)
 	}
-	return j.discard(ctx, e, pv)
+	return j.discard(ctx, e, pv, neverPublished)
 }
 
 // Abandon deletes a volume that its claim may still want, unless its PV may exist.
 func (j *Journal) Abandon(ctx context.Context, name string) error {
-	defer j.locks.Lock(name)()
+	defer j.Locks.Lock(name)()
 	e, open := j.open.Get(name)
 	if !open || e.Sent {
 		return nil
@@ -144,7 +159,7 @@ func (j *Journal) Abandon(ctx context.Context, name string) error {
 
 // Idle runs do while no call for the volume is under way, and reports whether it could.
 func (j *Journal) Idle(name string, do func()) bool {
-	unlock, free := j.locks.TryLock(name)
+	unlock, free := j.Locks.TryLock(name)
 	if free {
 		defer unlock()
 		do()

@@ -26,6 +26,8 @@ const (
 	lax habit = "lax"
 	// sourceFirst drivers are lax, but fail if the source is gone.
 	sourceFirst habit = "source first"
+	// roomFirst drivers are lax, but fail if the pool is full.
+	roomFirst habit = "room first"
 )
 
 type setup struct {
@@ -96,7 +98,7 @@ func planOn(t failer, node string, s setup) volume.Plan {
 
 // home returns the node that made the PV.
 func (w *world) home() *fakeNode {
-	if model.Creator(w.pv) == w.a.name {
+	if model.VolumeOf(w.pv).Creator == w.a.name {
 		return w.a
 	}
 	return w.b
@@ -113,14 +115,38 @@ func (w *world) target() *fakeVolume {
 	return nil
 }
 
+// inUse reports whether the PV points to this node's volume.
+func (n *fakeNode) inUse() bool {
+	return n.pv != nil && n.volume != nil && n.volume.id == n.pv.Spec.CSI.VolumeHandle && (model.IsEveryNode(n.pv) || n.home() == n)
+}
+
+func (w *world) retains() bool {
+	return w.pv != nil && w.pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain
+}
+
+// switchPolicy is an admin's edit of a PV in use.
+func (w *world) switchPolicy() {
+	if w.pv == nil || w.claim == nil || w.claim.Volume == "" {
+		return
+	}
+	next := corev1.PersistentVolumeReclaimRetain
+	if w.retains() {
+		next = corev1.PersistentVolumeReclaimDelete
+	}
+	w.pv = w.pv.DeepCopy()
+	w.pv.Spec.PersistentVolumeReclaimPolicy = next
+	w.check()
+}
+
 // check asserts what must hold after every step.
 func (w *world) check() {
-	v := w.target()
-	if v != nil && w.retain {
-		v.retained = true
+	for _, n := range w.nodes() {
+		if n.inUse() {
+			n.volume.retained = w.retains()
+		}
 	}
-	switch {
-	case w.pv == nil || (w.claim == nil && !w.retain):
+	switch v := w.target(); {
+	case w.pv == nil || model.IsEveryNode(w.pv) || (w.claim == nil && !w.retains()):
 	case v == nil:
 		w.t.Fatalf("the PV of a live or retained claim points to %s, which does not exist", w.pv.Spec.CSI.VolumeHandle)
 	case v.cloned != w.clone:
@@ -148,21 +174,20 @@ func (w *world) landWrite() {
 	}
 }
 
-// reclaim ends a released PV: by the admin's hand under Retain, and otherwise by
-// its node, which keeps the finalizer on until the record is closed.
+// reclaim ends a released PV: by the admin's hand under Retain, and otherwise by its
+// node. One that was ever under Delete has a finalizer, which stays until the record is closed.
 func (w *world) reclaim() {
 	if w.pv == nil || w.claim != nil {
 		return
 	}
-	if w.retain {
-		w.pv, w.late = nil, nil // No write takes as long as an admin.
+	if _, open := w.home().journal.Get(volumeName); open && (!w.retain || !w.retains()) {
 		return
 	}
-	if _, open := w.home().journal.Get(volumeName); open {
-		return
-	}
-	if w.target() != nil {
+	if w.retains() {
+		w.late = nil // No write takes as long as an admin.
+	} else if w.target() != nil {
 		w.home().volume = nil
+		_ = w.home().journal.Inventory.Forget(volumeName) // In memory, it cannot fail.
 	}
 	w.pv = nil
 }
@@ -172,8 +197,8 @@ func (w *world) calm() {
 	w.befall(nil)
 	for round := range 4 {
 		for _, n := range w.nodes() {
-			n.diskFull, n.noRoom = false, false
-			if round == 2 {
+			n.diskFull, n.noRoom, n.readOnly, n.shrinks = false, false, false, false
+			if round == 2 || n.volatile {
 				n.restart() // A write that seemed to fail may have left a record.
 			}
 			_, _ = n.settle()
@@ -201,7 +226,7 @@ func (n *fakeNode) checkTidy() {
 	if n.record != nil || len(n.journal.Entries()) > 0 {
 		n.t.Fatalf("%s still has a record: %s", n.name, n.record)
 	}
-	if v := n.volume; v != nil && v != n.target() && !v.retained && (!n.kept || !n.retain) {
+	if v := n.volume; v != nil && v != n.target() && !v.retained && !n.forgot && (!n.kept || !n.retain) {
 		n.t.Fatalf("%s has leaked volume %s", n.name, v.id)
 	}
 }

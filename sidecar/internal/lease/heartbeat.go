@@ -112,6 +112,10 @@ func (h *Heartbeat) send(ctx context.Context, node *model.Node, report string) e
 // API server refused would make the node look dead.
 func encode(report model.Report) string {
 	encoded, _ := json.Marshal(report) // Strings and numbers always encode.
+	if len(encoded) > maxReport && report.Listing != nil {
+		report.Listing = &model.Listing{Request: report.Listing.Request, Error: "its report has no room for a list of volumes"}
+		return encode(report)
+	}
 	if len(encoded) > maxReport {
 		report.Space, report.Audit, report.Sources, report.Failures = nil, nil, nil, nil
 		report.Problems = []string{fmt.Sprintf("its report would have %d bytes, over the limit of %d, so it leaves out its room and its audit, "+
@@ -119,6 +123,15 @@ func encode(report model.Report) string {
 		encoded, _ = json.Marshal(report)
 	}
 	return string(encoded)
+}
+
+// LastReport returns what a node's sidecar last reported, or nil if it has no Lease.
+func LastReport(ctx context.Context, api typed.LeaseInterface, driver, node string) (*model.Report, error) {
+	lease, err := read(ctx, api, names.HeartbeatLease(driver, node))
+	if err != nil || lease.ResourceVersion == "" {
+		return nil, err
+	}
+	return new(model.ReportOf(lease)), nil
 }
 
 // read returns the named Lease, or an unsaved one if there is none.

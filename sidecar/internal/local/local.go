@@ -4,17 +4,17 @@ package local
 
 import (
 	"cmp"
-	"context"
 	"fmt"
-	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
@@ -52,8 +52,11 @@ type View struct {
 	// Self holds at most the node's own Node.
 	Self    *mirror.Mirror[model.Node]
 	Backoff Backoff
+	// Locks has one lock for each volume, by its PV's name. Whoever calls the driver about a volume holds it.
+	Locks loop.Locks
 
 	claimFor *mirror.Index[Claim]
+	byHandle *mirror.Index[Volume]
 }
 
 // New returns an empty view. Run its Mirrors to fill it.
@@ -67,8 +70,13 @@ func New(o Options) *View {
 	v.Claims = mirror.New(core.PersistentVolumeClaims(metav1.NamespaceAll), routed, v.trimClaim)
 	v.Volumes = mirror.New(core.PersistentVolumes(), routed, v.trimVolume)
 	v.Classes = mirror.New(o.Watch.StorageV1().StorageClasses(), mirror.Selector{}, model.ClassOf)
-	v.Self = mirror.New(core.Nodes(), mirror.Named(o.NodeName), model.NodeOf)
+	v.Self = mirror.New(core.Nodes(), mirror.Named(o.NodeName), func(node *corev1.Node) *model.Node {
+		self := model.NodeOf(node)
+		self.ListRequest = node.Annotations[names.ListRequest(o.Driver.Name)]
+		return self
+	})
 	v.claimFor = v.Claims.IndexBy(func(c *Claim) string { return o.Planner.Name(c.UID) })
+	v.byHandle = v.Volumes.IndexBy(func(pv *Volume) string { return pv.Handle })
 	return v
 }
 
@@ -96,42 +104,28 @@ func (v *View) trimClaim(pvc *corev1.PersistentVolumeClaim) *Claim {
 	return nil
 }
 
-func (v *View) trimVolume(pv *corev1.PersistentVolume) *Volume {
-	if pv.Spec.CSI == nil || pv.Spec.CSI.Driver != v.Driver.Name || (!model.IsEveryNode(pv) && !v.mayHold(pv)) {
+func (v *View) trimVolume(object *corev1.PersistentVolume) *Volume {
+	if object.Spec.CSI == nil || object.Spec.CSI.Driver != v.Driver.Name {
 		return nil
 	}
-	return VolumeOf(pv)
-}
-
-// mayHold reports whether a PV's own, immutable fields allow that its volume is here.
-func (v *View) mayHold(pv *corev1.PersistentVolume) bool {
-	affinity, segment := pv.Spec.NodeAffinity, topology.Segment(v.Driver.Segment)
-	if model.Creator(pv) == v.NodeName {
-		return !topology.Excludes(affinity, segment)
+	// The Node may not be known yet. Without a coordinator, it also falls to the sidecars to notice a PV that nobody will delete.
+	self := owner.Node{Name: v.NodeName, Labels: topology.Segment(v.Driver.Segment).Over(map[string]string{corev1.LabelHostname: v.NodeName})}
+	if pv := VolumeOf(object); v.Routed || pv.EveryNode || pv.Doomed() || owner.MayHold(pv.Volume, self) {
+		return pv
 	}
-	return affinity != nil && len(segment) > 0 && topology.Admits(affinity, v.NodeName, segment)
-}
-
-// Holds reports whether an ordinary PV's volume is on this node, whatever its
-// route says. Where this node did not create it, a live read must show that no
-// other node could be meant.
-func (v *View) Holds(ctx context.Context, pv *Volume) (bool, error) {
-	if pv.EveryNode || !v.mayHold(pv.Object) {
-		return false, nil
-	}
-	if pv.Creator == v.NodeName {
-		return true, nil
-	}
-	inSegment := metav1.ListOptions{LabelSelector: topology.Segment(v.Driver.Segment).String(), Limit: 2}
-	nodes, err := v.API.CoreV1().Nodes().List(ctx, inSegment)
-	if err != nil {
-		return false, fmt.Errorf("list the nodes in this node's topology: %w", err)
-	}
-	return !slices.ContainsFunc(nodes.Items, func(n corev1.Node) bool { return n.Name != v.NodeName }), nil
+	return nil
 }
 
 // ClaimFor returns the claim whose volume has or would have this name, or nil.
 func (v *View) ClaimFor(volumeName string) *Claim { return v.claimFor.Any(volumeName) }
+
+// PVsOf returns the PVs that have a volume ID.
+func (v *View) PVsOf(id string) (pvs []*model.Volume) {
+	for _, pv := range v.byHandle.Get(id) {
+		pvs = append(pvs, pv.Volume)
+	}
+	return pvs
+}
 
 // Assigned reports whether a claim waits for an ordinary volume from this node.
 func (v *View) Assigned(c *Claim) bool {

@@ -69,7 +69,7 @@ type Node struct {
 func (n Node) Register(r prometheus.Registerer) {
 	flag(r, opts("driver_ready", "1 while the driver answers."), n.DriverReady)
 	flag(r, opts("backing_off", "1 while the node takes no claims, in one class or all, because its creates kept failing."), n.BackingOff)
-	flag(r, opts("journal_durable", "0 if the state directory is unwritable and records are kept in memory."), n.JournalDurable)
+	flag(r, opts("journal_durable", "0 if the state directory is unwritable, or was wiped."), n.JournalDurable)
 	count(r, opts("journal_open_records", "Creates that are under way or not settled."), n.OpenRecords)
 	count(r, opts("journal_unusable_records", "Records that are damaged or from a newer release."), n.UnusableRecords)
 }

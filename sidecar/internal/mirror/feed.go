@@ -196,7 +196,13 @@ func (f feed[T]) Add(obj any) error {
 func (f feed[T]) Update(obj any) error { return f.Add(obj) }
 
 func (f feed[T]) Delete(obj any) error {
-	f.mirror.put(f.trim(obj).key, nil)
+	e := f.trim(obj)
+	for _, handle := range f.mirror.witnesses {
+		if e.value != nil {
+			handle(e.value)
+		}
+	}
+	f.mirror.put(e.key, nil)
 	return nil
 }
 

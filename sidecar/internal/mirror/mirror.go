@@ -19,10 +19,11 @@ type Mirror[T any] struct {
 	feed   feed[T]
 	synced chan struct{}
 
-	mu       sync.RWMutex
-	items    map[string]*T
-	indexes  []*Index[T]
-	handlers []func(old, current *T)
+	mu        sync.RWMutex
+	items     map[string]*T
+	indexes   []*Index[T]
+	handlers  []func(old, current *T)
+	witnesses []func(last *T)
 }
 
 // Key returns the key of a namespaced object.
@@ -75,6 +76,10 @@ func (m *Mirror[T]) OnEach(handle func(*T)) {
 		handle(current)
 	})
 }
+
+// OnDeleted has handle called with an object's very last state, if the watch itself
+// brings its removal. It is not called for one that a new list no longer has.
+func (m *Mirror[T]) OnDeleted(handle func(last *T)) { m.witnesses = append(m.witnesses, handle) }
 
 // An Index finds a mirror's values by something other than their key.
 type Index[T any] struct {

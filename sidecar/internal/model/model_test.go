@@ -76,7 +76,7 @@ func TestCreator(t *testing.T) {
 	} {
 		pv := &corev1.PersistentVolume{}
 		pv.Spec.CSI = &corev1.CSIPersistentVolumeSource{Driver: "my-disk.example.com", VolumeAttributes: map[string]string{names.ProvisionerIdentity: identity}}
-		if got := Creator(pv); got != want {
+		if got := creatorOf(pv); got != want {
 			t.Errorf("%q: got %q, want %q", identity, got, want)
 		}
 	}

@@ -18,6 +18,8 @@ type Node struct {
 	Allocatable     corev1.ResourceList
 	Cordoned        bool
 	NotReady        bool
+	// ListRequest is what the adopt command asks of the node. Only its own sidecar reads that.
+	ListRequest string
 }
 
 // NodeOf reads a node.

@@ -2,9 +2,11 @@ package model
 
 import (
 	"encoding/json"
+	"slices"
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
 
@@ -51,10 +53,82 @@ type Report struct {
 	// DeletableCopies are the every-node PVs whose copy this node would delete with the claim.
 	DeletableCopies []string `json:"deletableCopies,omitempty"`
 
+	// DeletedCopies are the claims whose every-node PV this node has lately seen go under the
+	// Delete policy. It is how a node that was away meanwhile knows to delete its own copy.
+	DeletedCopies []types.UID `json:"deletedCopies,omitempty"`
+
+	// Journal says which state directory the sidecar runs from. The first release does not.
+	Journal *JournalRun `json:"journal,omitempty"`
+	// Unclaimed are the volumes that the node remembers, and has no PV for.
+	Unclaimed *Unclaimed `json:"unclaimed,omitempty"`
+	// Listing is the answer to the adopt command, while that is asking.
+	Listing *Listing `json:"listing,omitempty"`
+
+	// AuditOff says why the driver's volumes are not listed.
+	AuditOff string `json:"auditOff,omitempty"`
 	// Audit is nil until the node has compared its driver's volumes with its PVs.
 	Audit *Audit `json:"audit,omitempty"`
 	// Problems are set-up mistakes, in words.
 	Problems []string `json:"problems,omitempty"`
+}
+
+// A JournalRun is one start of a sidecar on one state directory. A directory that
+// is behind the last one reported has missed something, so its records may be out of date.
+type JournalRun struct {
+	ID     string `json:"id"`
+	Number int64  `json:"number"`
+}
+
+// NoDisk is the run of a sidecar that could not note its start on the disk.
+var NoDisk = JournalRun{ID: "none"}
+
+// OnDisk reports whether the run is noted in a state directory.
+func (r JournalRun) OnDisk() bool { return r != NoDisk }
+
+// Strays returns the IDs that a node reports having, with no PV of its own.
+func (r Report) Strays() (ids []string) {
+	if r.Audit != nil {
+		ids = r.Audit.Unmatched
+	}
+	if r.Unclaimed != nil {
+		ids = slices.Concat(ids, r.Unclaimed.IDs)
+	}
+	return slices.Compact(slices.Sorted(slices.Values(ids)))
+}
+
+// Unclaimed sums up a node's remembered volumes that have no PV on it, in little space.
+type Unclaimed struct {
+	Count int `json:"count"`
+	// IDs are the first few.
+	IDs []string `json:"ids,omitempty"`
+	// Nodes are the names that the node had when it last held them.
+	Nodes []string `json:"nodes,omitempty"`
+}
+
+// A Listing is one page of a node's volumes that have no PV on it, sorted by ID.
+type Listing struct {
+	// Request is the value of names.ListRequest that this answers: a nonce, a space and the last ID that the asker has.
+	Request string        `json:"request"`
+	Volumes []FoundVolume `json:"volumes,omitempty"`
+	More    bool          `json:"more,omitempty"`
+	Error   string        `json:"error,omitempty"`
+}
+
+// A FoundVolume is a volume that a node remembers, or that its driver lists.
+type FoundVolume struct {
+	ID string `json:"id"`
+	// Remembered is nil for a volume that the driver only lists.
+	Remembered *Remembered `json:"remembered,omitempty"`
+	// Absent says that the driver does not have it.
+	Absent bool `json:"absent,omitempty"`
+}
+
+// Remembered is what a node keeps of one of its volumes.
+type Remembered struct {
+	// Node is the node's name when it last saw the PV.
+	Node string `json:"node"`
+	// PV has no status, and of its metadata only the name, UID, creation time, labels and annotations.
+	PV *corev1.PersistentVolume `json:"pv"`
 }
 
 // An Audit is where a driver's volumes and the PVs routed to its node differ.
@@ -96,7 +170,7 @@ func (s Space) Equal(other Space) bool {
 type Heartbeat struct {
 	Report
 	Node            string
-	Name            string
+	Namespace, Name string
 	UID             types.UID
 	ResourceVersion string
 	// Renewed is by the sender's clock, and Seen by ours.
@@ -115,6 +189,7 @@ func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
 	h := &Heartbeat{
 		Report:          ReportOf(lease),
 		Node:            node,
+		Namespace:       lease.Namespace,
 		Name:            lease.Name,
 		UID:             lease.UID,
 		ResourceVersion: lease.ResourceVersion,

@@ -1,7 +1,7 @@
 package model
 
 import (
-	"encoding/json"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -12,7 +12,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
 
 // A Volume is a PersistentVolume.
@@ -52,9 +51,9 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 		UID:             pv.UID,
 		ResourceVersion: pv.ResourceVersion,
 		Class:           intern(storagehelpers.GetPersistentVolumeClass(pv)),
-		Creator:         intern(Creator(pv)),
+		Creator:         intern(creatorOf(pv)),
 		Route:           intern(pv.Labels[names.RouteLabel]),
-		Affinity:        affinityOf(pv.Spec.NodeAffinity),
+		Affinity:        AffinityOf(pv.Spec.NodeAffinity),
 		EveryNode:       IsEveryNode(pv),
 		Deletable:       pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete,
 		Bound:           pv.Status.Phase == corev1.VolumeBound,
@@ -88,13 +87,18 @@ func (v *Volume) Unprotected() bool {
 	return v.Provisioned && v.Deletable && v.Bound && !v.Finalized && !v.Terminating
 }
 
+var inlineID = regexp.MustCompile(`^csi-[0-9a-f]{64}$`)
+
+// Inline reports whether kubelet gave out a volume ID, for a pod's inline volume. That never has a PV.
+func Inline(id string) bool { return inlineID.MatchString(id) }
+
 // IsEveryNode reports whether pv stands for a volume on every node.
 func IsEveryNode(pv *corev1.PersistentVolume) bool { return pv.Annotations[names.EveryNode] == "true" }
 
-// Creator returns the node whose sidecar made pv, or "". We and
+// creatorOf returns the node whose sidecar made pv, or "". We and
 // external-provisioner both record it, as "<time>-<random>-<driver>-<node>", in
 // an attribute that cannot be edited.
-func Creator(pv *corev1.PersistentVolume) string {
+func creatorOf(pv *corev1.PersistentVolume) string {
 	if pv.Spec.CSI == nil {
 		return ""
 	}
@@ -103,23 +107,4 @@ func Creator(pv *corev1.PersistentVolume) string {
 		return node
 	}
 	return ""
-}
-
-// An Affinity is a PV's node affinity as JSON, which all volumes of a node can
-// share. The empty one admits every node.
-type Affinity string
-
-func affinityOf(affinity *corev1.VolumeNodeAffinity) Affinity {
-	if affinity == nil || affinity.Required == nil {
-		return ""
-	}
-	encoded, _ := json.Marshal(affinity) // Plain API types always encode.
-	return Affinity(intern(string(encoded)))
-}
-
-// Matcher returns a function that reports whether the affinity admits a node.
-func (a Affinity) Matcher() func(name string, nodeLabels map[string]string) bool {
-	var affinity corev1.VolumeNodeAffinity
-	_ = json.Unmarshal([]byte(a), &affinity) // Only the empty affinity fails, and stays empty.
-	return topology.Matcher(&affinity)
 }

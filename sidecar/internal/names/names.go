@@ -25,13 +25,20 @@ const (
 	SourcePlacement = Domain + "/source-placement"
 	OnNodeLoss      = Domain + "/on-node-loss"
 
-	// These two have a prefix of their own, as the first release warns of every
+	// These have a prefix of their own, as the first release warns of every
 	// annotation under Domain that it does not know.
 
 	// FailedOn lists the nodes that kept failing to make a claim's volume.
 	FailedOn = "status." + Domain + "/failed-on"
 	// Nudged changes each time that a claim is written to wake the scheduler.
 	Nudged = "status." + Domain + "/nudged"
+
+	// Replaces, on a PV that was made again under its name, is the UID of the one before.
+	Replaces = "status." + Domain + "/replaces"
+	// listRequestPrefix starts the Node annotation in which adopt asks a driver's sidecar for its volumes.
+	listRequestPrefix = "list." + Domain + "/"
+	// Replacement labels the ConfigMap that holds a PV while it is being replaced, with its node's route.
+	Replacement = Domain + "/replacement"
 
 	// DriverLabel is on every Lease of ours.
 	DriverLabel = Domain + "/driver"
@@ -85,6 +92,12 @@ func ClassLabel(class string) string { return ClassLabelPrefix + shorten(class, 
 
 // StartupTaint is the key of the taint that we remove once driver is ready.
 func StartupTaint(driver string) string { return StartupTaintPrefix + driver }
+
+// ListRequest is the Node annotation that asks driver's sidecar for its volumes.
+func ListRequest(driver string) string { return listRequestPrefix + driver }
+
+// ReplacementName is the name of the ConfigMap that holds a PV while it is being replaced.
+func ReplacementName(pv string) string { return shorten("replace-"+pv, maxName, "-") }
 
 // OurNodeLabel reports whether key is a label that we put on Nodes.
 func OurNodeLabel(key string) bool {

@@ -46,6 +46,8 @@ const (
 	CopyIDMismatch    Reason = "CopyIDMismatch"
 	VolumeKept        Reason = "VolumeKept"
 	VolumeOrphaned    Reason = "VolumeOrphaned"
+	VolumeDisplaced   Reason = "VolumeDisplaced"
+	JournalLost       Reason = "JournalLost"
 	VolumeMissing     Reason = "VolumeMissing"
 	JournalUnwritable Reason = "JournalUnwritable"
 	JournalDamaged    Reason = "JournalRecordUnreadable"

@@ -3,6 +3,7 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
 // A Client reads and protects sources. Every read is live.
@@ -31,16 +33,26 @@ type Client struct {
 type Data struct {
 	model.Source
 	Content *csi.VolumeContentSource
-	// Node holds the data. It is empty if nothing records that.
+	// Node holds a snapshot. It is empty if nothing records that.
 	Node string
-	// PV is set for a source that is a claim.
-	PV *corev1.PersistentVolume
+	// PV is set for a source that is a claim. Package owner says where that is.
+	PV *model.Volume
 
 	driver      string
 	bytes       int64
 	mode        *corev1.PersistentVolumeMode
 	anyMode     bool
 	terminating bool
+}
+
+// Where returns the node that the data can be copied on, or "" for any. held is the
+// owner of its PV, if it has one. A volume that no node holds waits for its creator.
+func (d Data) Where(held func(*model.Volume) (owner.Owner, error)) (string, error) {
+	if d.PV == nil || d.PV.EveryNode {
+		return d.Node, nil
+	}
+	o, err := held(d.PV)
+	return cmp.Or(o.Node, d.PV.Creator), err
 }
 
 // Find looks a source up. An error says why it cannot be copied now.
@@ -74,20 +86,16 @@ func (c Client) findClaim(ctx context.Context, s model.Source) (Data, error) {
 	case pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != pvc.UID:
 		return Data{}, fmt.Errorf("its PV %s is not bound to it", pv.Name)
 	}
-	data := Data{
+	return Data{
 		Content: &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Volume{
 			Volume: &csi.VolumeContentSource_VolumeSource{VolumeId: pv.Spec.CSI.VolumeHandle},
 		}},
-		PV:          pv,
+		PV:          model.VolumeOf(pv),
 		driver:      pv.Spec.CSI.Driver,
 		bytes:       model.Bytes(pvc.Spec.Resources.Requests.Storage()),
 		mode:        new(modeOf(pv.Spec.VolumeMode)),
 		terminating: pvc.DeletionTimestamp != nil,
-	}
-	if !model.IsEveryNode(pv) {
-		data.Node = model.Creator(pv)
-	}
-	return data, nil
+	}, nil
 }
 
 func (c Client) findSnapshot(ctx context.Context, s model.Source) (Data, error) {

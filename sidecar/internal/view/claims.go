@@ -1,7 +1,6 @@
 package view
 
 import (
-	"cmp"
 	"context"
 	"slices"
 
@@ -9,6 +8,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
 )
@@ -113,7 +113,7 @@ func (v *View) tiedTo(c *model.Claim, byOwner bool) (claims []*model.Claim, pods
 // local reports whether a claim has or will get a volume of the driver on one node.
 func (v *View) local(c *model.Claim) bool {
 	if pv := v.Volumes.Get(c.Volume); pv != nil {
-		return v.Place(pv) != "" && !c.Terminating
+		return v.Origin(pv) != "" && !c.Terminating
 	}
 	return !c.Terminating && !c.EveryNode && v.Class(c.Class) != nil
 }
@@ -121,7 +121,7 @@ func (v *View) local(c *model.Claim) bool {
 // NodeOf returns the existing node that has or is making a claim's volume, or "".
 func (v *View) NodeOf(c *model.Claim) string {
 	if pv := v.Volumes.Get(c.Volume); pv != nil {
-		return v.Home(pv)
+		return v.Owner(pv).Node
 	}
 	if v.Nodes.Get(c.Selected) == nil {
 		return ""
@@ -142,11 +142,8 @@ func (v *View) Sources(ctx context.Context, client source.Client, claims []*mode
 		if err != nil {
 			return nil, err
 		}
-		if data.PV != nil && !model.IsEveryNode(data.PV) {
-			data.Node = cmp.Or(v.Home(model.VolumeOf(data.PV)), data.Node)
-		}
-		if data.Node != "" {
-			sources = append(sources, placement.Source{Source: data.Source, Node: data.Node})
+		if node, _ := data.Where(func(pv *model.Volume) (owner.Owner, error) { return v.Owner(pv), nil }); node != "" {
+			sources = append(sources, placement.Source{Source: data.Source, Node: node})
 		}
 	}
 	return sources, nil

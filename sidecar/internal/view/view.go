@@ -12,7 +12,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/utils/lru"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -52,7 +51,7 @@ type View struct {
 	AwaitingOn *mirror.Index[model.Claim]
 	// unbound finds, under Nowhere, the claims of any driver that are not bound.
 	unbound *mirror.Index[model.Claim]
-	// VolumesAt finds the driver's ordinary PVs by their Place.
+	// VolumesAt finds the driver's ordinary PVs by their Origin.
 	VolumesAt *mirror.Index[model.Volume]
 	// CapacitiesBy finds capacity objects by names.ManagedBy.
 	CapacitiesBy *mirror.Index[model.Capacity]
@@ -64,8 +63,7 @@ type View struct {
 	podsOf, podsIn         *mirror.Index[model.Pod]
 	heartbeatOf, inSegment *mirror.Index[model.Heartbeat]
 	copying, holding       *mirror.Index[model.Heartbeat]
-	// matchers holds parsed affinities, of which all volumes of a node share one.
-	matchers *lru.Cache
+	reporting, overflowing *mirror.Index[model.Heartbeat]
 }
 
 // Terms of AwaitingOn that are not node names.
@@ -80,7 +78,7 @@ const (
 func New(o Options) *View {
 	core, storage := o.Client.CoreV1(), o.Client.StorageV1()
 	ofDriver := func(key string) mirror.Selector { return mirror.Selector{Labels: labels.Set{key: o.Driver}.String()} }
-	v := &View{Options: o, matchers: lru.New(1024)}
+	v := &View{Options: o}
 	v.Claims = mirror.New(core.PersistentVolumeClaims(metav1.NamespaceAll), mirror.Selector{}, model.ClaimOf)
 	v.Volumes = mirror.New(core.PersistentVolumes(), mirror.Selector{}, model.VolumeOf)
 	v.Classes = mirror.New(storage.StorageClasses(), mirror.Selector{}, model.ClassOf)
@@ -126,8 +124,8 @@ func (v *View) index() {
 		}
 		return When(pod.Schedulable(), queued)
 	})
-	v.VolumesAt = v.Volumes.IndexBy(v.Place)
-	v.placeless = v.Volumes.IndexBy(func(pv *model.Volume) string { return When(pv.Driver == v.Driver && v.Place(pv) == "", Nowhere) })
+	v.VolumesAt = v.Volumes.IndexBy(v.Origin)
+	v.placeless = v.Volumes.IndexBy(func(pv *model.Volume) string { return When(pv.Driver == v.Driver && v.Origin(pv) == "", Nowhere) })
 	v.CapacitiesBy = v.Capacities.IndexBy(func(c *model.Capacity) string { return c.ManagedBy })
 	v.nodesReady = v.Nodes.Index(func(node *model.Node) (drivers []string) {
 		for key := range node.Labels {
@@ -140,6 +138,8 @@ func (v *View) index() {
 	v.podsOf = v.Pods.Index((*model.Pod).ClaimKeys)
 	v.heartbeatOf = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Node })
 	v.inSegment = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Segment.String() })
+	v.reporting = v.Heartbeats.Index(func(h *model.Heartbeat) []string { return h.Strays() })
+	v.overflowing = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return When(Overflows(h), Nowhere) })
 	v.holding = v.Heartbeats.Index(func(h *model.Heartbeat) []string { return h.DeletableCopies })
 	v.copying = v.Heartbeats.Index(func(h *model.Heartbeat) (terms []string) {
 		for _, source := range h.Sources {
@@ -191,8 +191,9 @@ func (v *View) Awaited(c *model.Claim) string {
 	return cmp.Or(c.Selected, Nowhere)
 }
 
-// Place returns a PV's term in VolumesAt: its creator or, lacking one, its affinity.
-func (v *View) Place(pv *model.Volume) string {
+// Origin returns a PV's term in VolumesAt: its creator or, lacking one, its affinity.
+// It only groups PVs. Owner says where a volume is.
+func (v *View) Origin(pv *model.Volume) string {
 	if pv.Driver != v.Driver || pv.EveryNode {
 		return ""
 	}

@@ -48,8 +48,12 @@ type Planner struct {
 
 // NewPlanner returns the planner for driver on node.
 func NewPlanner(settings Settings, driver csiclient.Info, node string) *Planner {
-	identity := fmt.Sprintf("%d-%d-%s-%s", time.Now().UnixMilli(), rand.IntN(10000), driver.Name, node)
-	return &Planner{settings: settings, driver: driver, node: node, identity: identity}
+	return &Planner{settings: settings, driver: driver, node: node, identity: Identity(driver.Name, node)}
+}
+
+// Identity returns a value for the attribute that names a PV's creator.
+func Identity(driver, node string) string {
+	return fmt.Sprintf("%d-%d-%s-%s", time.Now().UnixMilli(), rand.IntN(10000), driver, node)
 }
 
 // A Plan is everything needed to make one volume and its PV, even after the

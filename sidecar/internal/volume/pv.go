@@ -1,15 +1,18 @@
 package volume
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -113,6 +116,8 @@ func (p Plan) Complete(made *csi.Volume, here topology.Segment) (*corev1.Persist
 	pv.Spec.Capacity = corev1.ResourceList{corev1.ResourceStorage: *resource.NewQuantity(size, resource.BinarySI)}
 	pv.Spec.CSI.VolumeHandle = made.GetVolumeId()
 	maps.Copy(pv.Spec.CSI.VolumeAttributes, made.GetVolumeContext())
+	// A driver may echo its source's attributes, but this one says which node owns the volume.
+	pv.Spec.CSI.VolumeAttributes[names.ProvisionerIdentity] = p.PV.Spec.CSI.VolumeAttributes[names.ProvisionerIdentity]
 	if p.Request.GetAccessibilityRequirements() == nil || model.IsEveryNode(pv) {
 		return pv, nil
 	}
@@ -122,4 +127,31 @@ func (p Plan) Complete(made *csi.Volume, here topology.Segment) (*corev1.Persist
 		return nil, fmt.Errorf("the driver made a volume for topology %s, but this node is in %s", there, here)
 	}
 	return pv, nil
+}
+
+// RequestedIn returns request, which may be nil, or a copy for segment if it is for somewhere else.
+func RequestedIn(request *csi.CreateVolumeRequest, segment topology.Segment) *csi.CreateVolumeRequest {
+	requisite := request.GetAccessibilityRequirements().GetRequisite()
+	if len(requisite) == 0 || slices.ContainsFunc(requisite, func(t *csi.Topology) bool { return segment.Within(t.GetSegments()) }) {
+		return request
+	}
+	request = proto.CloneOf(request)
+	request.AccessibilityRequirements = topology.Requirement(segment, nil, true)
+	return request
+}
+
+// Rehomed returns a new PV like old, for the same volume on a node with this segment and these labels.
+func Rehomed(old *corev1.PersistentVolume, node string, segment topology.Segment, nodeLabels map[string]string) *corev1.PersistentVolume {
+	old = old.DeepCopy()
+	pv := &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: old.Name, Labels: old.Labels, Annotations: old.Annotations}, Spec: old.Spec}
+	metav1.SetMetaDataLabel(&pv.ObjectMeta, names.RouteLabel, names.Route(node))
+	source := pv.Spec.CSI
+	source.VolumeAttributes = labels.Merge(source.VolumeAttributes, labels.Set{names.ProvisionerIdentity: Identity(source.Driver, node)})
+	if len(segment) == 0 {
+		segment = topology.Segment{corev1.LabelHostname: cmp.Or(nodeLabels[corev1.LabelHostname], node)}
+	}
+	if pv.Spec.NodeAffinity != nil {
+		pv.Spec.NodeAffinity = topology.Affinity([]*csi.Topology{{Segments: segment}})
+	}
+	return pv
 }

@@ -15,6 +15,10 @@ import (
 // SetFinalizer adds or removes our finalizer and no other, unless the PV has
 // changed since it was seen.
 func SetFinalizer(ctx context.Context, api typedcorev1.PersistentVolumesGetter, seen *model.Volume, present bool) error {
+	return write.Failure(patchFinalizer(ctx, api, seen, present), "set the finalizer of PV "+seen.Name)
+}
+
+func patchFinalizer(ctx context.Context, api typedcorev1.PersistentVolumesGetter, seen *model.Volume, present bool) error {
 	directive := "$deleteFromPrimitiveList/finalizers"
 	if present {
 		directive = "finalizers"
@@ -24,16 +28,17 @@ func SetFinalizer(ctx context.Context, api typedcorev1.PersistentVolumesGetter, 
 		directive:         []string{names.VolumeFinalizer},
 	}})
 	_, err := api.PersistentVolumes().Patch(ctx, seen.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{})
-	return write.Failure(err, "set the finalizer of PV "+seen.Name)
+	return err
 }
 
 // Remove takes one step towards removing a PV whose data needs no more care:
 // it deletes the PV or, once that is terminating, drops our finalizer. Call it
 // again when the PV changes. It does nothing to a PV that changed since it was seen.
-func Remove(ctx context.Context, api typedcorev1.PersistentVolumesGetter, seen *model.Volume) error {
+func Remove(ctx context.Context, api typedcorev1.PersistentVolumesGetter, seen *model.Volume) (landed bool, err error) {
 	if seen.Terminating {
-		return SetFinalizer(ctx, api, seen, false)
+		err = patchFinalizer(ctx, api, seen, false)
+	} else {
+		err = api.PersistentVolumes().Delete(ctx, seen.Name, write.Unchanged(seen.UID, seen.ResourceVersion))
 	}
-	err := api.PersistentVolumes().Delete(ctx, seen.Name, write.Unchanged(seen.UID, seen.ResourceVersion))
-	return write.Failure(err, "delete PV "+seen.Name)
+	return err == nil, write.Failure(err, "delete PV "+seen.Name)
 }

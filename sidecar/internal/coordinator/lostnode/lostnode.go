@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
 
@@ -60,8 +62,13 @@ func New(o Options) *Recoverer {
 			r.scan.KickAfter(gather)
 		}
 	})
+	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
+		if old == nil || current == nil || !slices.Equal(old.Strays(), current.Strays()) {
+			r.scan.KickAfter(gather)
+		}
+	})
 	o.View.Volumes.OnEach(func(pv *model.Volume) {
-		if place := o.View.Place(pv); place != "" && o.View.Nodes.Get(place) == nil {
+		if place := o.View.Origin(pv); place != "" && o.View.Nodes.Get(place) == nil {
 			r.scan.KickAfter(gather)
 		}
 	})
@@ -93,25 +100,13 @@ func (r *Recoverer) sync(ctx context.Context) (again time.Duration, errs error) 
 	return again, errs
 }
 
-// lost returns, by place, the PVs whose creator is gone and whose affinity no
-// node matches. A PV without affinity matches every node.
+// lost returns, by origin, the PVs whose node is gone and that no node has or could have.
 func (r *Recoverer) lost() map[string][]*model.Volume {
-	lost := map[string][]*model.Volume{}
-	nodes := r.View.Nodes.List()
-	matched := map[model.Affinity]bool{"": true}
-	for _, place := range r.View.VolumesAt.Terms() {
-		if r.View.Nodes.Get(place) != nil {
-			continue
-		}
-		for _, pv := range r.View.VolumesAt.Get(place) {
-			if _, known := matched[pv.Affinity]; !known {
-				matched[pv.Affinity] = slices.ContainsFunc(nodes, r.View.Admitter(pv.Affinity))
-			}
-			if !matched[pv.Affinity] {
-				lost[place] = append(lost[place], pv)
-			}
-		}
+	lost, ownerOf := r.View.Homeless(), r.View.Owners()
+	for origin, volumes := range lost {
+		lost[origin] = slices.DeleteFunc(volumes, func(pv *model.Volume) bool { return ownerOf(pv).Status != owner.Lost })
 	}
+	maps.DeleteFunc(lost, func(_ string, volumes []*model.Volume) bool { return len(volumes) == 0 })
 	return lost
 }
 
@@ -152,7 +147,7 @@ func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked 
 	for _, pv := range volumes {
 		switch {
 		case !expendable(pv, r.View.Class(pv.Class)):
-			r.warn(pv, names.NodeLost, "Its data is out of reach until that node returns. To start afresh, delete the claim, its pod and the PV, "+
+			r.warn(pv, names.NodeLost, "Its data is out of reach until that node returns, or its disk does under another name. To start afresh, delete the claim, its pod and the PV, "+
 				"and remove the PV's finalizer %s. A class annotated %s=delete has that done for volumes with the Delete policy.",
 				names.VolumeFinalizer, names.OnNodeLoss)
 		case !r.MayDelete:

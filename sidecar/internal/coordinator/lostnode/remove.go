@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -12,6 +11,8 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
@@ -19,9 +20,10 @@ import (
 // remove takes each volume a step further: first its claim goes and then, once
 // Kubernetes has released it, the PV.
 func (r *Recoverer) remove(ctx context.Context, volumes []*model.Volume) (errs error) {
-	live := mirror.New(r.Client.CoreV1().Nodes(), mirror.Selector{}, model.NodeOf)
-	if err := live.Load(ctx); err != nil {
-		return fmt.Errorf("list nodes: %w", err)
+	// A node that has returned or found the disk may not show in the view yet.
+	live := view.New(r.View.Options)
+	if err := (mirror.Set{live.Nodes, live.Heartbeats}).Load(ctx); err != nil {
+		return fmt.Errorf("list nodes and heartbeats: %w", err)
 	}
 	for _, seen := range volumes {
 		pv, err := r.confirm(ctx, seen, live)
@@ -38,7 +40,7 @@ func (r *Recoverer) remove(ctx context.Context, volumes []*model.Volume) (errs e
 }
 
 // confirm repeats every check on live objects. It returns nil if one fails.
-func (r *Recoverer) confirm(ctx context.Context, seen *model.Volume, nodes *mirror.Mirror[model.Node]) (*model.Volume, error) {
+func (r *Recoverer) confirm(ctx context.Context, seen *model.Volume, live *view.View) (*model.Volume, error) {
 	class, err := r.Client.StorageV1().StorageClasses().Get(ctx, seen.Class, metav1.GetOptions{})
 	if err != nil {
 		return nil, write.Failure(err, "read class "+seen.Class)
@@ -48,7 +50,7 @@ func (r *Recoverer) confirm(ctx context.Context, seen *model.Volume, nodes *mirr
 		return nil, write.Failure(err, "read PV "+seen.Name)
 	}
 	pv := model.VolumeOf(object)
-	returned := nodes.Get(pv.Creator) != nil || slices.ContainsFunc(nodes.List(), r.View.Admitter(pv.Affinity))
+	returned := live.Nodes.Get(pv.Creator) != nil || live.Owner(pv).Status != owner.Lost
 	if pv.UID != seen.UID || pv.Class != seen.Class || returned || !expendable(pv, model.ClassOf(class)) || !r.Leading() {
 		return nil, nil
 	}
@@ -77,8 +79,8 @@ func (r *Recoverer) removeVolume(ctx context.Context, pv *model.Volume) error {
 	if pv.Terminating && !pv.Finalized {
 		return nil
 	}
-	err := volume.Remove(ctx, r.Client.CoreV1(), pv)
-	if err == nil && r.Events.First(pv.Subject(), "removed") {
+	landed, err := volume.Remove(ctx, r.Client.CoreV1(), pv)
+	if landed && r.Events.First(pv.Subject(), "removed") {
 		r.Metrics.LostVolumes.Inc()
 		r.Events.Warn(pv.Subject(), names.LostNodeCleanup, "%s The PV is removed without deleting the data.", r.loss(pv))
 	}

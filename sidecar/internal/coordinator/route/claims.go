@@ -187,7 +187,7 @@ func (r *Router) routeBound(ctx context.Context, c *model.Claim) error {
 		}
 		return nil
 	}
-	home := r.View.Home(pv)
+	home := r.View.Owner(pv).Node
 	h := r.View.Heartbeat(home)
 	resizing := c.Growing && h != nil && h.Resizes
 	if h == nil || (c.Route == "" && !resizing) {

@@ -31,6 +31,8 @@ type Options struct {
 	Writer  *claims.Writer
 	Events  *events.Recorder
 	Metrics *metrics.Cluster
+	// Grace is how long into a term the labelling of old PVs waits.
+	Grace time.Duration
 }
 
 // A Router labels claims and PVs.
@@ -38,9 +40,13 @@ type Router struct {
 	Options
 	claims, volumes *loop.Loop[string]
 	// rescan queues the PVs that need a node and the claims that are growing.
-	rescan  loop.Task
-	needy   *mirror.Index[model.Volume]
-	growing *mirror.Index[model.Claim]
+	rescan loop.Task
+	// backfilling works through backlog, a batch of the unrouted PVs.
+	backfilling     loop.Task
+	backlog         []*model.Volume
+	started         time.Time
+	needy, unrouted *mirror.Index[model.Volume]
+	growing         *mirror.Index[model.Claim]
 	// trickle paces the routing that nobody is waiting for.
 	trickle *rate.Limiter
 	nudger  *nudge.Nudger
@@ -55,12 +61,14 @@ const all = "all"
 
 // New returns a router that follows o.View.
 func New(o Options) *Router {
-	r := &Router{Options: o, trickle: rate.NewLimiter(1, 1)}
+	r := &Router{Options: o, started: time.Now(), trickle: rate.NewLimiter(1, 1)}
 	r.claims = loop.New(r.syncClaim, loop.Options{Name: "route_claims", Workers: 16})
 	r.volumes = loop.New(r.syncVolume, loop.Options{Name: "route_volumes", Workers: 8})
 	r.nudger = r.newNudger()
 	r.rescan = loop.NewTask(r.queueWaiting, loop.Options{})
 	r.needy = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return view.When(r.needsNode(pv), all) })
+	r.backfilling = loop.NewTask(r.backfill, loop.Options{RetryStart: time.Second, RetryMax: 5 * time.Minute})
+	r.unrouted = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return view.When(pv.Driver == o.View.Driver && pv.Route == "", all) })
 	r.growing = o.View.Claims.IndexBy(func(c *model.Claim) string { return view.When(c.Growing, all) })
 
 	r.claims.Resync(r.due)
@@ -92,7 +100,7 @@ func New(o Options) *Router {
 
 // Run routes until ctx ends.
 func (r *Router) Run(ctx context.Context) {
-	loop.All(ctx, r.claims.Run, r.volumes.Run, r.rescan.Run, r.nudger.Run)
+	loop.All(ctx, r.claims.Run, r.volumes.Run, r.rescan.Run, r.nudger.Run, r.backfilling.Run)
 }
 
 func (r *Router) claimChanged(old, current *model.Claim) {

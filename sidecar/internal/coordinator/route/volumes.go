@@ -5,13 +5,15 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
-// needsNode reports whether a PV's node has something to do about it. Other PVs
-// of external-provisioner's stay unlabelled, so that an upgrade writes to none.
+// needsNode reports whether a PV's node has something to do about it now. Other PVs
+// of external-provisioner's are labelled by and by, so that an upgrade is no storm of writes.
 func (r *Router) needsNode(pv *model.Volume) bool {
 	return pv.Driver == r.View.Driver && (pv.Doomed() || pv.Reprieved() || pv.Unprotected())
 }
@@ -28,10 +30,11 @@ func (r *Router) syncVolume(ctx context.Context, name string) (time.Duration, er
 		return 0, nil
 	}
 
-	home := r.View.Home(pv)
-	if home == "" && pv.Doomed() && (pv.Creator == "" || r.View.Nodes.Get(pv.Creator) != nil) {
-		r.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete,
-			"The PV's node affinity does not single out the node that holds its volume, so no node will delete it.")
+	held := r.View.Owner(pv)
+	home := held.Node
+	// A node that has only just gone may return, and package lostnode speaks once it has not.
+	if awaited := held.Status == owner.Lost && r.View.Nodes.Get(pv.Creator) == nil; home == "" && pv.Doomed() && !awaited {
+		r.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", held.Doubt(pv))
 	}
 	if r.View.Heartbeat(home) == nil || pv.Route == names.Route(home) {
 		return 0, nil
@@ -42,6 +45,38 @@ func (r *Router) syncVolume(ctx context.Context, name string) (time.Duration, er
 	}
 	_, err := r.Writer.RouteVolume(ctx, pv, names.Route(home))
 	return 0, err
+}
+
+// backfillRate is how many old PVs are labelled each second.
+const backfillRate = 20
+
+// backfill labels the PVs that external-provisioner made, so that their nodes see and remember them.
+func (r *Router) backfill(ctx context.Context) (time.Duration, error) {
+	if left := r.Grace - time.Since(r.started); left > 0 {
+		return left, nil // The work that someone is waiting for goes first.
+	}
+	if len(r.backlog) == 0 {
+		r.backlog = r.unrouted.Get(all)
+	}
+	ownerOf := r.View.Owners()
+	for written := 0; len(r.backlog) > 0 && written < backfillRate; r.backlog = r.backlog[1:] {
+		pv := r.View.Volumes.Get(r.backlog[0].Name)
+		if pv == nil || pv.Route != "" {
+			continue
+		}
+		if h := r.View.Heartbeat(ownerOf(pv).Node); h != nil && h.Journal != nil && !h.Unrouted {
+			if _, err := r.Writer.RouteVolume(ctx, pv, names.Route(h.Node)); err != nil {
+				r.backlog = r.backlog[1:] // One that is refused must not hold up the rest.
+				return 0, err
+			}
+			written++
+		}
+	}
+	if len(r.backlog) > 0 {
+		return time.Second, nil
+	}
+	r.backlog = nil
+	return 2 * loop.ResyncPeriod, nil
 }
 
 // syncEveryNodeVolume keeps the PV visible to all nodes. After a switch to

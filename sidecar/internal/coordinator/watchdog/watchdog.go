@@ -49,8 +49,19 @@ func New(o Options) *Watchdog {
 	w.stalls = stall.New(stall.Options{Claims: o.View.Unbound, WaitsFor: o.View.WaitsFor, Grace: o.Patience, Events: o.Events, Count: o.Metrics.WaitingClaims.Set})
 	o.View.Classes.OnEach(func(class *model.Class) { w.classes.Add(class.Name) })
 	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
-		if old == nil || current == nil || !reflect.DeepEqual(old.Audit, current.Audit) || !maps.Equal(old.Segment, current.Segment) {
+		if old == nil || current == nil || !reflect.DeepEqual(old.Audit, current.Audit) || !reflect.DeepEqual(old.Unclaimed, current.Unclaimed) || !maps.Equal(old.Segment, current.Segment) {
 			w.nodes.AddAfter(cmp.Or(current, old).Node, settle)
+		}
+	})
+	o.View.Nodes.OnChange(func(_, current *model.Node) {
+		if current != nil {
+			return
+		}
+		// What another node has reported may be this one's volumes.
+		for _, h := range o.View.Heartbeats.List() {
+			if len(h.Strays()) > 0 {
+				w.nodes.AddAfter(h.Node, settle)
+			}
 		}
 	})
 	o.View.Volumes.OnChange(func(old, current *model.Volume) {
@@ -77,9 +88,7 @@ func (w *Watchdog) syncNode(_ context.Context, node string) (time.Duration, erro
 	if twin := w.View.Twin(h); twin != "" {
 		w.Events.WarnOnce(events.Node(node), names.SharedTopology, "%s", view.TwinWarning(h, twin))
 	}
-	if h.Audit != nil {
-		w.View.Findings(h).Announce(node, w.Events, w.Metrics)
-	}
+	w.View.Findings(h).Announce(node, w.Events, w.Metrics)
 	return reminder, nil
 }
 

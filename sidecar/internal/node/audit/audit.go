@@ -16,6 +16,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
 const (
@@ -53,7 +54,7 @@ func New(o Options) *Auditor {
 	o.Local.Driver.OnChange(a.task.Kick)
 	o.Local.Volumes.OnChange(func(old, current *local.Volume) {
 		switch {
-		case old == nil:
+		case old == nil && owner.MayHold(current.Volume, o.Local.Here()):
 			a.matched(current.Handle)
 		case current == nil && (!old.Released || !old.Deletable || a.reportsMissing(old.Name)):
 			a.task.KickAfter(confirmAfter) // The PV went without its volume, or was all that was left.
@@ -102,7 +103,7 @@ func (a *Auditor) audit(ctx context.Context) (time.Duration, error) {
 	if err != nil {
 		return 0, fmt.Errorf("list volumes: %w", err)
 	}
-	listed, now := sets.New(ids...), time.Now()
+	listed, now := sets.New(slices.DeleteFunc(ids, model.Inline)...), time.Now()
 	accounted, oldestUnknown := a.accounted()
 	a.unmatched = since(a.unmatched, listed.Difference(accounted), now)
 	a.missing = since(a.missing, a.absent(expected, listed), now)
@@ -143,7 +144,9 @@ func (a *Auditor) accounted() (ids sets.Set[string], oldestUnknown time.Time) {
 		}
 	}
 	for _, pv := range a.Local.Volumes.List() {
-		ids.Insert(pv.Handle)
+		if pv.EveryNode || owner.MayHold(pv.Volume, a.Local.Here()) {
+			ids.Insert(pv.Handle)
+		}
 	}
 	return ids, oldestUnknown
 }
@@ -153,7 +156,7 @@ func (a *Auditor) absent(expected []*local.Volume, listed sets.Set[string]) sets
 	absent := sets.New[string]()
 	for _, before := range expected {
 		pv := a.Local.Volumes.Get(before.Name)
-		if pv != nil && !pv.EveryNode && !pv.Released && pv.Creator == a.Local.NodeName && !listed.Has(pv.Handle) {
+		if pv != nil && !pv.EveryNode && !pv.Released && owner.Made(pv.Volume, a.Local.Here()) && !listed.Has(pv.Handle) {
 			absent.Insert(pv.Name)
 		}
 	}

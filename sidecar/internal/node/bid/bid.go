@@ -101,8 +101,10 @@ func (b *Bidder) fits(ctx context.Context, c *local.Claim, class *model.Class) b
 	request := placement.Request{Needs: []placement.Need{{Class: class, Bytes: c.Bytes}}}
 	if c.Source != nil && !class.CopiesBetweenNodes {
 		// If the source cannot be found, the winner will say so, and pass the claim on later.
-		if data, err := b.Sources.Find(ctx, *c.Source); err == nil && data.Node != "" {
-			request.Sources = []placement.Source{{Source: data.Source, Node: data.Node}}
+		if data, err := b.Sources.Find(ctx, *c.Source); err == nil {
+			if node, _ := b.Local.Locate(ctx, data); node != "" {
+				request.Sources = []placement.Source{{Source: data.Source, Node: node}}
+			}
 		}
 	}
 	report := model.Report{Segment: b.Local.Driver.Segment, Space: b.Spaces()}

@@ -10,11 +10,13 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
@@ -26,6 +28,8 @@ type Options struct {
 	// Poll is the time between checks that a copy still exists, or fits at last.
 	Poll                 time.Duration
 	RetryStart, RetryMax time.Duration
+	// Reports reads the other nodes' heartbeats. It returns none if RBAC forbids that.
+	Reports func(context.Context) ([]model.Report, error)
 	// Changed says that a copy was made or deleted. It must not block.
 	Changed func()
 }
@@ -40,6 +44,11 @@ type Keeper struct {
 	checked loop.Map[string, time.Time]
 	// strays are volumes for which the driver gave another ID. Asking again would not help.
 	strays loop.Map[string, bool]
+	// endings holds the PVs that the watch has seen go under Delete, and unexplained times the search for other witnesses.
+	endings     loop.Map[string, *corev1.PersistentVolume]
+	unexplained loop.Timers[string]
+	// genuine holds the PVs that are known to have been bound, and so are not leftovers from a backup.
+	genuine loop.Map[string, types.UID]
 }
 
 // New returns a keeper that follows o.Local.
@@ -55,9 +64,13 @@ func New(o Options) *Keeper {
 	o.Local.Volumes.OnEach(func(pv *local.Volume) {
 		if pv.EveryNode {
 			k.policies.Set(pv.Name, pv.Object.Spec.PersistentVolumeReclaimPolicy)
+			if pv.Bound {
+				k.genuine.Set(pv.Name, pv.UID)
+			}
 			k.volumes.Add(pv.Name)
 		}
 	})
+	o.Local.Volumes.OnDeleted(k.noteEnding)
 	o.Local.OnNodeChange(k.queueAll)
 	o.Local.OnOwnClass(func(string) { k.queueAll() })
 	o.Local.Driver.OnChange(func() {
@@ -99,6 +112,7 @@ func (k *Keeper) queueAll() {
 }
 
 func (k *Keeper) sync(ctx context.Context, name string) (time.Duration, error) {
+	k.witness(name)
 	record, open := k.Journal.Get(name)
 	if open && record.State != journal.Copy {
 		return k.Poll, nil // The claim was ordinary a moment ago, and that attempt is being settled.
@@ -133,21 +147,18 @@ func (k *Keeper) syncWithoutPV(ctx context.Context, name string) (time.Duration,
 	if c != nil && c.EveryNode && c.Pending() {
 		return k.found(ctx, c)
 	}
-	record, held := k.Journal.Get(name)
-	if held {
-		// A missing route must not pass for a deletion.
-		claim, err := k.Journal.Cluster.Claim(ctx, record.Claim())
-		if err != nil {
-			return 0, err
-		}
-		pv, err := k.Journal.Cluster.PV(ctx, name)
-		if err != nil {
-			return 0, err
-		}
-		if again, err := k.orphaned(ctx, record, claim, pv); again > 0 || err != nil {
-			return again, err
+	if _, held := k.Journal.Get(name); held {
+		if fate, err := k.settle(ctx, name); err != nil || fate == journal.Unsettled {
+			if _, searching := k.unexplained.Get(name); searching {
+				return witnessRecheck, err
+			}
+			return k.Poll, err
 		}
 	}
+	k.witness(name)
+	k.genuine.Delete(name)
+	k.endings.Delete(name)
+	k.unexplained.Delete(name)
 	k.policies.Delete(name)
 	k.checked.Delete(name)
 	k.strays.Delete(name)

@@ -34,7 +34,7 @@ func (k *Keeper) found(ctx context.Context, c *local.Claim) (time.Duration, erro
 	if !made.Made {
 		return again, err
 	}
-	switch err := k.Journal.Cluster.CreatePV(ctx, made.PV); {
+	switch _, err := k.Journal.Cluster.CreatePV(ctx, made.PV); {
 	case err == nil:
 		k.Events.Normal(c.Subject(), names.ProvisioningSucceeded, "Successfully provisioned volume %s; each eligible node makes its own copy", name)
 	case !apierrors.IsAlreadyExists(err):
@@ -64,8 +64,8 @@ func (k *Keeper) join(ctx context.Context, pv *local.Volume) (time.Duration, err
 		return again, err
 	}
 
-	if err := k.deleteCopy(ctx, pv.Name); err != nil {
-		return 0, err
+	if fate, err := k.settle(ctx, pv.Name); err != nil || fate == journal.Unsettled {
+		return again, err
 	}
 	k.strays.Set(pv.Name, true)
 	k.Events.Warn(claim, names.CopyIDMismatch,

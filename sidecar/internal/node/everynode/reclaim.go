@@ -2,9 +2,8 @@ package everynode
 
 import (
 	"context"
+	"slices"
 	"time"
-
-	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
@@ -14,49 +13,88 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
+// A node that sees a PV go under Delete says so in its heartbeat. One that missed
+// it looks for that this often, and for this long.
+const (
+	witnessRecheck = 3 * time.Second
+	witnessWait    = 10 * time.Second
+)
+
 // reclaim deletes this node's copy of a released PV, and then the PV. The other
-// nodes do not need it: their records say what to do.
+// nodes do not need it: they see it go, or hear of that from this one.
 func (k *Keeper) reclaim(ctx context.Context, seen *local.Volume) error {
-	// The watch may not have brought a last-minute switch to Retain.
-	object, err := k.Journal.Cluster.PV(ctx, seen.Name)
-	if err != nil || object == nil || !model.VolumeOf(object).Doomed() {
-		return err
-	}
-	if err := k.deleteCopy(ctx, seen.Name); err != nil {
+	switch fate, err := k.settle(ctx, seen.Name); {
+	case fate == journal.Discarded:
+		k.genuine.Set(seen.Name, seen.UID)
+	case err != nil:
 		k.Events.WarnOnce(seen.Subject(), names.VolumeFailedDelete, "Node %s: %v", k.Local.NodeName, err)
 		return err
 	}
-	return volume.Remove(ctx, k.Local.API.CoreV1(), model.VolumeOf(object))
-}
-
-// orphaned decides about a copy that the mirrors show no PV for, given live reads
-// of its claim and PV. It returns zero once the record is closed.
-func (k *Keeper) orphaned(ctx context.Context, record journal.Entry, claim *model.Claim, pv *corev1.PersistentVolume) (time.Duration, error) {
-	name := record.Name()
-	switch {
-	case pv != nil && !model.IsEveryNode(pv):
-		// The claim lost its annotation in time to get an ordinary volume, perhaps this very one.
-		if creator := model.Creator(pv); creator == "" || creator == k.Local.NodeName {
-			return 0, k.Journal.KeepCopy(name)
-		}
-		return 0, k.deleteCopy(ctx, name)
-	case pv != nil:
-		return k.Poll, k.Journal.SetPolicy(name, pv.Spec.PersistentVolumeReclaimPolicy)
-	case claim != nil && claim.Volume != name && !claim.EveryNode:
-		return 0, k.deleteCopy(ctx, name) // It never had a PV, and is not to get one.
-	case claim != nil:
-		return k.Poll, nil
-	case record.Deletable():
-		return 0, k.deleteCopy(ctx, name)
+	// The watch may not have brought a last-minute switch to Retain.
+	object, err := k.Journal.Cluster.PV(ctx, seen.Name)
+	if err != nil || object == nil {
+		return err
 	}
-	k.Events.Normal(events.Node(k.Local.NodeName), names.VolumeKept, "The copy of %s, made for claim %s, is kept under the Retain policy.", name, record.ClaimKey())
-	return 0, k.Journal.KeepCopy(name)
-}
-
-func (k *Keeper) deleteCopy(ctx context.Context, name string) error {
-	if _, held := k.Journal.Get(name); !held {
+	pv := model.VolumeOf(object)
+	if _, held := k.Journal.Get(pv.Name); held || !pv.Doomed() {
 		return nil
 	}
-	defer k.Changed()
-	return k.Journal.DeleteCopy(ctx, name)
+	_, err = volume.Remove(ctx, k.Local.API.CoreV1(), pv)
+	return err
+}
+
+// settle has the journal decide about a copy, and says what became of it.
+func (k *Keeper) settle(ctx context.Context, name string) (journal.Fate, error) {
+	record, _ := k.Journal.Get(name)
+	fate, err := k.Journal.SettleCopy(ctx, name, func(e journal.Entry) (journal.Testimony, error) { return k.ending(ctx, e) })
+	switch {
+	case err != nil:
+	case fate == journal.Discarded:
+		k.Changed()
+	case fate == journal.Kept && record.Deletable():
+		k.Events.Warn(events.Node(k.Local.NodeName), names.VolumeKept, "The copy of %s, made for claim %s, is kept: this node did not see its PV go, "+
+			"and cannot rule out that its policy was Retain by then. If nobody wants the data, delete it with the driver's tools.", name, record.ClaimKey())
+	case fate == journal.Kept:
+		k.Events.Normal(events.Node(k.Local.NodeName), names.VolumeKept, "The copy of %s, made for claim %s, is kept under the Retain policy.", name, record.ClaimKey())
+	}
+	return fate, err
+}
+
+// noteEnding notes the last state of a PV. One that only lost its label was not terminating.
+func (k *Keeper) noteEnding(last *local.Volume) {
+	if last.EveryNode && last.Terminating && last.Released && last.Deletable && last.ClaimUID != "" {
+		k.endings.Set(last.Name, last.Object)
+	}
+}
+
+// witness tells the nodes that were away that a PV has gone under Delete.
+func (k *Keeper) witness(name string) {
+	last, ended := k.endings.Get(name)
+	if uid, _ := k.genuine.Get(name); ended && last.UID == uid {
+		k.Journal.Inventory.Witness(last.Spec.ClaimRef.UID)
+		k.genuine.Delete(name)
+		k.Changed()
+	}
+}
+
+// ending finds out how the PV of a copy ended.
+func (k *Keeper) ending(ctx context.Context, e journal.Entry) (journal.Testimony, error) {
+	if last, seen := k.endings.Get(e.Name()); seen {
+		if remembered, known := k.Journal.Inventory.Get(e.Name()); !known || remembered.Continues(last) {
+			return journal.Reclaimed, nil
+		}
+	}
+	if k.Local.Volumes.Get(e.Name()) != nil {
+		return journal.Pending, nil // The watch is about to tell.
+	}
+	reports, err := k.Reports(ctx)
+	switch {
+	case err != nil:
+		return journal.Pending, err
+	case slices.ContainsFunc(reports, func(r model.Report) bool { return slices.Contains(r.DeletedCopies, e.Claim().UID) }):
+		return journal.Reclaimed, nil
+	case e.Deletable() && k.unexplained.Left(e.Name(), witnessWait) > 0:
+		return journal.Pending, nil
+	}
+	return journal.Unwitnessed, nil
 }

@@ -105,7 +105,7 @@ func (e *Expander) sync(ctx context.Context, key string) (time.Duration, error) 
 	if pv == nil || pv.Object.Spec.ClaimRef == nil || pv.Object.Spec.ClaimRef.UID != c.UID {
 		return 0, nil
 	}
-	if holds, err := e.Local.Holds(ctx, pv); err != nil || !holds {
+	if holds, err := e.Local.Holds(ctx, pv.Volume); err != nil || !holds {
 		return 0, err
 	}
 	// The protocol turns on our own last write, which the mirror may not show yet.
@@ -170,7 +170,9 @@ func (e *Expander) expand(ctx context.Context, pv *corev1.PersistentVolume, s st
 	if request.Secrets, err = volume.ReadSecret(ctx, e.Local.API.CoreV1(), pv.Spec.CSI.ControllerExpandSecretRef); err != nil {
 		return 0, false, err
 	}
+	unlock := e.Local.Locks.Lock(pv.Name)
 	reply, err := driver.Client.Expand(ctx, request)
+	unlock()
 	if err != nil {
 		return 0, false, err
 	}

@@ -166,14 +166,12 @@ func (p *Provisioner) content(ctx context.Context, c *local.Claim, class *model.
 	if err := data.Suits(c.Object, p.Local.Driver.Name, p.KeepVolumeMode); err != nil {
 		return nil, err
 	}
-	here := data.Node == "" || data.Node == p.Local.NodeName || class.CopiesBetweenNodes
-	if !here && data.PV != nil {
-		if here, err = p.Local.Holds(ctx, local.VolumeOf(data.PV)); err != nil {
-			return nil, err
-		}
+	if class.CopiesBetweenNodes {
+		return data.Content, nil
 	}
-	if !here {
-		return nil, sourceElsewhere{data.Source, data.Node}
+	node, err := p.Local.Locate(ctx, data)
+	if err == nil && node != "" && node != p.Local.NodeName {
+		return nil, sourceElsewhere{data.Source, node}
 	}
-	return data.Content, nil
+	return data.Content, err
 }

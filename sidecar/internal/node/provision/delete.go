@@ -10,6 +10,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -31,9 +32,10 @@ func (p *Provisioner) volumeChanged(old, current *local.Volume) {
 	if old != nil && (current == nil || current.UID != old.UID) {
 		p.admitted.Delete(old.Name)
 		p.withLibrary.Delete(old.UID)
+		p.unowned.Delete(old.UID)
 		old = nil
 	}
-	if choreOf(current) != (chore{}) && choreOf(current) != choreOf(old) {
+	if choreOf(current) != (chore{}) && (choreOf(current) != choreOf(old) || old.Object.Annotations[names.Replaces] != current.Object.Annotations[names.Replaces]) {
 		p.volumes.Add(current.Name)
 	}
 }
@@ -55,8 +57,10 @@ func (p *Provisioner) syncVolume(ctx context.Context, name string) (time.Duratio
 		p.records.Add(name)
 		return 0, nil
 	}
-	if holds, err := p.Local.Holds(ctx, pv); err != nil || !holds {
+	if holds, err := p.Local.Holds(ctx, pv.Volume); err != nil {
 		return 0, err
+	} else if !holds {
+		return p.warnIfUnowned(ctx, pv)
 	}
 	if pv.Doomed() && !pv.Provisioned {
 		p.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete,
@@ -66,6 +70,23 @@ func (p *Provisioner) syncVolume(ctx context.Context, name string) (time.Duratio
 	p.admitted.Set(name, pv.UID)
 	p.library.volumes.offer(pv.Object)
 	return 0, nil
+}
+
+// warnIfUnowned does the coordinator's job where there is none: it says so if no
+// node is going to delete a released volume. Its owner gets the grace to do that first.
+func (p *Provisioner) warnIfUnowned(ctx context.Context, pv *local.Volume) (time.Duration, error) {
+	if p.Local.Routed || !pv.Doomed() {
+		return 0, nil
+	}
+	if left := p.unowned.Left(pv.UID, p.Grace); left > 0 {
+		return left, nil
+	}
+	held, err := p.Local.Owner(ctx, pv.Volume)
+	if doubt := held.Doubt(pv.Volume); err == nil && doubt != "" {
+		p.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", doubt)
+	}
+	p.unowned.Set(pv.UID, time.Now().Add(10*time.Minute))
+	return 0, err
 }
 
 // admittedVolume is the library's view of the PVs.
@@ -87,6 +108,7 @@ func (p *Provisioner) ShouldDelete(_ context.Context, pv *corev1.PersistentVolum
 func (p *Provisioner) Delete(ctx context.Context, seen *corev1.PersistentVolume) error {
 	defer p.begin()()
 	p.withLibrary.Set(seen.UID, true)
+	defer p.Local.Locks.Lock(seen.Name)()
 	// The watch may not have brought a last-minute switch to Retain.
 	pv, err := p.Journal.Cluster.PV(ctx, seen.Name)
 	switch {
@@ -100,9 +122,16 @@ func (p *Provisioner) Delete(ctx context.Context, seen *corev1.PersistentVolume)
 		return err
 	}
 
+	held, err := p.Local.Owner(ctx, model.VolumeOf(pv))
+	if err != nil {
+		return err
+	}
 	// A secret that is gone, as with its namespace, must not keep the volume for ever.
 	secrets, noSecret := p.deletionSecret(ctx, pv)
-	if err := p.Local.Driver.Client.Delete(ctx, pv.Spec.CSI.VolumeHandle, secrets); err != nil {
+	if err := p.Journal.Reclaim(ctx, pv, held, secrets); err != nil {
+		if pv.Spec.NodeAffinity == nil && !errors.Is(err, journal.ErrKept) {
+			err = fmt.Errorf("%w; if the driver has made the volume again on another node, delete it there with the driver's tools, and remove this PV's finalizer", err)
+		}
 		return errors.Join(err, noSecret)
 	}
 	p.Room.Freed()

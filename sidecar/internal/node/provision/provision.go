@@ -96,6 +96,8 @@ type Provisioner struct {
 	resting loop.Map[types.UID, time.Time]
 	// admitted PVs have been found to be this node's.
 	admitted loop.Map[string, types.UID]
+	// unowned times the released PVs that are not this node's.
+	unowned loop.Timers[types.UID]
 	// withLibrary holds the claims and PVs that the library is working on, or will retry.
 	withLibrary loop.Map[types.UID, bool]
 

@@ -87,8 +87,8 @@ func (p *Provisioner) concluded(record journal.Record, fate journal.Fate) {
 		p.Room.Changed()
 	case journal.Kept:
 		p.Events.Warn(events.Node(p.Local.NodeName), names.VolumeKept,
-			"Volume %s, made for claim %s, has no PV of its own but may hold data, so it is kept. If it does not, delete it with the driver's tools.",
-			record.Name(), record.ClaimKey())
+			"Volume %s, made for claim %s, has no PV of its own but may hold data, so it is kept. "+
+				"If nobody wants that data, delete it with the driver's tools.", record.Name(), record.ClaimKey())
 	case journal.Unsettled, journal.Published:
 	}
 }

@@ -1,0 +1,57 @@
+package journal
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/google/renameio/v2"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// Each heartbeat lists the deletions that its node has witnessed, so they are few and do not stay.
+const (
+	deletionsFile = "deleted-copies"
+	maxDeletions  = 64
+	deletionsLast = 30 * 24 * time.Hour
+)
+
+type deletion struct {
+	Claim types.UID `json:"claim"`
+	At    time.Time `json:"at"`
+}
+
+func (inv *Inventory) readDeletions() {
+	if data, err := os.ReadFile(filepath.Join(inv.dir, deletionsFile)); inv.dir != "" && err == nil {
+		_ = json.Unmarshal(data, &inv.deletions) // Without them, other nodes keep their copies and say so.
+	}
+}
+
+// Witness notes that a claim's every-node PV has gone under the Delete policy.
+func (inv *Inventory) Witness(claim types.UID) {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	if slices.ContainsFunc(inv.deletions, func(d deletion) bool { return d.Claim == claim }) {
+		return
+	}
+	inv.deletions = append(inv.deletions[max(len(inv.deletions)+1-maxDeletions, 0):], deletion{claim, time.Now().UTC()})
+	if data, err := json.Marshal(inv.deletions); inv.dir != "" && err == nil {
+		// A full disk must not stop what frees space, and the note holds until a restart.
+		_ = os.Mkdir(inv.dir, 0o700)
+		_ = renameio.WriteFile(filepath.Join(inv.dir, deletionsFile), data, 0o600, renameio.WithTempDir(inv.dir))
+	}
+}
+
+// Witnessed returns the claims that were lately given to Witness.
+func (inv *Inventory) Witnessed() (claims []types.UID) {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	for _, d := range inv.deletions {
+		if time.Since(d.At) < deletionsLast {
+			claims = append(claims, d.Claim)
+		}
+	}
+	return claims
+}

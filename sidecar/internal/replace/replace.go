@@ -1,0 +1,239 @@
+// Package replace makes a PV again under its own name. A PV's source and affinity
+// cannot be changed, nor a claim's volumeName, but this way the claim stays as it is.
+//
+// The whole new PV is stored in a ConfigMap before the old one is touched, so
+// whoever finds that ConfigMap can finish the work.
+package replace
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/util/retry"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
+)
+
+const (
+	dataKey = "pv.json"
+	// patience is how long Kubernetes gets for each of its steps. Its PV controller resyncs every 15s.
+	patience = time.Minute
+)
+
+// A Replacer replaces the PVs that are to point to one node.
+type Replacer struct {
+	API typedcorev1.CoreV1Interface
+	// Namespace holds the ConfigMaps.
+	Namespace, Driver, Node string
+}
+
+func (r Replacer) labels() labels.Set {
+	return labels.Set{names.DriverLabel: r.Driver, names.Replacement: names.Route(r.Node)}
+}
+
+// Unfinished returns the new PVs of replacements that were interrupted after their first
+// write to the old PV. One that was interrupted sooner has changed nothing, and can start over.
+func (r Replacer) Unfinished(ctx context.Context) (pvs []*corev1.PersistentVolume, err error) {
+	list, err := r.API.ConfigMaps(r.Namespace).List(ctx, metav1.ListOptions{LabelSelector: r.labels().String()})
+	if err != nil {
+		return nil, fmt.Errorf("list unfinished replacements: %w", err)
+	}
+	for _, note := range list.Items {
+		next := &corev1.PersistentVolume{}
+		if err := json.Unmarshal([]byte(note.Data[dataKey]), next); err != nil || next.Spec.CSI == nil {
+			return nil, fmt.Errorf("ConfigMap %s/%s does not hold a PV", note.Namespace, note.Name)
+		}
+		old, err := r.get(ctx, next.Name)
+		if err != nil {
+			return nil, err
+		}
+		if old == nil || old.UID != replaced(next) || fenced(old) {
+			pvs = append(pvs, next)
+		}
+	}
+	return pvs, nil
+}
+
+func replaced(next *corev1.PersistentVolume) types.UID {
+	return types.UID(next.Annotations[names.Replaces])
+}
+
+func fenced(pv *corev1.PersistentVolume) bool {
+	return pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.Name == names.ReplacementName(pv.Name)
+}
+
+func (r Replacer) get(ctx context.Context, name string) (*corev1.PersistentVolume, error) {
+	pv, err := r.API.PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
+	if err != nil {
+		return nil, write.Failure(err, "read PV "+name)
+	}
+	return pv, nil
+}
+
+// Replace replaces the PV with this name and UID by what successor makes of it.
+func (r Replacer) Replace(ctx context.Context, name string, uid types.UID, successor func(old *corev1.PersistentVolume) *corev1.PersistentVolume) error {
+	var next *corev1.PersistentVolume
+	err := retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+		old, err := r.get(ctx, name)
+		if err != nil {
+			return err
+		}
+		if old == nil || old.UID != uid || fenced(old) {
+			return fmt.Errorf("PV %s has changed since the plan was made; run the command again", name)
+		}
+		next = successor(old)
+		metav1.SetMetaDataAnnotation(&next.ObjectMeta, names.Replaces, string(uid))
+		if err := r.store(ctx, next); err != nil {
+			return err
+		}
+		return r.fence(ctx, old)
+	})
+	if err != nil {
+		return err
+	}
+	return r.Finish(ctx, next)
+}
+
+func (r Replacer) store(ctx context.Context, next *corev1.PersistentVolume) error {
+	data, _ := json.Marshal(next) // Plain API types always encode.
+	note := &corev1.ConfigMap{
+		ObjectMeta: metav1.ObjectMeta{Name: names.ReplacementName(next.Name), Labels: r.labels()}, Data: map[string]string{dataKey: string(data)},
+	}
+	_, err := r.API.ConfigMaps(r.Namespace).Create(ctx, note, metav1.CreateOptions{})
+	if apierrors.IsAlreadyExists(err) {
+		_, err = r.API.ConfigMaps(r.Namespace).Update(ctx, note, metav1.UpdateOptions{})
+	}
+	if err != nil {
+		return fmt.Errorf("store the new PV in ConfigMap %s/%s: %w", r.Namespace, note.Name, err)
+	}
+	return nil
+}
+
+// fence retains the old PV and gives it to a claim that does not exist, in one write.
+// Kubernetes then releases it, and lets it be deleted with no finalizer forced.
+func (r Replacer) fence(ctx context.Context, old *corev1.PersistentVolume) error {
+	old.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
+	old.Spec.ClaimRef = &corev1.ObjectReference{Namespace: r.Namespace, Name: names.ReplacementName(old.Name), UID: old.UID}
+	old.Finalizers = slices.DeleteFunc(old.Finalizers, func(f string) bool { return f == names.VolumeFinalizer })
+	if _, err := r.API.PersistentVolumes().Update(ctx, old, metav1.UpdateOptions{}); err != nil {
+		return fmt.Errorf("retain PV %s: %w", old.Name, err)
+	}
+	return nil
+}
+
+// Finish takes a replacement from wherever it stopped to its end.
+func (r Replacer) Finish(ctx context.Context, next *corev1.PersistentVolume) error {
+	current, err := r.removeOld(ctx, next)
+	switch {
+	case err != nil:
+		return err
+	case current == nil:
+		err = r.Create(ctx, next)
+	case replaced(current) != replaced(next):
+		return fmt.Errorf("someone else has made PV %s again; if that is right, delete ConfigMap %s/%s", next.Name, r.Namespace, names.ReplacementName(next.Name))
+	default:
+		err = r.rebind(ctx, next)
+	}
+	if err != nil {
+		return err
+	}
+	return write.Failure(r.API.ConfigMaps(r.Namespace).Delete(ctx, names.ReplacementName(next.Name), metav1.DeleteOptions{}), "delete the ConfigMap of PV "+next.Name)
+}
+
+// removeOld deletes the old PV, and returns what has its name afterwards.
+func (r Replacer) removeOld(ctx context.Context, next *corev1.PersistentVolume) (current *corev1.PersistentVolume, err error) {
+	err = r.API.PersistentVolumes().Delete(ctx, next.Name, *metav1.NewPreconditionDeleteOptions(string(replaced(next))))
+	if err := write.Failure(err, "delete the old PV "+next.Name); err != nil {
+		return nil, err
+	}
+	err = await(ctx, func(ctx context.Context) (gone bool, err error) {
+		current, err = r.get(ctx, next.Name)
+		return current == nil || current.UID != replaced(next), err
+	})
+	if wait.Interrupted(err) && current != nil {
+		err = fmt.Errorf("the old PV %s is still held by %v; run the command again once it has gone", next.Name, current.Finalizers)
+	}
+	return current, err
+}
+
+// Create writes a PV, and sees to it that a claim which was bound to its name is bound again.
+func (r Replacer) Create(ctx context.Context, next *corev1.PersistentVolume) error {
+	claim, err := r.claimOf(ctx, next)
+	if err != nil {
+		return err
+	}
+	// Kubernetes would release it at once, and a replacement must never be what deletes data.
+	if next = next.DeepCopy(); claim == nil || claim.DeletionTimestamp != nil {
+		next.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
+	}
+	if model.VolumeOf(next).Deletable && model.VolumeOf(next).Provisioned {
+		next.Finalizers = []string{names.VolumeFinalizer}
+	}
+	if _, err := r.API.PersistentVolumes().Create(ctx, next, metav1.CreateOptions{}); err != nil {
+		return fmt.Errorf("create PV %s: %w", next.Name, err)
+	}
+	return r.rebind(ctx, next)
+}
+
+// claimOf returns the claim that a PV refers to by its UID, or nil.
+func (r Replacer) claimOf(ctx context.Context, pv *corev1.PersistentVolume) (*corev1.PersistentVolumeClaim, error) {
+	ref := pv.Spec.ClaimRef
+	if ref == nil || ref.UID == "" {
+		return nil, nil
+	}
+	claim, err := claims.Read(ctx, r.API, ref.Namespace, ref.Name)
+	if claim == nil || claim.UID != ref.UID {
+		return nil, err
+	}
+	return claim, nil
+}
+
+// rebind writes to the claim, which has Kubernetes look at it at once, and waits until it is Bound.
+func (r Replacer) rebind(ctx context.Context, pv *corev1.PersistentVolume) error {
+	claim, err := r.claimOf(ctx, pv)
+	if claim == nil {
+		return err
+	}
+	api := r.API.PersistentVolumeClaims(claim.Namespace)
+	var touched time.Time
+	err = await(ctx, func(ctx context.Context) (bound bool, err error) {
+		if time.Since(touched) < time.Second {
+			claim, err = api.Get(ctx, claim.Name, metav1.GetOptions{})
+			return err == nil && claim.Status.Phase == corev1.ClaimBound, err
+		}
+		touched = time.Now()
+		annotations := write.Fields{names.Nudged: touched.UTC().Format(time.RFC3339Nano)}
+		if claim.Annotations[names.SelectedNode] != "" {
+			annotations[names.SelectedNode] = r.Node
+		}
+		patch := write.Patch(write.Fields{"metadata": write.Fields{"uid": claim.UID, "annotations": annotations}})
+		_, err = api.Patch(ctx, claim.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+		return false, err
+	})
+	// A claim that was Lost has forgotten its attributes class.
+	if class := pv.Spec.VolumeAttributesClassName; err == nil && class != nil && claim.Status.CurrentVolumeAttributesClassName == nil {
+		patch := write.Patch(write.Fields{"status": write.Fields{"currentVolumeAttributesClassName": *class}})
+		_, err = api.Patch(ctx, claim.Name, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
+	}
+	if err != nil {
+		return fmt.Errorf("bind claim %s/%s to the new PV: %w", pv.Spec.ClaimRef.Namespace, pv.Spec.ClaimRef.Name, err)
+	}
+	return nil
+}
+
+func await(ctx context.Context, done wait.ConditionWithContextFunc) error {
+	return wait.PollUntilContextTimeout(ctx, 100*time.Millisecond, patience, true, done)
+}
