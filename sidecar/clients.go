@@ -15,9 +15,9 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 )
 
 // requestTimeout keeps a lost reply from holding a volume's lock for good.
@@ -77,21 +77,21 @@ func newClients(c Config) (*clients, error) {
 	return all, nil
 }
 
-func (c *clients) sources(api kubernetes.Interface) source.Client {
-	return source.Client{Core: api.CoreV1(), Snapshots: c.snapshots}
+func (c *clients) sources(api kubernetes.Interface) datasource.Client {
+	return datasource.Client{Core: api.CoreV1(), Snapshots: c.snapshots}
 }
 
 // review finds out which features are allowed. It waits for the API server, and
 // for the essential feature: roles are often applied along with their pods.
-func (c *clients) review(ctx context.Context, config Config, essential *access.Feature, optional ...*access.Feature) (grant access.Grant, err error) {
-	namespace := func(f *access.Feature) string {
-		if f == access.PublishCapacity || f == access.WithdrawCapacity {
+func (c *clients) review(ctx context.Context, config Config, essential *rbac.Feature, optional ...*rbac.Feature) (grant rbac.Grant, err error) {
+	namespace := func(f *rbac.Feature) string {
+		if f == rbac.PublishCapacity || f == rbac.WithdrawCapacity {
 			return config.capacityNamespace()
 		}
 		return config.leaseNamespace()
 	}
 	err = persist(ctx, "Cannot start yet", func() error {
-		grant, err = access.Review(ctx, c.vital.AuthorizationV1(), namespace, append([]*access.Feature{essential}, optional...)...)
+		grant, err = rbac.Review(ctx, c.vital.AuthorizationV1(), namespace, append([]*rbac.Feature{essential}, optional...)...)
 		if err == nil && !grant.Allows(essential) {
 			return errors.New(grant.Lacking[0])
 		}

@@ -10,25 +10,25 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/util/uuid"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/diagnose"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/immediate"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/lostnode"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/place"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/rescue"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/route"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/watchdog"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
 
 // coordinatorExtras are what a coordinator can do without.
-var coordinatorExtras = []*access.Feature{access.PatchClaims, access.LabelNodes, access.WithdrawCapacity, access.SeePods, access.Recover}
+var coordinatorExtras = []*rbac.Feature{rbac.PatchClaims, rbac.LabelNodes, rbac.WithdrawCapacity, rbac.SeePods, rbac.Recover}
 
 // RunCoordinator stands for election as the coordinator of c.Driver, on its own,
 // until ctx ends. Any number may run. It returns once everything has stopped.
@@ -45,7 +45,7 @@ func RunCoordinator(ctx context.Context, c Config) error {
 		return fmt.Errorf("find the host name: %w", err)
 	}
 	return serving(ctx, c, func(server *server) error {
-		grant, err := clients.review(ctx, c, access.Coordinate, coordinatorExtras...)
+		grant, err := clients.review(ctx, c, rbac.Coordinate, coordinatorExtras...)
 		if err != nil {
 			return unlessStopped(ctx, err)
 		}
@@ -65,11 +65,11 @@ type coordinator struct {
 	driver  string
 	// node is empty for a coordinator that runs on its own.
 	node     string
-	grant    access.Grant
+	grant    rbac.Grant
 	metrics  *metrics.Cluster
 	election *lease.Election
 	// view is nil outside a term.
-	view atomic.Pointer[view.View]
+	view atomic.Pointer[state.View]
 }
 
 // vouchesForItself reports whether the coordinator's Lease can stand in for its
@@ -111,23 +111,23 @@ func (co *coordinator) lead(ctx context.Context) {
 	recorder := events.NewRecorder(ctx, co.clients.coordinator.CoreV1(), co.driver+"_coordinator", co.node)
 	defer recorder.Close()
 
-	v := view.New(view.Options{
+	v := state.New(state.Options{
 		Client:            co.clients.watch,
 		Driver:            co.driver,
 		LeaseNamespace:    co.config.leaseNamespace(),
 		CapacityNamespace: co.config.capacityNamespace(),
-		SeePods:           co.grant.Allows(access.SeePods),
-		SeeCapacity:       co.grant.Allows(access.WithdrawCapacity),
+		SeePods:           co.grant.Allows(rbac.SeePods),
+		SeeCapacity:       co.grant.Allows(rbac.WithdrawCapacity),
 		CoordinatorNode:   co.node,
 	})
 	co.view.Store(v)
 	defer co.view.Store(nil)
-	follow(ctx, v.Mirrors(), co.parts(v, recorder)...)
+	follow(ctx, v.Caches(), co.parts(v, recorder)...)
 }
 
-func (co *coordinator) parts(v *view.View, recorder *events.Recorder) []func(context.Context) {
+func (co *coordinator) parts(v *state.View, recorder *events.Recorder) []func(context.Context) {
 	c, api := co.config, co.clients.coordinator
-	writer := claims.NewWriter(api.CoreV1(), recorder, co.grant.Allows(access.PatchClaims))
+	writer := client.NewWriter(api.CoreV1(), recorder, co.grant.Allows(rbac.PatchClaims))
 	sources := co.clients.sources(api)
 
 	parts := []func(context.Context){
@@ -136,23 +136,23 @@ func (co *coordinator) parts(v *view.View, recorder *events.Recorder) []func(con
 		}).Run),
 		loop.Named("rescue", rescue.New(rescue.Options{
 			View: v, Client: api, Writer: writer, Events: recorder, Metrics: co.metrics,
-			Grace: c.RescueGrace, LabelNodes: co.grant.Allows(access.LabelNodes), Leading: co.election.Leading,
+			Grace: c.RescueGrace, LabelNodes: co.grant.Allows(rbac.LabelNodes), Leading: co.election.Leading,
 		}).Run),
 		loop.Named("lostnode", lostnode.New(lostnode.Options{
 			View: v, Client: api, Events: recorder, Metrics: co.metrics,
-			Grace: c.LostNodeGrace, MaxPercent: c.LostNodeMaxPercent, MayDelete: co.grant.Allows(access.Recover), Leading: co.election.Leading,
+			Grace: c.LostNodeGrace, MaxPercent: c.LostNodeMaxPercent, MayDelete: co.grant.Allows(rbac.Recover), Leading: co.election.Leading,
 		}).Run),
-		loop.Named("watchdog", watchdog.New(watchdog.Options{View: v, Events: recorder, Metrics: co.metrics, Patience: c.RescueGrace}).Run),
+		loop.Named("watchdog", diagnose.New(diagnose.Options{View: v, Events: recorder, Metrics: co.metrics, Patience: c.RescueGrace}).Run),
 		loop.Named("sources", co.sweeper(v, sources).Run),
 	}
 	if c.ImmediateBinding {
-		parts = append(parts, loop.Named("place", place.New(place.Options{View: v, Sources: sources, Writer: writer, Events: recorder, Grace: c.RescueGrace}).Run))
+		parts = append(parts, loop.Named("place", immediate.New(immediate.Options{View: v, Sources: sources, Writer: writer, Events: recorder, Grace: c.RescueGrace}).Run))
 	}
 	return parts
 }
 
-func (co *coordinator) sweeper(v *view.View, sources source.Client) *source.Sweeper {
-	sweeper := source.NewSweeper(source.SweeperOptions{
+func (co *coordinator) sweeper(v *state.View, sources datasource.Client) *datasource.Sweeper {
+	sweeper := datasource.NewSweeper(datasource.SweeperOptions{
 		Client: sources, Driver: co.driver, InUse: v.SourceInUse, Workers: co.config.CloningProtectionThreads, Interval: co.config.SnapshotOrphanSweepInterval,
 	})
 	v.Claims.OnChange(sweeper.ClaimChanged)
@@ -166,13 +166,13 @@ func (co *coordinator) sweeper(v *view.View, sources source.Client) *source.Swee
 	return sweeper
 }
 
-// follow runs the mirrors and, once they are full, the parts. The mirrors go on
+// follow runs the caches and, once they are full, the parts. The caches go on
 // until the parts have drained their work.
-func follow(ctx context.Context, mirrors mirror.Set, parts ...func(context.Context)) {
+func follow(ctx context.Context, caches cache.Set, parts ...func(context.Context)) {
 	watching, stop := context.WithCancel(context.WithoutCancel(ctx))
-	loop.All(watching, append(mirrors.Runs(), func(context.Context) {
+	loop.All(watching, append(caches.Runs(), func(context.Context) {
 		defer stop()
-		mirrors.WaitSynced(ctx)
+		caches.WaitSynced(ctx)
 		loop.All(ctx, parts...) // If ctx has ended, this only shuts their queues down.
 	})...)
 }

@@ -9,10 +9,10 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
@@ -24,7 +24,7 @@ func (n *node) report() model.Report {
 		Segment:           n.driver.Segment,
 		Space:             n.room.Spaces(),
 		Volumes:           n.local.Volumes.Len(),
-		Resizes:           n.grant.Allows(access.Resize),
+		Resizes:           n.grant.Allows(rbac.Resize),
 		PublishesCapacity: n.room.publisher != nil,
 		Unrouted:          !n.routed(),
 		OpenRecords:       len(n.journal.Unfinished()),
@@ -55,7 +55,7 @@ func (n *node) report() model.Report {
 
 // lastReport returns the node's heartbeat from before this start, or nil.
 func (n *node) lastReport(ctx context.Context) (last *model.Report, err error) {
-	if !n.grant.Allows(access.Heartbeat) {
+	if !n.grant.Allows(rbac.Heartbeat) {
 		return nil, nil
 	}
 	err = persist(ctx, "Cannot read the node's last heartbeat", func() (err error) {
@@ -67,8 +67,8 @@ func (n *node) lastReport(ctx context.Context) (last *model.Report, err error) {
 
 // otherReports reads every heartbeat of the driver, and keeps what they say of deleted copies.
 func (n *node) otherReports(ctx context.Context) (reports []model.Report, err error) {
-	ofDriver := mirror.Selector{Labels: labels.Set{names.DriverLabel: n.driver.Name}.String()}
-	all := mirror.New(n.clients.api.CoordinationV1().Leases(n.config.leaseNamespace()), ofDriver, func(l *coordinationv1.Lease) *model.Report {
+	ofDriver := cache.Selector{Labels: labels.Set{names.DriverLabel: n.driver.Name}.String()}
+	all := cache.New(n.clients.api.CoordinationV1().Leases(n.config.leaseNamespace()), ofDriver, func(l *coordinationv1.Lease) *model.Report {
 		return &model.Report{DeletedCopies: model.ReportOf(l).DeletedCopies}
 	})
 	if err := all.Load(ctx); err != nil && !apierrors.IsForbidden(err) {
@@ -87,7 +87,7 @@ func (n *node) reportChanged() {
 }
 
 func (n *node) addHeartbeat() {
-	if !n.grant.Allows(access.Heartbeat) {
+	if !n.grant.Allows(rbac.Heartbeat) {
 		return
 	}
 	n.heartbeat = lease.NewHeartbeat(lease.HeartbeatOptions{

@@ -9,29 +9,29 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/audit"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/everynode"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/expand"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/inventory"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
 // A node is a stint's parts, wired together. Those that are off are nil.
 type node struct {
 	*stint
-	local     *local.View
+	local     *state.View
 	journal   *journal.Journal
 	inventory *inventory.Keeper
-	writer    *claims.Writer
+	writer    *client.Writer
 	room      *room
 
 	heartbeat   *lease.Heartbeat
@@ -40,7 +40,7 @@ type node struct {
 	// findings announces them where there is no coordinator to.
 	findings *loop.Task
 
-	mirrors mirror.Set
+	caches  cache.Set
 	parts   []func(context.Context)
 	running atomic.Bool
 }
@@ -51,12 +51,12 @@ func (s *stint) assemble(ctx context.Context) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &node{stint: s, writer: claims.NewWriter(s.clients.api.CoreV1(), s.events, s.grant.Allows(access.PatchClaims))}
-	n.local = local.New(local.Options{
+	n := &node{stint: s, writer: client.NewWriter(s.clients.api.CoreV1(), s.events, s.grant.Allows(rbac.PatchClaims))}
+	n.local = state.New(state.Options{
 		API: s.clients.api, Watch: s.clients.watch, NodeName: c.NodeName, Driver: s.driver,
 		Planner: volume.NewPlanner(settings, s.driver.Info, c.NodeName), Routed: s.routed(),
 	})
-	n.mirrors = n.local.Mirrors()
+	n.caches = n.local.Caches()
 	if err := n.addJournal(ctx); err != nil {
 		return nil, err
 	}
@@ -88,7 +88,7 @@ func (n *node) run(ctx context.Context) (err error) {
 		defer n.running.Store(false)
 		err = n.driver.Follow(ctx, n.config.probeInterval(), n.config.RescueGrace)
 	})
-	follow(ctx, n.mirrors, n.parts...)
+	follow(ctx, n.caches, n.parts...)
 
 	if n.heartbeat != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
@@ -169,7 +169,7 @@ func (n *node) addVolumes(logger klog.Logger) {
 		Local: n.local, Journal: n.journal, Events: n.events, Reports: n.otherReports, Changed: func() { n.room.Changed(); n.reportChanged() },
 		Poll: c.CapacityPollInterval, RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
 	}).Run)
-	if n.grant.Allows(access.Resize) {
+	if n.grant.Allows(rbac.Resize) {
 		n.add("expand", expand.New(expand.Options{
 			Local: n.local, Events: n.events, Changed: n.room.Changed,
 			Workers: min(c.WorkerThreads, 10), RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,

@@ -11,7 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/capacity"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/readiness"
 )
@@ -27,7 +27,7 @@ type room struct {
 func (n *node) addRoom(ctx context.Context) error {
 	c, r := n.config, &room{}
 	n.room = r
-	publish := n.grant.Allows(access.PublishCapacity)
+	publish := n.grant.Allows(rbac.PublishCapacity)
 	if publish && !n.driver.Can.Capacity {
 		n.problem(ctx, "--enable-capacity has no effect: the driver lacks the GET_CAPACITY capability")
 		publish = false
@@ -46,7 +46,7 @@ func (n *node) addRoom(ctx context.Context) error {
 			return err
 		}
 	}
-	if n.grant.Allows(access.LabelNodes) {
+	if n.grant.Allows(rbac.LabelNodes) {
 		n.addMarker()
 	}
 	return nil
@@ -62,7 +62,7 @@ func (n *node) addMarker() {
 	if r.publisher != nil {
 		r.publisher.Objects.OnEach(func(*storagev1.CSIStorageCapacity) { r.marker.Changed() })
 	}
-	n.mirrors = append(n.mirrors, r.marker.Registration)
+	n.caches = append(n.caches, r.marker.Registration)
 	n.add("readiness", r.marker.Run)
 }
 
@@ -79,7 +79,7 @@ func (n *node) addPublisher(ctx context.Context) error {
 		Workers: c.CapacityThreads, RetryStart: c.RetryIntervalStart, RetryMax: min(c.RetryIntervalMax, 5*time.Second),
 	})
 	n.room.publisher.Gauges().Register(n.registry)
-	n.mirrors = append(n.mirrors, n.room.publisher.Objects)
+	n.caches = append(n.caches, n.room.publisher.Objects)
 	n.add("capacity", n.room.publisher.Run)
 	return nil
 }

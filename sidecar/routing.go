@@ -11,18 +11,18 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/bid"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/standalone"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/nudge"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/stall"
 )
 
@@ -52,7 +52,7 @@ func (n *node) addElection() {
 func (n *node) addSelfReliance() {
 	c, sources := n.config, n.clients.sources(n.clients.api)
 	if c.ImmediateBinding {
-		n.add("bid", bid.New(bid.Options{
+		n.add("bid", standalone.New(standalone.Options{
 			Local: n.local, Sources: sources, Writer: n.writer, Spaces: n.room.Spaces,
 			BaseDelay: c.ImmediateBaseDelay, MaxDelay: c.ImmediateMaxDelay,
 		}).Run)
@@ -63,21 +63,21 @@ func (n *node) addSelfReliance() {
 		}
 	})
 
-	copying := n.local.Claims.IndexBy(func(c *local.Claim) string { return c.CopiesFrom() })
-	sweeper := source.NewSweeper(source.SweeperOptions{
+	copying := n.local.Claims.IndexBy(func(c *state.Claim) string { return c.CopiesFrom() })
+	sweeper := datasource.NewSweeper(datasource.SweeperOptions{
 		Client: sources, Driver: n.driver.Name, Workers: c.CloningProtectionThreads, Interval: c.SnapshotOrphanSweepInterval,
 		InUse: func(s model.Source) bool {
 			return copying.Count(s.String()) > 0 ||
 				slices.ContainsFunc(n.journal.Entries(), func(e journal.Entry) bool { return e.Source != nil && *e.Source == s })
 		},
 	})
-	read := func(c *local.Claim) *model.Claim {
+	read := func(c *state.Claim) *model.Claim {
 		if c == nil {
 			return nil
 		}
 		return c.Claim
 	}
-	n.local.Claims.OnChange(func(old, current *local.Claim) { sweeper.ClaimChanged(read(old), read(current)) })
+	n.local.Claims.OnChange(func(old, current *state.Claim) { sweeper.ClaimChanged(read(old), read(current)) })
 	n.add("sources", sweeper.Run)
 	n.findings = new(loop.NewTask(n.announceFindings, loop.Options{}))
 	n.add("findings", n.findings.Run)
@@ -92,7 +92,7 @@ func (n *node) addSelfReliance() {
 			return nudge.Done
 		},
 	})
-	n.local.Claims.OnChange(func(old, current *local.Claim) {
+	n.local.Claims.OnChange(func(old, current *state.Claim) {
 		if n.local.Assigned(old) && current != nil && current.Selected == "" {
 			nudger.Follow(current.Claim)
 		}
@@ -127,7 +127,7 @@ func (n *node) waitsFor(c *model.Claim) string {
 func (n *node) announceFindings(ctx context.Context) (time.Duration, error) {
 	report := n.report()
 	strays := sets.New(report.Strays()...)
-	matching := mirror.New(n.clients.api.CoreV1().PersistentVolumes(), mirror.Selector{}, func(object *corev1.PersistentVolume) *model.Volume {
+	matching := cache.New(n.clients.api.CoreV1().PersistentVolumes(), cache.Selector{}, func(object *corev1.PersistentVolume) *model.Volume {
 		if pv := model.VolumeOf(object); pv.Driver == n.driver.Name && strays.Has(pv.Handle) {
 			return pv
 		}

@@ -15,12 +15,12 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/driver"
 )
 
 // Run serves the driver at c.CSIAddress on node c.NodeName until ctx ends. It
@@ -38,7 +38,7 @@ func Run(ctx context.Context, c Config) error {
 	return serving(ctx, c, func(server *server) error {
 		for {
 			err := runStint(ctx, c, clients, server)
-			if !errors.Is(err, local.ErrDriverChanged) || ctx.Err() != nil {
+			if !errors.Is(err, driver.ErrChanged) || ctx.Err() != nil {
 				return unlessStopped(ctx, err)
 			}
 			klog.FromContext(ctx).Info("The driver came back with other properties; starting over")
@@ -50,8 +50,8 @@ func Run(ctx context.Context, c Config) error {
 type stint struct {
 	config   Config
 	clients  *clients
-	driver   *local.Driver
-	grant    access.Grant
+	driver   *driver.Driver
+	grant    rbac.Grant
 	registry *prometheus.Registry
 	metrics  *metrics.Cluster
 	events   *events.Recorder
@@ -76,7 +76,7 @@ func runStint(ctx context.Context, c Config, clients *clients, server *server) e
 
 	s := &stint{config: c, clients: clients, registry: prometheus.NewRegistry()}
 	server.waitingFor("the driver at " + c.CSIAddress)
-	if s.driver, err = local.AwaitDriver(ctx, client); err != nil {
+	if s.driver, err = driver.Await(ctx, client); err != nil {
 		return err
 	}
 	if faults := driverNameFaults(s.driver.Name); len(faults) > 0 {
@@ -87,7 +87,7 @@ func runStint(ctx context.Context, c Config, clients *clients, server *server) e
 	server.waitingFor("the lock on the state directory")
 	defer s.openStore(ctx)()
 	server.waitingFor("the API server, and permission to provision")
-	if s.grant, err = clients.review(ctx, c, access.Provision, s.optionalFeatures()...); err != nil {
+	if s.grant, err = clients.review(ctx, c, rbac.Provision, s.optionalFeatures()...); err != nil {
 		return err
 	}
 	s.problems = append(s.problems, s.grant.Lacking...)
@@ -105,19 +105,19 @@ func runStint(ctx context.Context, c Config, clients *clients, server *server) e
 	return n.run(ctx)
 }
 
-func (s *stint) optionalFeatures() []*access.Feature {
+func (s *stint) optionalFeatures() []*rbac.Feature {
 	c := s.config
-	features := []*access.Feature{access.Heartbeat}
+	features := []*rbac.Feature{rbac.Heartbeat}
 	if c.Routing && c.Coordinator {
-		features = append(append(features, access.Coordinate), coordinatorExtras...)
+		features = append(append(features, rbac.Coordinate), coordinatorExtras...)
 	} else {
-		features = append(features, access.PatchClaims, access.LabelNodes)
+		features = append(features, rbac.PatchClaims, rbac.LabelNodes)
 	}
 	if c.EnableCapacity {
-		features = append(features, access.PublishCapacity)
+		features = append(features, rbac.PublishCapacity)
 	}
 	if c.EnableResize {
-		features = append(features, access.Resize)
+		features = append(features, rbac.Resize)
 	}
 	return features
 }
@@ -125,7 +125,7 @@ func (s *stint) optionalFeatures() []*access.Feature {
 // routed reports whether to count on a coordinator. With --coordinator=false,
 // the user has promised one.
 func (s *stint) routed() bool {
-	return s.config.Routing && s.grant.Allows(access.Heartbeat) && (!s.config.Coordinator || s.grant.Allows(access.Coordinate))
+	return s.config.Routing && s.grant.Allows(rbac.Heartbeat) && (!s.config.Coordinator || s.grant.Allows(rbac.Coordinate))
 }
 
 // openStore opens the journal's directory, or falls back on memory. It returns

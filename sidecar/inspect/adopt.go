@@ -14,11 +14,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/replace"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
@@ -162,7 +162,7 @@ func (i *Inspector) rivals(ctx context.Context, s *snapshot, node string, found 
 	}
 	rivals := map[string][]rival{}
 	for _, h := range s.Heartbeats.List() {
-		unlisted := view.Overflows(h) && len(found) > 0 && (h.Unclaimed == nil || formerNames.HasAny(h.Unclaimed.Nodes...))
+		unlisted := state.Overflows(h) && len(found) > 0 && (h.Unclaimed == nil || formerNames.HasAny(h.Unclaimed.Nodes...))
 		if h.Node == node || s.Nodes.Get(h.Node) == nil || (!ids.HasAny(h.Strays()...) && !unlisted) {
 			continue
 		}
@@ -236,8 +236,8 @@ func (a *adopter) planReplace(step AdoptionStep, pv *model.Volume, f model.Found
 		return step.to(RefuseVolume, "its PV points to node %s, which still exists; delete that Node if it is gone for good", holder)
 	}
 	step.do = func(ctx context.Context) error { return a.Replace(ctx, pv.Name, pv.UID, a.rehomed) }
-	return step.to(ReplacePV, "it was on %s%s%s", cmp.Or(view.When(pv.Creator != "", "node "+pv.Creator), "no known node"),
-		view.When(f.Remembered == nil, "; matched by its ID alone"), view.When(pv.Released, "; the PV is Released, and comes back as Retain"))
+	return step.to(ReplacePV, "it was on %s%s%s", cmp.Or(state.When(pv.Creator != "", "node "+pv.Creator), "no known node"),
+		state.When(f.Remembered == nil, "; matched by its ID alone"), state.When(pv.Released, "; the PV is Released, and comes back as Retain"))
 }
 
 func (a *adopter) planCreate(step AdoptionStep, remembered *corev1.PersistentVolume) AdoptionStep {

@@ -9,9 +9,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 // CleanupOptions adjust Cleanup.
@@ -53,7 +53,7 @@ func (i *Inspector) Cleanup(ctx context.Context, driver string, o CleanupOptions
 	}
 	for _, r := range removals {
 		if !o.DryRun {
-			if err := write.Failure(r.do(ctx), "remove "+r.what); err != nil {
+			if err := client.Failure(r.do(ctx), "remove "+r.what); err != nil {
 				errs = errors.Join(errs, err)
 				continue
 			}
@@ -67,9 +67,9 @@ type patcher[T any] interface {
 	Patch(context.Context, string, types.PatchType, []byte, metav1.PatchOptions, ...string) (T, error)
 }
 
-func unmark[T any](what string, api patcher[T], name string, metadata write.Fields) removal {
+func unmark[T any](what string, api patcher[T], name string, metadata client.Fields) removal {
 	return removal{what, func(ctx context.Context) error {
-		_, err := api.Patch(ctx, name, types.MergePatchType, write.Patch(write.Fields{"metadata": metadata}), metav1.PatchOptions{})
+		_, err := api.Patch(ctx, name, types.MergePatchType, client.Patch(client.Fields{"metadata": metadata}), metav1.PatchOptions{})
 		return err
 	}}
 }
@@ -85,23 +85,23 @@ func deletion(what string, api deleter, name string) removal {
 func (i *Inspector) nodeRemovals(s *snapshot) (removals []removal) {
 	for _, node := range s.sortedNodes() {
 		if labels := s.LabelsOn(node); len(labels) > 0 {
-			removals = append(removals, unmark("the labels on node/"+node.Name, i.client.CoreV1().Nodes(), node.Name, write.Fields{"labels": labels}))
+			removals = append(removals, unmark("the labels on node/"+node.Name, i.client.CoreV1().Nodes(), node.Name, client.Fields{"labels": labels}))
 		}
 	}
 	return removals
 }
 
 func (i *Inspector) routeRemovals(s *snapshot) (removals []removal) {
-	route := write.Fields{names.RouteLabel: nil}
+	route := client.Fields{names.RouteLabel: nil}
 	for _, c := range s.Claims.List() {
 		if pv := s.Volumes.Get(c.Volume); c.Route != "" && (c.Provisioner == s.Driver || (pv != nil && pv.Driver == s.Driver)) {
 			removals = append(removals, unmark("the route on pvc/"+c.Key(), i.client.CoreV1().PersistentVolumeClaims(c.Namespace), c.Name,
-				write.Fields{"labels": route, "annotations": write.Fields{names.Gang: nil}}))
+				client.Fields{"labels": route, "annotations": client.Fields{names.Gang: nil}}))
 		}
 	}
 	for _, pv := range s.Volumes.List() {
 		if pv.Route != "" && pv.Driver == s.Driver {
-			removals = append(removals, unmark("the route on pv/"+pv.Name, i.client.CoreV1().PersistentVolumes(), pv.Name, write.Fields{"labels": route}))
+			removals = append(removals, unmark("the route on pv/"+pv.Name, i.client.CoreV1().PersistentVolumes(), pv.Name, client.Fields{"labels": route}))
 		}
 	}
 	return removals

@@ -10,8 +10,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 // An Explanation says why a pod or claim is as it is.
@@ -188,7 +188,7 @@ func (i *Inspector) driverOf(ctx context.Context, c *model.Claim) (string, error
 	}
 	class, err := i.client.StorageV1().StorageClasses().Get(ctx, c.Class, metav1.GetOptions{})
 	if err != nil {
-		return "", write.Failure(err, "read class "+c.Class)
+		return "", client.Failure(err, "read class "+c.Class)
 	}
 	return class.Provisioner, nil
 }

@@ -19,17 +19,17 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/utils/ptr"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
 
 // An Inspector looks into one cluster. It needs to list the objects that the coordinator watches.
 type Inspector struct {
 	client  kubernetes.Interface
-	sources source.Client
+	sources datasource.Client
 }
 
 // New returns an inspector for the cluster behind config.
@@ -44,7 +44,7 @@ func New(config *rest.Config) (*Inspector, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Inspector{client: client, sources: source.Client{Core: client.CoreV1(), Snapshots: snapshots}}, nil
+	return &Inspector{client: client, sources: datasource.Client{Core: client.CoreV1(), Snapshots: snapshots}}, nil
 }
 
 // Coordinator describes a driver's coordinator.
@@ -58,7 +58,7 @@ type Coordinator struct {
 
 // A snapshot is the cluster at one moment, as a driver sees it.
 type snapshot struct {
-	*view.View
+	*state.View
 	coordinator Coordinator
 	// problems are those of a coordinator that runs on its own.
 	problems []string
@@ -90,7 +90,7 @@ func (i *Inspector) load(ctx context.Context, driver string) (*snapshot, error) 
 	if err != nil {
 		return nil, err
 	}
-	s, o := &snapshot{}, view.Options{Client: i.client, Driver: driver, SeePods: true, SeeCapacity: true, TrustClocks: true}
+	s, o := &snapshot{}, state.Options{Client: i.client, Driver: driver, SeePods: true, SeeCapacity: true, TrustClocks: true}
 	for _, l := range leases {
 		if l.Name != names.CoordinatorLease(driver) || l.Spec.RenewTime == nil || s.coordinator.Live {
 			continue
@@ -103,8 +103,8 @@ func (i *Inspector) load(ctx context.Context, driver string) (*snapshot, error) 
 			o.CoordinatorNode, _ = strings.CutPrefix(holder, lease.NodeIdentity(""))
 		}
 	}
-	s.View = view.New(o)
-	if err := s.Mirrors().Load(ctx); err != nil {
+	s.View = state.New(o)
+	if err := s.Caches().Load(ctx); err != nil {
 		return nil, fmt.Errorf("read the cluster: %w", err)
 	}
 	for _, h := range s.Heartbeats.List() {

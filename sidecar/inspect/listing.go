@@ -11,11 +11,11 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 const listingTimeout = 30 * time.Second
@@ -31,7 +31,7 @@ func (i *Inspector) strayVolumes(ctx context.Context, s *snapshot, node string) 
 		return nil, fmt.Errorf("the sidecar on node %s is too old to say which volumes it has; upgrade it first", node)
 	}
 	ask := func(ctx context.Context, request any) error {
-		patch := write.Patch(write.Fields{"metadata": write.Fields{"annotations": write.Fields{names.ListRequest(s.Driver): request}}})
+		patch := client.Patch(client.Fields{"metadata": client.Fields{"annotations": client.Fields{names.ListRequest(s.Driver): request}}})
 		_, err := i.client.CoreV1().Nodes().Patch(ctx, node, types.MergePatchType, patch, metav1.PatchOptions{})
 		return err
 	}

@@ -11,10 +11,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
 
 // An inquiry is about one claim, and a pod that mounts it if there is one.
@@ -41,13 +41,13 @@ func (q inquiry) pending(ctx context.Context) (Explanation, error) {
 	if err != nil {
 		return stuck("SourceNotReady", "Wait for the source, or create the claim again with another.", "Claim %s is waiting for %v.", c.Name, err), nil
 	}
-	choice := view.Choice{Request: q.Request(claims, pods, sources)}
+	choice := state.Choice{Request: q.Request(claims, pods, sources)}
 	if q.unplaced() {
-		with := view.Chooser{
-			Sources: sources, Running: &view.RunningPods{API: q.client.CoreV1()},
-			Placed: view.NotPlaced, Promised: func(string) placement.Promised { return placement.Promised{} },
+		with := state.Chooser{
+			Sources: sources, Running: &state.RunningPods{API: q.client.CoreV1()},
+			Placed: state.NotPlaced, Promised: func(string) placement.Promised { return placement.Promised{} },
 		}
-		choice, err = view.ChooseChecked(ctx, with.Running, func(check func(view.Choice) bool) view.Choice {
+		choice, err = state.ChooseChecked(ctx, with.Running, func(check func(state.Choice) bool) state.Choice {
 			choice := q.Choose(c, with)
 			check(choice)
 			return choice
@@ -118,7 +118,7 @@ func (q inquiry) company() (claims []*model.Claim, pods []*model.Pod) {
 	c := q.claim
 	switch {
 	case q.unplaced():
-		batch := q.Batch(c, false, view.NotPlaced)
+		batch := q.Batch(c, false, state.NotPlaced)
 		return batch.Unplaced, batch.Pods
 	case c.EveryNode:
 		return []*model.Claim{c}, nil

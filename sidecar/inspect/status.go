@@ -10,13 +10,13 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/access"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 // DriverStatus is the state of one driver across the cluster.
@@ -109,7 +109,7 @@ func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, er
 	csiDriver, err := i.client.StorageV1().CSIDrivers().Get(ctx, driver, metav1.GetOptions{})
 	tracked := err == nil && ptr.Deref(csiDriver.Spec.StorageCapacity, false)
 	status.Problems = slices.Concat(s.coordinatorProblems(), s.classProblems(tracked), s.nodeProblems(tracked))
-	return status, write.Failure(err, "read CSIDriver "+driver)
+	return status, client.Failure(err, "read CSIDriver "+driver)
 }
 
 func (s *snapshot) lostNodes() (lost []LostNode) {
@@ -188,7 +188,7 @@ func (s *snapshot) coordinatorProblems() (problems []string) {
 // relevant leaves out the lack of permission to delete claims, unless a class asks for that.
 func (s *snapshot) relevant(problems []string) []string {
 	asked := slices.ContainsFunc(s.OwnClasses(), func(c *model.Class) bool { return c.DeletesOnNodeLoss })
-	return slices.DeleteFunc(slices.Clone(problems), func(problem string) bool { return !asked && access.Recover.Lacks(problem) })
+	return slices.DeleteFunc(slices.Clone(problems), func(problem string) bool { return !asked && rbac.Recover.Lacks(problem) })
 }
 
 func (s *snapshot) classProblems(tracked bool) (problems []string) {
@@ -217,13 +217,13 @@ func (s *snapshot) nodeProblems(tracked bool) (problems []string) {
 			own = append(own, "the CSIDriver asks for storageCapacity, but none is published, so the scheduler selects no node; give the sidecar --enable-capacity")
 		}
 		for class, cause := range h.Failures {
-			own = append(own, fmt.Sprintf("takes no claims%s for now, as its creates kept failing: %s", view.When(class != "", " of class "+class), cause))
+			own = append(own, fmt.Sprintf("takes no claims%s for now, as its creates kept failing: %s", state.When(class != "", " of class "+class), cause))
 		}
 		for _, problem := range own {
 			nodesWith[problem] = append(nodesWith[problem], node.Name)
 		}
 		if twin := s.Twin(h); h.Node < twin {
-			problems = append(problems, view.TwinWarning(h, twin))
+			problems = append(problems, state.TwinWarning(h, twin))
 		}
 	}
 	for _, problem := range slices.Sorted(maps.Keys(nodesWith)) {

@@ -9,7 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
@@ -30,7 +30,7 @@ func Live(api typedcorev1.CoreV1Interface) Cluster { return live{api} }
 type live struct{ api typedcorev1.CoreV1Interface }
 
 func (l live) Claim(ctx context.Context, ref *corev1.ObjectReference) (*model.Claim, error) {
-	pvc, err := claims.Read(ctx, l.api, ref.Namespace, ref.Name)
+	pvc, err := client.ReadClaim(ctx, l.api, ref.Namespace, ref.Name)
 	if pvc == nil || pvc.UID != ref.UID {
 		return nil, err
 	}

@@ -18,10 +18,10 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/protobuf/proto"
-	"k8s.io/apimachinery/pkg/util/cache"
+	utilcache "k8s.io/apimachinery/pkg/util/cache"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
@@ -70,7 +70,7 @@ type Journal struct {
 	// storing keeps Rewrite from undoing a write that is under way.
 	storing sync.RWMutex
 	// tried holds the names that this process has made an attempt at.
-	tried     *cache.Expiring
+	tried     *utilcache.Expiring
 	listeners []func(Record)
 }
 
@@ -92,7 +92,7 @@ type Entry struct {
 
 // New returns a journal that carries on from o.Found.
 func New(o Options) *Journal {
-	j := &Journal{Options: o, tried: cache.NewExpiring()}
+	j := &Journal{Options: o, tried: utilcache.NewExpiring()}
 	for _, r := range o.Found.Records {
 		publishing := r.State == Publishing
 		j.open.Set(r.Name(), Entry{Record: j.relocated(r), Made: publishing, Sent: publishing, doubt: r.VolumeID == "" || r.State == Copy})

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
@@ -61,7 +61,7 @@ func (r Record) Name() string { return r.PV.Name }
 func (r Record) Claim() *corev1.ObjectReference { return r.PV.Spec.ClaimRef }
 
 // ClaimKey returns the claim's "namespace/name".
-func (r Record) ClaimKey() string { return mirror.Key(r.Claim().Namespace, r.Claim().Name) }
+func (r Record) ClaimKey() string { return cache.Key(r.Claim().Namespace, r.Claim().Name) }
 
 // Deletable reports whether the reclaim policy, as last seen, is Delete.
 func (r Record) Deletable() bool {

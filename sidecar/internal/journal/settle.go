@@ -7,8 +7,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 // A Fate is what became of a record.
@@ -47,7 +47,7 @@ func (j *Journal) Publish(ctx context.Context, name string) (Fate, error) {
 
 func (j *Journal) send(ctx context.Context, e Entry) (Fate, error) {
 	created, err := j.Cluster.CreatePV(ctx, e.PV)
-	if !write.Rejected(err) {
+	if !client.Rejected(err) {
 		e.Sent = true
 		j.open.Set(e.Name(), e)
 	}

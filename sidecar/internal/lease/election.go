@@ -14,8 +14,8 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
@@ -53,7 +53,7 @@ type ElectionOptions struct {
 // candidates watch the Lease and not poll it, as every node is one.
 type Election struct {
 	ElectionOptions
-	lease   *mirror.Mirror[sighting]
+	lease   *cache.Cache[sighting]
 	changed chan struct{}
 	// renewed is when the last successful renewal was sent, or nil outside a term.
 	renewed atomic.Pointer[time.Time]
@@ -68,8 +68,8 @@ type sighting struct {
 // NewElection returns an election.
 func NewElection(o ElectionOptions) *Election {
 	e := &Election{ElectionOptions: o, changed: make(chan struct{}, 1)}
-	e.lease = mirror.New(o.Watch, mirror.Named(names.CoordinatorLease(o.Driver)), func(l *coordinationv1.Lease) *sighting {
-		if last := e.lease.Get(mirror.Key(l.Namespace, l.Name)); last != nil && last.version == l.ResourceVersion {
+	e.lease = cache.New(o.Watch, cache.Named(names.CoordinatorLease(o.Driver)), func(l *coordinationv1.Lease) *sighting {
+		if last := e.lease.Get(cache.Key(l.Namespace, l.Name)); last != nil && last.version == l.ResourceVersion {
 			return last // Listing it again is no sign of life.
 		}
 		duration := time.Duration(ptr.Deref(l.Spec.LeaseDurationSeconds, 0)) * time.Second
@@ -114,7 +114,7 @@ func (e *Election) seen() sighting {
 // Run takes part until ctx ends, and hands the Lease over if it holds it then.
 func (e *Election) Run(ctx context.Context) {
 	loop.All(ctx, e.lease.Run, func(ctx context.Context) {
-		mirror.Set{e.lease}.WaitSynced(ctx)
+		cache.Set{e.lease}.WaitSynced(ctx)
 		for e.Lead != nil && e.awaitVacancy(ctx) {
 			lease, err := e.acquire(ctx)
 			if err == nil {

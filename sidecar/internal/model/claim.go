@@ -18,8 +18,8 @@ import (
 	storagehelpers "k8s.io/component-helpers/storage/volume"
 	"k8s.io/utils/ptr"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
@@ -164,7 +164,7 @@ func tyingOwner(pvc *corev1.PersistentVolumeClaim) types.UID {
 }
 
 // Key returns the claim's "namespace/name".
-func (c *Claim) Key() string { return mirror.Key(c.Namespace, c.Name) }
+func (c *Claim) Key() string { return cache.Key(c.Namespace, c.Name) }
 
 // Subject returns the claim as the subject of an event.
 func (c *Claim) Subject() events.Subject { return events.Claim(c.Namespace, c.Name, c.UID) }
@@ -227,7 +227,7 @@ type Source struct {
 	Name      string     `json:"name"`
 }
 
-func (s Source) String() string { return string(s.Kind) + " " + mirror.Key(s.Namespace, s.Name) }
+func (s Source) String() string { return string(s.Kind) + " " + cache.Key(s.Namespace, s.Name) }
 
 func sourceOf(pvc *corev1.PersistentVolumeClaim) (source *Source, populated bool) {
 	ref := pvc.Spec.DataSourceRef

@@ -9,8 +9,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	storagehelpers "k8s.io/component-helpers/storage/volume"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
@@ -66,7 +66,7 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 		v.Provisioned = pv.Annotations[names.ProvisionedBy] == v.Driver || pv.Annotations[names.MigratedTo] == v.Driver
 	}
 	if ref := pv.Spec.ClaimRef; ref != nil {
-		v.Claim, v.ClaimUID = mirror.Key(ref.Namespace, ref.Name), ref.UID
+		v.Claim, v.ClaimUID = cache.Key(ref.Namespace, ref.Name), ref.UID
 	}
 	return v
 }

@@ -21,10 +21,9 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/util/retry"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 const (
@@ -78,7 +77,7 @@ func fenced(pv *corev1.PersistentVolume) bool {
 func (r Replacer) get(ctx context.Context, name string) (*corev1.PersistentVolume, error) {
 	pv, err := r.API.PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
-		return nil, write.Failure(err, "read PV "+name)
+		return nil, client.Failure(err, "read PV "+name)
 	}
 	return pv, nil
 }
@@ -150,13 +149,13 @@ func (r Replacer) Finish(ctx context.Context, next *corev1.PersistentVolume) err
 	if err != nil {
 		return err
 	}
-	return write.Failure(r.API.ConfigMaps(r.Namespace).Delete(ctx, names.ReplacementName(next.Name), metav1.DeleteOptions{}), "delete the ConfigMap of PV "+next.Name)
+	return client.Failure(r.API.ConfigMaps(r.Namespace).Delete(ctx, names.ReplacementName(next.Name), metav1.DeleteOptions{}), "delete the ConfigMap of PV "+next.Name)
 }
 
 // removeOld deletes the old PV, and returns what has its name afterwards.
 func (r Replacer) removeOld(ctx context.Context, next *corev1.PersistentVolume) (current *corev1.PersistentVolume, err error) {
 	err = r.API.PersistentVolumes().Delete(ctx, next.Name, *metav1.NewPreconditionDeleteOptions(string(replaced(next))))
-	if err := write.Failure(err, "delete the old PV "+next.Name); err != nil {
+	if err := client.Failure(err, "delete the old PV "+next.Name); err != nil {
 		return nil, err
 	}
 	err = await(ctx, func(ctx context.Context) (gone bool, err error) {
@@ -194,7 +193,7 @@ func (r Replacer) claimOf(ctx context.Context, pv *corev1.PersistentVolume) (*co
 	if ref == nil || ref.UID == "" {
 		return nil, nil
 	}
-	claim, err := claims.Read(ctx, r.API, ref.Namespace, ref.Name)
+	claim, err := client.ReadClaim(ctx, r.API, ref.Namespace, ref.Name)
 	if claim == nil || claim.UID != ref.UID {
 		return nil, err
 	}
@@ -215,17 +214,17 @@ func (r Replacer) rebind(ctx context.Context, pv *corev1.PersistentVolume) error
 			return err == nil && claim.Status.Phase == corev1.ClaimBound, err
 		}
 		touched = time.Now()
-		annotations := write.Fields{names.Nudged: touched.UTC().Format(time.RFC3339Nano)}
+		annotations := client.Fields{names.Nudged: touched.UTC().Format(time.RFC3339Nano)}
 		if claim.Annotations[names.SelectedNode] != "" {
 			annotations[names.SelectedNode] = r.Node
 		}
-		patch := write.Patch(write.Fields{"metadata": write.Fields{"uid": claim.UID, "annotations": annotations}})
+		patch := client.Patch(client.Fields{"metadata": client.Fields{"uid": claim.UID, "annotations": annotations}})
 		_, err = api.Patch(ctx, claim.Name, types.MergePatchType, patch, metav1.PatchOptions{})
 		return false, err
 	})
 	// A claim that was Lost has forgotten its attributes class.
 	if class := pv.Spec.VolumeAttributesClassName; err == nil && class != nil && claim.Status.CurrentVolumeAttributesClassName == nil {
-		patch := write.Patch(write.Fields{"status": write.Fields{"currentVolumeAttributesClassName": *class}})
+		patch := client.Patch(client.Fields{"status": client.Fields{"currentVolumeAttributesClassName": *class}})
 		_, err = api.Patch(ctx, claim.Name, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
 	}
 	if err != nil {

@@ -14,18 +14,18 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
 
 // Options are a Recoverer's dependencies.
 type Options struct {
-	View    *view.View
+	View    *state.View
 	Client  kubernetes.Interface
 	Events  *events.Recorder
 	Metrics *metrics.Cluster

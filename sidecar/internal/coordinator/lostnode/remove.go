@@ -8,21 +8,20 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 // remove takes each volume a step further: first its claim goes and then, once
 // Kubernetes has released it, the PV.
 func (r *Recoverer) remove(ctx context.Context, volumes []*model.Volume) (errs error) {
 	// A node that has returned or found the disk may not show in the view yet.
-	live := view.New(r.View.Options)
-	if err := (mirror.Set{live.Nodes, live.Heartbeats}).Load(ctx); err != nil {
+	live := state.New(r.View.Options)
+	if err := (cache.Set{live.Nodes, live.Heartbeats}).Load(ctx); err != nil {
 		return fmt.Errorf("list nodes and heartbeats: %w", err)
 	}
 	for _, seen := range volumes {
@@ -40,14 +39,14 @@ func (r *Recoverer) remove(ctx context.Context, volumes []*model.Volume) (errs e
 }
 
 // confirm repeats every check on live objects. It returns nil if one fails.
-func (r *Recoverer) confirm(ctx context.Context, seen *model.Volume, live *view.View) (*model.Volume, error) {
+func (r *Recoverer) confirm(ctx context.Context, seen *model.Volume, live *state.View) (*model.Volume, error) {
 	class, err := r.Client.StorageV1().StorageClasses().Get(ctx, seen.Class, metav1.GetOptions{})
 	if err != nil {
-		return nil, write.Failure(err, "read class "+seen.Class)
+		return nil, client.Failure(err, "read class "+seen.Class)
 	}
 	object, err := r.Client.CoreV1().PersistentVolumes().Get(ctx, seen.Name, metav1.GetOptions{})
 	if err != nil {
-		return nil, write.Failure(err, "read PV "+seen.Name)
+		return nil, client.Failure(err, "read PV "+seen.Name)
 	}
 	pv := model.VolumeOf(object)
 	returned := live.Nodes.Get(pv.Creator) != nil || live.Owner(pv).Status != owner.Lost
@@ -62,14 +61,14 @@ func (r *Recoverer) removeClaim(ctx context.Context, pv *model.Volume) error {
 	if c == nil || c.Terminating {
 		return nil
 	}
-	err := r.Client.CoreV1().PersistentVolumeClaims(c.Namespace).Delete(ctx, c.Name, write.Unchanged(c.UID, c.ResourceVersion))
+	err := r.Client.CoreV1().PersistentVolumeClaims(c.Namespace).Delete(ctx, c.Name, client.Unchanged(c.UID, c.ResourceVersion))
 	if apierrors.IsConflict(err) {
 		r.scan.KickAfter(gather)
 	}
 	if err == nil {
 		r.Events.Warn(c.Subject(), names.LostNodeCleanup, "%s The claim and the PV are deleted, as class %s asks.", r.loss(pv), pv.Class)
 	}
-	return write.Failure(err, "delete claim "+c.Key())
+	return client.Failure(err, "delete claim "+c.Key())
 }
 
 func (r *Recoverer) removeVolume(ctx context.Context, pv *model.Volume) error {
@@ -79,7 +78,7 @@ func (r *Recoverer) removeVolume(ctx context.Context, pv *model.Volume) error {
 	if pv.Terminating && !pv.Finalized {
 		return nil
 	}
-	landed, err := volume.Remove(ctx, r.Client.CoreV1(), pv)
+	landed, err := client.RemovePV(ctx, r.Client.CoreV1(), pv)
 	if landed && r.Events.First(pv.Subject(), "removed") {
 		r.Metrics.LostVolumes.Inc()
 		r.Events.Warn(pv.Subject(), names.LostNodeCleanup, "%s The PV is removed without deleting the data.", r.loss(pv))
@@ -96,7 +95,7 @@ func (r *Recoverer) restartPods(ctx context.Context, pv *model.Volume) (errs err
 	for _, pod := range r.View.PodsMounting(pv.Claim) {
 		if pod.Replaceable && pod.Node == "" {
 			err := r.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, *metav1.NewPreconditionDeleteOptions(string(pod.UID)))
-			errs = errors.Join(errs, write.Failure(err, "delete pod "+pod.Name))
+			errs = errors.Join(errs, client.Failure(err, "delete pod "+pod.Name))
 		}
 	}
 	return errs

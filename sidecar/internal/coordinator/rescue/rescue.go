@@ -15,21 +15,21 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/utils/ptr"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
 
 // Options are a Rescuer's dependencies.
 type Options struct {
-	View    *view.View
+	View    *state.View
 	Client  kubernetes.Interface
-	Writer  *claims.Writer
+	Writer  *client.Writer
 	Events  *events.Recorder
 	Metrics *metrics.Cluster
 	// Grace is how long a driver has to start, or a stopped sidecar to return.
@@ -71,7 +71,7 @@ func (r *Rescuer) Run(ctx context.Context) { r.nodes.Run(ctx) }
 
 // suspects returns the nodes that are not serving, whether they exist or are only named by a claim or a capacity object.
 func (r *Rescuer) suspects() []string {
-	nodes := slices.DeleteFunc(r.View.AwaitingOn.Terms(), func(term string) bool { return term == view.Nowhere })
+	nodes := slices.DeleteFunc(r.View.AwaitingOn.Terms(), func(term string) bool { return term == state.Nowhere })
 	for _, node := range r.View.Nodes.List() {
 		nodes = append(nodes, node.Name)
 	}
@@ -88,7 +88,7 @@ func (r *Rescuer) claimChanged(old, current *model.Claim) {
 	if current == nil {
 		return
 	}
-	if node := r.View.Awaited(current); node != "" && node != view.Nowhere {
+	if node := r.View.Awaited(current); node != "" && node != state.Nowhere {
 		r.nodes.Add(node)
 	}
 }
@@ -130,7 +130,7 @@ func (r *Rescuer) sync(ctx context.Context, node string) (time.Duration, error) 
 }
 
 func (r *Rescuer) gone(node string) plight {
-	if node == view.Blank {
+	if node == state.Blank {
 		return plight{names.NodeGone, "The selected-node annotation is empty", func(context.Context) (bool, error) { return true, nil }}
 	}
 	return plight{names.NodeGone, fmt.Sprintf("Node %s does not exist", node), r.stillGone(node)}

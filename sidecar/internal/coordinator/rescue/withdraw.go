@@ -9,9 +9,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 // advertises reports whether anything of ours still draws the scheduler to a node.
@@ -19,7 +19,7 @@ func (r *Rescuer) advertises(node string) bool {
 	return len(r.labelsOn(r.View.Nodes.Get(node))) > 0 || len(r.capacitiesOf(node)) > 0
 }
 
-func (r *Rescuer) labelsOn(node *model.Node) write.Fields {
+func (r *Rescuer) labelsOn(node *model.Node) client.Fields {
 	if node == nil || !r.LabelNodes {
 		return nil
 	}
@@ -34,13 +34,13 @@ func (r *Rescuer) withdraw(ctx context.Context, name string) (errs error) {
 	klog.FromContext(ctx).Info("Withdrawing the labels and capacity of a node that cannot answer", "node", name)
 	node := r.View.Nodes.Get(name)
 	if labels := r.labelsOn(node); len(labels) > 0 {
-		patch := write.Patch(write.Fields{"metadata": write.Fields{"resourceVersion": node.ResourceVersion, "labels": labels}})
+		patch := client.Patch(client.Fields{"metadata": client.Fields{"resourceVersion": node.ResourceVersion, "labels": labels}})
 		_, err := r.Client.CoreV1().Nodes().Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
-		errs = write.Failure(err, "remove the labels of node "+name)
+		errs = client.Failure(err, "remove the labels of node "+name)
 	}
 	for _, c := range r.capacitiesOf(name) {
-		err := r.Client.StorageV1().CSIStorageCapacities(c.Namespace).Delete(ctx, c.Name, write.Unchanged(c.UID, c.ResourceVersion))
-		errs = errors.Join(errs, write.Failure(err, "delete CSIStorageCapacity "+c.Name))
+		err := r.Client.StorageV1().CSIStorageCapacities(c.Namespace).Delete(ctx, c.Name, client.Unchanged(c.UID, c.ResourceVersion))
+		errs = errors.Join(errs, client.Failure(err, "delete CSIStorageCapacity "+c.Name))
 	}
 	return errs
 }
@@ -57,6 +57,6 @@ func (r *Rescuer) handedBack(h *model.Heartbeat) bool {
 // forget deletes a heartbeat, which leaves its node to the other provisioner.
 func (r *Rescuer) forget(ctx context.Context, h *model.Heartbeat) error {
 	klog.FromContext(ctx).Info("Another provisioner has taken over a node", "node", h.Node)
-	err := r.Client.CoordinationV1().Leases(r.View.LeaseNamespace).Delete(ctx, h.Name, write.Unchanged(h.UID, h.ResourceVersion))
-	return write.Failure(err, "delete Lease "+h.Name)
+	err := r.Client.CoordinationV1().Leases(r.View.LeaseNamespace).Delete(ctx, h.Name, client.Unchanged(h.UID, h.ResourceVersion))
+	return client.Failure(err, "delete Lease "+h.Name)
 }

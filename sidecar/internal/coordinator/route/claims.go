@@ -7,11 +7,11 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
 
 const (
@@ -114,7 +114,7 @@ func (r *Router) routeSelected(ctx context.Context, c *model.Claim) (time.Durati
 	if r.View.Heartbeat(c.Selected) == nil || (c.Route == route && r.gangStands(c)) {
 		return 0, nil // Without a heartbeat, the node's first one will bring the claim back here.
 	}
-	_, err := r.Writer.Route(ctx, c, route, view.Names(gang))
+	_, err := r.Writer.Route(ctx, c, route, state.Names(gang))
 	return 0, err
 }
 
@@ -122,7 +122,7 @@ func (r *Router) routeSelected(ctx context.Context, c *model.Claim) (time.Durati
 // Bound ones are left in, as rewriting the list would race with the PV controller.
 func (r *Router) gangStands(c *model.Claim) bool {
 	return !slices.ContainsFunc(c.Gang, func(name string) bool {
-		mate := r.View.Claims.Get(mirror.Key(c.Namespace, name))
+		mate := r.View.Claims.Get(cache.Key(c.Namespace, name))
 		return mate != nil && mate.Pending() && mate.Selected != c.Selected
 	})
 }
@@ -132,8 +132,8 @@ func (r *Router) gangStands(c *model.Claim) bool {
 func (r *Router) gangOf(c *model.Claim) (gang []*model.Claim, pods []*model.Pod, complete bool) {
 	gang = []*model.Claim{c}
 	if r.View.Immediate(c) && slices.ContainsFunc(c.Gang, func(name string) bool {
-		mate := r.View.Claims.Get(mirror.Key(c.Namespace, name))
-		return mate != nil && r.View.Awaited(mate) == view.Nowhere
+		mate := r.View.Claims.Get(cache.Key(c.Namespace, name))
+		return mate != nil && r.View.Awaited(mate) == state.Nowhere
 	}) {
 		return gang, nil, false // Its gang is being placed, claim by claim.
 	}

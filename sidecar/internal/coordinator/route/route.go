@@ -11,24 +11,24 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/nudge"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
 
 // Options are a Router's dependencies.
 type Options struct {
-	View    *view.View
+	View    *state.View
 	Client  kubernetes.Interface
-	Sources source.Client
-	Writer  *claims.Writer
+	Sources datasource.Client
+	Writer  *client.Writer
 	Events  *events.Recorder
 	Metrics *metrics.Cluster
 	// Grace is how long into a term the labelling of old PVs waits.
@@ -45,8 +45,8 @@ type Router struct {
 	backfilling     loop.Task
 	backlog         []*model.Volume
 	started         time.Time
-	needy, unrouted *mirror.Index[model.Volume]
-	growing         *mirror.Index[model.Claim]
+	needy, unrouted *cache.Index[model.Volume]
+	growing         *cache.Index[model.Claim]
 	// trickle paces the routing that nobody is waiting for.
 	trickle *rate.Limiter
 	nudger  *nudge.Nudger
@@ -66,10 +66,10 @@ func New(o Options) *Router {
 	r.volumes = loop.New(r.syncVolume, loop.Options{Name: "route_volumes", Workers: 8})
 	r.nudger = r.newNudger()
 	r.rescan = loop.NewTask(r.queueWaiting, loop.Options{})
-	r.needy = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return view.When(r.needsNode(pv), all) })
+	r.needy = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return state.When(r.needsNode(pv), all) })
 	r.backfilling = loop.NewTask(r.backfill, loop.Options{RetryStart: time.Second, RetryMax: 5 * time.Minute})
-	r.unrouted = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return view.When(pv.Driver == o.View.Driver && pv.Route == "", all) })
-	r.growing = o.View.Claims.IndexBy(func(c *model.Claim) string { return view.When(c.Growing, all) })
+	r.unrouted = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return state.When(pv.Driver == o.View.Driver && pv.Route == "", all) })
+	r.growing = o.View.Claims.IndexBy(func(c *model.Claim) string { return state.When(c.Growing, all) })
 
 	r.claims.Resync(r.due)
 	r.volumes.Resync(func() (due []string) {
@@ -125,7 +125,7 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 	// A claim's gang may have become complete, or have fallen apart.
 	if old != nil && old.Pending() {
 		for _, name := range old.Gang {
-			r.queueIfSelected(r.View.Claims.Get(mirror.Key(old.Namespace, name)))
+			r.queueIfSelected(r.View.Claims.Get(cache.Key(old.Namespace, name)))
 		}
 		schedulerAtWork := old.Selected == "" && current != nil && current.Selected != ""
 		for _, pod := range r.View.PodsOf(old) {

@@ -5,10 +5,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/view"
 )
 
 // blockedRecheck is the pace for a claim whose source's node cannot take it.
@@ -75,7 +75,7 @@ func (r *Router) obstacle(ctx context.Context, name string, request placement.Re
 		}
 		verdict = placement.Judge(request, r.View.Candidate(node))
 	}
-	return view.When(verdict.Obstacle != placement.None, verdict.String()), nil
+	return state.When(verdict.Obstacle != placement.None, verdict.String()), nil
 }
 
 // move moves the whole gang, lest a mate be made on the node that its source has left.
@@ -84,7 +84,7 @@ func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, 
 	if wait := time.Until(past.next); wait > 0 {
 		return wait, nil
 	}
-	members := view.Names(gang)
+	members := state.Names(gang)
 	for _, member := range gang {
 		moved, err := r.Writer.Move(ctx, member, source.Source, source.Node, members)
 		if err != nil {

@@ -5,11 +5,11 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
 // needsNode reports whether a PV's node has something to do about it now. Other PVs
@@ -88,7 +88,7 @@ func (r *Router) syncEveryNodeVolume(ctx context.Context, pv *model.Volume) erro
 		return err
 	}
 	if pv.Reprieved() && !r.View.WouldDeleteCopy(pv.Name) {
-		return volume.SetFinalizer(ctx, r.Client.CoreV1(), pv, false)
+		return client.SetFinalizer(ctx, r.Client.CoreV1(), pv, false)
 	}
 	return nil
 }

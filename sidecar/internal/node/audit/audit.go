@@ -13,9 +13,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
@@ -29,7 +29,7 @@ const (
 
 // Options are an Auditor's dependencies.
 type Options struct {
-	Local    *local.View
+	Local    *state.View
 	Journal  *journal.Journal
 	Interval time.Duration
 	// Changed is called when there is a new result. It must not block.
@@ -52,7 +52,7 @@ func New(o Options) *Auditor {
 	a := &Auditor{Options: o}
 	a.task = loop.NewTask(a.audit, loop.Options{RetryStart: time.Second, RetryMax: o.Interval})
 	o.Local.Driver.OnChange(a.task.Kick)
-	o.Local.Volumes.OnChange(func(old, current *local.Volume) {
+	o.Local.Volumes.OnChange(func(old, current *state.Volume) {
 		switch {
 		case old == nil && owner.MayHold(current.Volume, o.Local.Here()):
 			a.matched(current.Handle)
@@ -152,7 +152,7 @@ func (a *Auditor) accounted() (ids sets.Set[string], oldestUnknown time.Time) {
 }
 
 // absent returns the PVs of this node that existed throughout the listing, and that it lacks.
-func (a *Auditor) absent(expected []*local.Volume, listed sets.Set[string]) sets.Set[string] {
+func (a *Auditor) absent(expected []*state.Volume, listed sets.Set[string]) sets.Set[string] {
 	absent := sets.New[string]()
 	for _, before := range expected {
 		pv := a.Local.Volumes.Get(before.Name)

@@ -12,9 +12,9 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 const (
@@ -28,7 +28,7 @@ const (
 
 // MeterOptions are a Meter's dependencies.
 type MeterOptions struct {
-	Local   *local.View
+	Local   *state.View
 	Poll    time.Duration
 	Workers int
 	Reserve Reserve

@@ -16,23 +16,23 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	typed "k8s.io/client-go/kubernetes/typed/storage/v1"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 type object = storagev1.CSIStorageCapacity
 
-// watchLag is the longest that we trust our own last write over the mirror.
+// watchLag is the longest that we trust our own last write over the cache.
 const watchLag = 5 * time.Second
 
 // PublisherOptions are a Publisher's dependencies.
 type PublisherOptions struct {
-	Local *local.View
+	Local *state.View
 	Meter *Meter
 	// API serves writes, and Watch the long-lived watch.
 	API, Watch typed.CSIStorageCapacityInterface
@@ -47,8 +47,8 @@ type PublisherOptions struct {
 type Publisher struct {
 	PublisherOptions
 	labels  labels.Set
-	Objects *mirror.Mirror[object]
-	byClass *mirror.Index[object]
+	Objects *cache.Cache[object]
+	byClass *cache.Index[object]
 	classes *loop.Loop[string]
 
 	locks   loop.Locks
@@ -66,7 +66,7 @@ func NewPublisher(o PublisherOptions) *Publisher {
 		names.CapacityDriver:    o.Local.Driver.Name,
 		names.CapacityManagedBy: names.ManagedBy(o.Local.NodeName),
 	}}
-	p.Objects = mirror.New(o.Watch, mirror.Selector{Labels: p.labels.String()}, mirror.Whole[object])
+	p.Objects = cache.New(o.Watch, cache.Selector{Labels: p.labels.String()}, cache.Whole[object])
 	p.byClass = p.Objects.IndexBy(func(c *object) string { return c.StorageClassName })
 	p.classes = loop.New(p.sync, loop.Options{Name: "csistoragecapacity", Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax})
 	p.classes.Resync(func() []string { return o.Meter.readings.Keys() })
@@ -138,7 +138,7 @@ func (p *Publisher) sync(ctx context.Context, name string) (again time.Duration,
 }
 
 // existing returns a class's objects, oldest first. While it has to stand in for
-// the mirror with our last write, it also says when to look again.
+// the cache with our last write, it also says when to look again.
 func (p *Publisher) existing(class string) (objects []*object, again time.Duration) {
 	objects = p.byClass.Get(class)
 	if last, found := p.written.Get(class); found {
@@ -176,14 +176,14 @@ func (p *Publisher) save(ctx context.Context, c *object) (err error) {
 	if err != nil {
 		return fmt.Errorf("publish the capacity of class %s: %w", class, err)
 	}
-	p.written.Set(class, written{mirror.Whole(c), time.Now()})
+	p.written.Set(class, written{cache.Whole(c), time.Now()})
 	return nil
 }
 
 func (p *Publisher) delete(ctx context.Context, objects []*object) (errs error) {
 	for _, c := range objects {
 		err := p.API.Delete(ctx, c.Name, metav1.DeleteOptions{})
-		errs = errors.Join(errs, write.Failure(err, "delete CSIStorageCapacity "+c.Name))
+		errs = errors.Join(errs, client.Failure(err, "delete CSIStorageCapacity "+c.Name))
 	}
 	return errs
 }

@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 const (
@@ -106,7 +106,7 @@ func (r reading) penalized(size int64, now time.Time) reading {
 		r.ceiling = min(r.ceiling, size) // One incident, however many claims it turns away.
 		return r
 	}
-	r.penalty = local.NextBackoff(firstPenalty, r.penalty, now.Sub(r.penaltyEnd))
+	r.penalty = state.NextBackoff(firstPenalty, r.penalty, now.Sub(r.penaltyEnd))
 	r.ceiling, r.penaltyEnd = size, now.Add(r.penalty)
 	return r
 }

@@ -12,17 +12,17 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 // Options are a Keeper's dependencies.
 type Options struct {
-	Local   *local.View
+	Local   *state.View
 	Journal *journal.Journal
 	Events  *events.Recorder
 	// Poll is the time between checks that a copy still exists, or fits at last.
@@ -56,12 +56,12 @@ func New(o Options) *Keeper {
 	k := &Keeper{Options: o}
 	k.volumes = loop.New(k.sync, loop.Options{Workers: 2, RetryStart: o.RetryStart, RetryMax: min(o.RetryMax, o.Poll)})
 	k.volumes.Resync(k.known)
-	o.Local.Claims.OnEach(func(c *local.Claim) {
+	o.Local.Claims.OnEach(func(c *state.Claim) {
 		if k.wantsCopy(c) {
 			k.volumes.Add(o.Local.Planner.Name(c.UID))
 		}
 	})
-	o.Local.Volumes.OnEach(func(pv *local.Volume) {
+	o.Local.Volumes.OnEach(func(pv *state.Volume) {
 		if pv.EveryNode {
 			k.policies.Set(pv.Name, pv.Object.Spec.PersistentVolumeReclaimPolicy)
 			if pv.Bound {
@@ -87,7 +87,7 @@ func New(o Options) *Keeper {
 // Run keeps the copies until ctx ends.
 func (k *Keeper) Run(ctx context.Context) { k.volumes.Run(ctx) }
 
-func (k *Keeper) wantsCopy(c *local.Claim) bool {
+func (k *Keeper) wantsCopy(c *state.Claim) bool {
 	return c.EveryNode && c.Provisioner == k.Local.Driver.Name
 }
 
@@ -134,7 +134,7 @@ func (k *Keeper) sync(ctx context.Context, name string) (time.Duration, error) {
 	case pv.Doomed():
 		return 0, k.reclaim(ctx, pv)
 	case pv.Unprotected(), pv.Reprieved() && !k.Local.Routed:
-		return time.Second, volume.SetFinalizer(ctx, k.Local.API.CoreV1(), pv.Volume, pv.Deletable)
+		return time.Second, client.SetFinalizer(ctx, k.Local.API.CoreV1(), pv.Volume, pv.Deletable)
 	case pv.Released || pv.Object.Spec.ClaimRef == nil:
 		return 0, nil
 	}

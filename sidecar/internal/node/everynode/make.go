@@ -8,18 +8,18 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
 
 // found makes the copy for a claim that has no PV, and enters the race to create one.
-func (k *Keeper) found(ctx context.Context, c *local.Claim) (time.Duration, error) {
+func (k *Keeper) found(ctx context.Context, c *state.Claim) (time.Duration, error) {
 	class := k.Local.Class(c.Class)
 	if !k.Local.Routed && c.Selected == "" {
 		c.Announce(k.Events, k.Local.Driver.Name, class)
@@ -29,7 +29,7 @@ func (k *Keeper) found(ctx context.Context, c *local.Claim) (time.Duration, erro
 	}
 	name := k.Local.Planner.Name(c.UID)
 	made, again, err := k.make(ctx, name, c.Subject(), func() (volume.Plan, error) {
-		return k.plan(ctx, c.Namespace, c.Name, name, func(live *local.Claim) bool { return live.Pending() && live.EveryNode })
+		return k.plan(ctx, c.Namespace, c.Name, name, func(live *state.Claim) bool { return live.Pending() && live.EveryNode })
 	})
 	if !made.Made {
 		return again, err
@@ -45,7 +45,7 @@ func (k *Keeper) found(ctx context.Context, c *local.Claim) (time.Duration, erro
 }
 
 // join makes sure of this node's copy for a PV that exists.
-func (k *Keeper) join(ctx context.Context, pv *local.Volume) (time.Duration, error) {
+func (k *Keeper) join(ctx context.Context, pv *state.Volume) (time.Duration, error) {
 	_, held := k.Journal.Get(pv.Name)
 	class := k.Local.Class(pv.Class)
 	if stray, _ := k.strays.Get(pv.Name); !held && (stray || (class != nil && !k.eligible(class))) {
@@ -54,7 +54,7 @@ func (k *Keeper) join(ctx context.Context, pv *local.Volume) (time.Duration, err
 	ref := pv.Object.Spec.ClaimRef
 	claim := events.Claim(ref.Namespace, ref.Name, ref.UID)
 	made, again, err := k.make(ctx, pv.Name, claim, func() (volume.Plan, error) {
-		plan, err := k.plan(ctx, ref.Namespace, ref.Name, pv.Name, func(live *local.Claim) bool { return live.UID == ref.UID })
+		plan, err := k.plan(ctx, ref.Namespace, ref.Name, pv.Name, func(live *state.Claim) bool { return live.UID == ref.UID })
 		if err == nil {
 			plan.PV.Spec.PersistentVolumeReclaimPolicy = pv.Object.Spec.PersistentVolumeReclaimPolicy
 		}
@@ -78,7 +78,7 @@ func (k *Keeper) eligible(class *model.Class) bool {
 	return k.Local.Node() != nil && topology.Allows(class.AllowedTopologies, k.Local.Labels())
 }
 
-// errUnwanted means that a live read no longer shows the claim that the mirror does.
+// errUnwanted means that a live read no longer shows the claim that the cache does.
 var errUnwanted = errors.New("the claim has changed")
 
 // make has the driver make the copy, at most once per poll. The entry that it
@@ -111,12 +111,12 @@ func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, ne
 }
 
 // plan plans a copy from the live claim: a stale one could adopt retained data under another policy.
-func (k *Keeper) plan(ctx context.Context, namespace, claimName, name string, wanted func(*local.Claim) bool) (volume.Plan, error) {
-	pvc, err := claims.Read(ctx, k.Local.API.CoreV1(), namespace, claimName)
+func (k *Keeper) plan(ctx context.Context, namespace, claimName, name string, wanted func(*state.Claim) bool) (volume.Plan, error) {
+	pvc, err := client.ReadClaim(ctx, k.Local.API.CoreV1(), namespace, claimName)
 	switch {
 	case err != nil:
 		return volume.Plan{}, err
-	case pvc == nil || !wanted(local.ClaimOf(pvc)):
+	case pvc == nil || !wanted(state.ClaimOf(pvc)):
 		return volume.Plan{}, errUnwanted
 	case k.Local.Planner.Name(pvc.UID) != name:
 		return volume.Plan{}, fmt.Errorf("its --volume-name flags give the name %s, not %s", k.Local.Planner.Name(pvc.UID), name)

@@ -5,12 +5,12 @@ import (
 	"slices"
 	"time"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 // A node that sees a PV go under Delete says so in its heartbeat. One that missed
@@ -22,7 +22,7 @@ const (
 
 // reclaim deletes this node's copy of a released PV, and then the PV. The other
 // nodes do not need it: they see it go, or hear of that from this one.
-func (k *Keeper) reclaim(ctx context.Context, seen *local.Volume) error {
+func (k *Keeper) reclaim(ctx context.Context, seen *state.Volume) error {
 	switch fate, err := k.settle(ctx, seen.Name); {
 	case fate == journal.Discarded:
 		k.genuine.Set(seen.Name, seen.UID)
@@ -39,7 +39,7 @@ func (k *Keeper) reclaim(ctx context.Context, seen *local.Volume) error {
 	if _, held := k.Journal.Get(pv.Name); held || !pv.Doomed() {
 		return nil
 	}
-	_, err = volume.Remove(ctx, k.Local.API.CoreV1(), pv)
+	_, err = client.RemovePV(ctx, k.Local.API.CoreV1(), pv)
 	return err
 }
 
@@ -61,7 +61,7 @@ func (k *Keeper) settle(ctx context.Context, name string) (journal.Fate, error) 
 }
 
 // noteEnding notes the last state of a PV. One that only lost its label was not terminating.
-func (k *Keeper) noteEnding(last *local.Volume) {
+func (k *Keeper) noteEnding(last *state.Volume) {
 	if last.EveryNode && last.Terminating && last.Released && last.Deletable && last.ClaimUID != "" {
 		k.endings.Set(last.Name, last.Object)
 	}

@@ -17,19 +17,18 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
 )
 
 // Options are an Expander's dependencies.
 type Options struct {
-	Local                *local.View
+	Local                *state.View
 	Events               *events.Recorder
 	Workers              int
 	RetryStart, RetryMax time.Duration
@@ -57,7 +56,7 @@ func New(o Options) *Expander {
 	e.claims = loop.New(e.sync, loop.Options{Name: "resize", Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax})
 	e.claims.Resync(func() []string { return o.Local.Claims.Keys(e.due) })
 	o.Local.Claims.OnChange(e.claimChanged)
-	o.Local.Volumes.OnChange(func(old, current *local.Volume) {
+	o.Local.Volumes.OnChange(func(old, current *state.Volume) {
 		if old == nil {
 			e.queue(o.Local.Claims.Get(current.Claim))
 		}
@@ -74,19 +73,19 @@ func New(o Options) *Expander {
 func (e *Expander) Run(ctx context.Context) { e.claims.Run(ctx) }
 
 // due reports whether, by the cache, it is our turn to grow a claim.
-func (e *Expander) due(c *local.Claim) bool {
+func (e *Expander) due(c *state.Claim) bool {
 	refused, _ := e.refusals.Get(c.UID)
 	_, due := nextStep(c.Object, refused.size)
 	return c.Growing && due && time.Now().After(refused.notBefore)
 }
 
-func (e *Expander) queue(c *local.Claim) {
+func (e *Expander) queue(c *state.Claim) {
 	if c != nil && c.Growing {
 		e.claims.Add(c.Key())
 	}
 }
 
-func (e *Expander) claimChanged(old, current *local.Claim) {
+func (e *Expander) claimChanged(old, current *state.Claim) {
 	if old != nil && (current == nil || !current.Growing) {
 		e.refusals.Delete(old.UID)
 	}
@@ -108,9 +107,9 @@ func (e *Expander) sync(ctx context.Context, key string) (time.Duration, error) 
 	if holds, err := e.Local.Holds(ctx, pv.Volume); err != nil || !holds {
 		return 0, err
 	}
-	// The protocol turns on our own last write, which the mirror may not show yet.
-	pvc, err := claims.Read(ctx, e.Local.API.CoreV1(), c.Namespace, c.Name)
-	if pvc == nil || pvc.UID != c.UID || !local.ClaimOf(pvc).Growing {
+	// The protocol turns on our own last write, which the cache may not show yet.
+	pvc, err := client.ReadClaim(ctx, e.Local.API.CoreV1(), c.Namespace, c.Name)
+	if pvc == nil || pvc.UID != c.UID || !state.ClaimOf(pvc).Growing {
 		return 0, err
 	}
 
@@ -125,7 +124,7 @@ func (e *Expander) sync(ctx context.Context, key string) (time.Duration, error) 
 	return e.grow(ctx, c, pv.Object, step)
 }
 
-func (e *Expander) grow(ctx context.Context, c *local.Claim, pv *corev1.PersistentVolume, s step) (time.Duration, error) {
+func (e *Expander) grow(ctx context.Context, c *state.Claim, pv *corev1.PersistentVolume, s step) (time.Duration, error) {
 	if err := e.markStarted(ctx, c, s.size); err != nil {
 		return 0, err
 	}
@@ -183,7 +182,7 @@ func (e *Expander) expand(ctx context.Context, pv *corev1.PersistentVolume, s st
 	return size, reply.GetNodeExpansionRequired() || (s.resumed && driver.Can.NodeExpand), nil
 }
 
-func (e *Expander) failed(ctx context.Context, c *local.Claim, size int64, cause error) (time.Duration, error) {
+func (e *Expander) failed(ctx context.Context, c *state.Claim, size int64, cause error) (time.Duration, error) {
 	outcome := csiclient.OutcomeOf(cause)
 	if outcome == csiclient.Invalid || outcome == csiclient.Missing || errors.Is(cause, errCannotExpand) || errors.Is(cause, errTooLarge) {
 		e.refusals.Set(c.UID, refusal{size, time.Now().Add(e.RetryMax)})
@@ -202,9 +201,9 @@ func (e *Expander) recordSize(ctx context.Context, pv *corev1.PersistentVolume, 
 	if size <= pv.Spec.Capacity.Storage().Value() {
 		return nil
 	}
-	patch := write.Patch(write.Fields{
-		"metadata": write.Fields{"uid": pv.UID},
-		"spec":     write.Fields{"capacity": storage(size)},
+	patch := client.Patch(client.Fields{
+		"metadata": client.Fields{"uid": pv.UID},
+		"spec":     client.Fields{"capacity": storage(size)},
 	})
 	if _, err := e.Local.API.CoreV1().PersistentVolumes().Patch(ctx, pv.Name, types.MergePatchType, patch, metav1.PatchOptions{}); err != nil {
 		return fmt.Errorf("record the size of PV %s: %w", pv.Name, err)

@@ -13,9 +13,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
 	"k8s.io/client-go/util/retry"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 // A step is one attempt to grow a volume.
@@ -46,7 +46,7 @@ func nextStep(pvc *corev1.PersistentVolumeClaim, refused int64) (s step, due boo
 	return step{size: asked}, true
 }
 
-func (e *Expander) markStarted(ctx context.Context, c *local.Claim, size int64) error {
+func (e *Expander) markStarted(ctx context.Context, c *state.Claim, size int64) error {
 	return e.mark(ctx, c, func(pvc *corev1.PersistentVolumeClaim) {
 		delete(pvc.Annotations, names.NoNodeExpansion)
 		pvc.Status.AllocatedResources = storage(size)
@@ -55,7 +55,7 @@ func (e *Expander) markStarted(ctx context.Context, c *local.Claim, size int64) 
 	})
 }
 
-func (e *Expander) markNodePending(ctx context.Context, c *local.Claim) error {
+func (e *Expander) markNodePending(ctx context.Context, c *state.Claim) error {
 	return e.mark(ctx, c, func(pvc *corev1.PersistentVolumeClaim) {
 		setProgress(pvc, corev1.PersistentVolumeClaimNodeResizePending)
 		clearConditions(pvc)
@@ -64,7 +64,7 @@ func (e *Expander) markNodePending(ctx context.Context, c *local.Claim) error {
 	})
 }
 
-func (e *Expander) markDone(ctx context.Context, c *local.Claim, size int64) error {
+func (e *Expander) markDone(ctx context.Context, c *state.Claim, size int64) error {
 	return e.mark(ctx, c, func(pvc *corev1.PersistentVolumeClaim) {
 		metav1.SetMetaDataAnnotation(&pvc.ObjectMeta, names.NoNodeExpansion, "true")
 		pvc.Status.Capacity = storage(size)
@@ -73,7 +73,7 @@ func (e *Expander) markDone(ctx context.Context, c *local.Claim, size int64) err
 	})
 }
 
-func (e *Expander) markFailed(ctx context.Context, c *local.Claim, cause error, infeasible bool) error {
+func (e *Expander) markFailed(ctx context.Context, c *state.Claim, cause error, infeasible bool) error {
 	return e.mark(ctx, c, func(pvc *corev1.PersistentVolumeClaim) {
 		if infeasible {
 			setProgress(pvc, corev1.PersistentVolumeClaimControllerResizeInfeasible)
@@ -84,7 +84,7 @@ func (e *Expander) markFailed(ctx context.Context, c *local.Claim, cause error, 
 
 // mark edits the live claim's status, and again on a conflict: what the driver
 // has just said would be lost if the whole attempt started over.
-func (e *Expander) mark(ctx context.Context, c *local.Claim, edit func(*corev1.PersistentVolumeClaim)) error {
+func (e *Expander) mark(ctx context.Context, c *state.Claim, edit func(*corev1.PersistentVolumeClaim)) error {
 	api := e.Local.API.CoreV1().PersistentVolumeClaims(c.Namespace)
 	err := retry.RetryOnConflict(retry.DefaultRetry, func() error {
 		before, err := api.Get(ctx, c.Name, metav1.GetOptions{})

@@ -9,11 +9,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 const (
@@ -28,7 +28,7 @@ const (
 
 // Options are a Keeper's dependencies.
 type Options struct {
-	Local   *local.View
+	Local   *state.View
 	Journal *journal.Journal
 	// Disk is nil if the journal is in memory.
 	Disk *journal.Disk
@@ -68,7 +68,7 @@ func New(o Options) *Keeper {
 	k.listing = loop.NewTask(k.answer, loop.Options{})
 	k.guard = loop.NewTask(k.checkDisk, loop.Options{})
 
-	o.Local.Volumes.OnChange(func(old, current *local.Volume) {
+	o.Local.Volumes.OnChange(func(old, current *state.Volume) {
 		k.volumes.Add(cmp.Or(current, old).Name)
 	})
 	o.Journal.OnChange(func(r journal.Record) {
@@ -140,7 +140,7 @@ func (k *Keeper) sync(ctx context.Context, name string) (time.Duration, error) {
 }
 
 // isHere reports whether a PV's volume is on this node, and is the one that the PV was made for.
-func (k *Keeper) isHere(ctx context.Context, pv *local.Volume) (bool, error) {
+func (k *Keeper) isHere(ctx context.Context, pv *state.Volume) (bool, error) {
 	// The journal sees to an ordinary volume for as long as its record is open.
 	if record, open := k.Journal.Get(pv.Name); open || pv.EveryNode {
 		return open && pv.EveryNode && record.VolumeID == pv.Handle, nil

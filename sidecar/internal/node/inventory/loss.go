@@ -6,9 +6,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 // guardEvery is the pace at which the state directory is looked for.
@@ -25,7 +25,7 @@ func (k *Keeper) checkStart() {
 		return
 	}
 	wiped := k.Journal.Lost(k.LastReport)
-	served := slices.ContainsFunc(k.Local.Volumes.List(), func(pv *local.Volume) bool { return pv.Route != "" && pv.Creator == k.Local.NodeName })
+	served := slices.ContainsFunc(k.Local.Volumes.List(), func(pv *state.Volume) bool { return pv.Route != "" && pv.Creator == k.Local.NodeName })
 	if wiped || (k.Journal.Found.New && served) {
 		k.wiped.Store(wiped)
 		k.lost("The node's state was lost: its state directory was empty at the last start, so a volume that was being made may have leaked. " +

@@ -10,7 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
@@ -18,7 +18,7 @@ var errDriverAway = errors.New("the driver does not answer")
 
 // presence asks the driver which volumes it has. One listing serves many questions.
 type presence struct {
-	local *local.View
+	local *state.View
 
 	mu     sync.Mutex
 	ids    sets.Set[string]

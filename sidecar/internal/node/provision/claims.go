@@ -9,16 +9,16 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	storagehelpers "k8s.io/component-helpers/storage/volume"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 // gangRecheck is the pace for a claim whose gang is not all here.
 const gangRecheck = 2 * time.Second
 
-func (p *Provisioner) claimChanged(old, current *local.Claim) {
+func (p *Provisioner) claimChanged(old, current *state.Claim) {
 	if p.Local.Assigned(old) && (!p.Local.Assigned(current) || old.UID != current.UID) {
 		p.resting.Delete(old.UID)
 		p.gathering.Delete(old.UID)
@@ -43,18 +43,18 @@ func (p *Provisioner) claimChanged(old, current *local.Claim) {
 	}
 }
 
-func (p *Provisioner) queueGang(c *local.Claim) {
+func (p *Provisioner) queueGang(c *state.Claim) {
 	for _, name := range c.Gang {
 		if name != c.Name {
-			p.claims.Add(mirror.Key(c.Namespace, name))
+			p.claims.Add(cache.Key(c.Namespace, name))
 		}
 	}
 }
 
 // wakeGang tries the rest of a gang at once, now that c holds it up no longer.
-func (p *Provisioner) wakeGang(c *local.Claim) {
+func (p *Provisioner) wakeGang(c *state.Claim) {
 	for _, name := range c.Gang {
-		if mate := p.Local.Claims.Get(mirror.Key(c.Namespace, name)); p.Local.Assigned(mate) && !p.published(mate) {
+		if mate := p.Local.Claims.Get(cache.Key(c.Namespace, name)); p.Local.Assigned(mate) && !p.published(mate) {
 			p.resting.Delete(mate.UID)
 			p.claims.Add(mate.Key())
 		}
@@ -62,7 +62,7 @@ func (p *Provisioner) wakeGang(c *local.Claim) {
 }
 
 // unattended reports whether a claim waits for this node, and the library is not going to try it.
-func (p *Provisioner) unattended(c *local.Claim) bool {
+func (p *Provisioner) unattended(c *state.Claim) bool {
 	_, attended := p.withLibrary.Get(c.UID)
 	return !attended && p.Local.Assigned(c) && !p.published(c)
 }
@@ -78,7 +78,7 @@ func (p *Provisioner) retryClaims() {
 }
 
 // recordOf returns a claim's open record. A shortened name may be another claim's too.
-func (p *Provisioner) recordOf(c *local.Claim) (_ journal.Entry, open bool) {
+func (p *Provisioner) recordOf(c *state.Claim) (_ journal.Entry, open bool) {
 	if record, open := p.Journal.Get(p.Local.Planner.Name(c.UID)); open && record.Claim().UID == c.UID {
 		return record, true
 	}
@@ -86,7 +86,7 @@ func (p *Provisioner) recordOf(c *local.Claim) (_ journal.Entry, open bool) {
 }
 
 // published reports whether a claim's PV exists or may.
-func (p *Provisioner) published(c *local.Claim) bool {
+func (p *Provisioner) published(c *state.Claim) bool {
 	if record, _ := p.recordOf(c); record.Sent {
 		return true
 	}
@@ -96,7 +96,7 @@ func (p *Provisioner) published(c *local.Claim) bool {
 
 // binding reports whether a claim has its PV from this node, and is not bound to it yet.
 func (p *Provisioner) binding() bool {
-	return slices.ContainsFunc(p.Local.Claims.List(), func(c *local.Claim) bool { return p.Local.Assigned(c) && p.published(c) })
+	return slices.ContainsFunc(p.Local.Claims.List(), func(c *state.Claim) bool { return p.Local.Assigned(c) && p.published(c) })
 }
 
 // syncClaim offers a claim to the library once nothing stands in its way.
@@ -112,7 +112,7 @@ func (p *Provisioner) syncClaim(ctx context.Context, key string) (time.Duration,
 		return time.Until(until), nil
 	}
 	// A gang is routed claim by claim. Reading the rest live at each arrival would take cubic time.
-	absent := func(name string) bool { return p.Local.Claims.Get(mirror.Key(c.Namespace, name)) == nil }
+	absent := func(name string) bool { return p.Local.Claims.Get(cache.Key(c.Namespace, name)) == nil }
 	if p.Local.Routed && slices.ContainsFunc(c.Gang, absent) {
 		if left := p.gathering.Left(c.UID, gangRecheck); left > 0 {
 			return left, nil
@@ -129,7 +129,7 @@ func (p *Provisioner) syncClaim(ctx context.Context, key string) (time.Duration,
 // request or metric of them. It goes by the latest version of the claim, and not
 // by the one that the library may have kept from an earlier attempt.
 func (p *Provisioner) ShouldProvision(_ context.Context, pvc *corev1.PersistentVolumeClaim) bool {
-	c := p.Local.Claims.Get(mirror.Key(pvc.Namespace, pvc.Name))
+	c := p.Local.Claims.Get(cache.Key(pvc.Namespace, pvc.Name))
 	if !p.Local.Assigned(c) || c.UID != pvc.UID {
 		return false
 	}
@@ -144,8 +144,8 @@ func (*Provisioner) SupportsBlock(context.Context) bool { return true }
 
 // gangOf returns the claims whose volumes must exist before c gets its PV, with c.
 // It is incomplete while one of them is selected for another node, or for none.
-func (p *Provisioner) gangOf(ctx context.Context, c *local.Claim) (gang []*local.Claim, complete bool, err error) {
-	gang = []*local.Claim{c}
+func (p *Provisioner) gangOf(ctx context.Context, c *state.Claim) (gang []*state.Claim, complete bool, err error) {
+	gang = []*state.Claim{c}
 	for _, name := range slices.Compact(slices.Sorted(slices.Values(c.Gang))) {
 		// Without a coordinator, nobody would correct a stale list.
 		if name == c.Name || !p.Local.Routed {
@@ -166,13 +166,13 @@ func (p *Provisioner) gangOf(ctx context.Context, c *local.Claim) (gang []*local
 }
 
 // mate returns a claim that may not have been routed here yet, or nil.
-func (p *Provisioner) mate(ctx context.Context, namespace, name string) (*local.Claim, error) {
-	if c := p.Local.Claims.Get(mirror.Key(namespace, name)); c != nil || len(validation.IsDNS1123Subdomain(name)) > 0 {
+func (p *Provisioner) mate(ctx context.Context, namespace, name string) (*state.Claim, error) {
+	if c := p.Local.Claims.Get(cache.Key(namespace, name)); c != nil || len(validation.IsDNS1123Subdomain(name)) > 0 {
 		return c, nil
 	}
-	pvc, err := claims.Read(ctx, p.Local.API.CoreV1(), namespace, name)
+	pvc, err := client.ReadClaim(ctx, p.Local.API.CoreV1(), namespace, name)
 	if pvc == nil {
 		return nil, err
 	}
-	return local.ClaimOf(pvc), nil
+	return state.ClaimOf(pvc), nil
 }

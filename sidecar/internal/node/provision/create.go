@@ -10,9 +10,9 @@ import (
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
@@ -24,7 +24,7 @@ func (p *Provisioner) Provision(ctx context.Context, o controller.ProvisionOptio
 	defer p.begin()()
 	p.rush.note()
 	p.withLibrary.Set(o.PVC.UID, true)
-	pv, err := p.provision(ctx, p.Local.Claims.Get(mirror.Key(o.PVC.Namespace, o.PVC.Name)))
+	pv, err := p.provision(ctx, p.Local.Claims.Get(cache.Key(o.PVC.Namespace, o.PVC.Name)))
 	switch {
 	case err == nil:
 		p.withLibrary.Delete(o.PVC.UID)
@@ -38,7 +38,7 @@ func (p *Provisioner) Provision(ctx context.Context, o controller.ProvisionOptio
 	return nil, controller.ProvisioningInBackground, err
 }
 
-func (p *Provisioner) provision(ctx context.Context, c *local.Claim) (*corev1.PersistentVolume, error) {
+func (p *Provisioner) provision(ctx context.Context, c *state.Claim) (*corev1.PersistentVolume, error) {
 	if !p.Local.Assigned(c) {
 		return nil, errSettled
 	}
@@ -66,7 +66,7 @@ func (p *Provisioner) provision(ctx context.Context, c *local.Claim) (*corev1.Pe
 	return pv, err
 }
 
-func (p *Provisioner) create(ctx context.Context, c *local.Claim) (err error) {
+func (p *Provisioner) create(ctx context.Context, c *state.Claim) (err error) {
 	record, open := p.recordOf(c)
 	plan := record.Plan
 	switch {
@@ -89,7 +89,7 @@ func (p *Provisioner) create(ctx context.Context, c *local.Claim) (err error) {
 
 // revise reports whether it has replaced a recorded request that keeps failing,
 // as it does once the class has been replaced.
-func (p *Provisioner) revise(ctx context.Context, c *local.Claim) bool {
+func (p *Provisioner) revise(ctx context.Context, c *state.Claim) bool {
 	if _, open := p.recordOf(c); !open {
 		return false
 	}
@@ -101,7 +101,7 @@ func (p *Provisioner) revise(ctx context.Context, c *local.Claim) bool {
 	return revised && err == nil
 }
 
-func (p *Provisioner) publish(ctx context.Context, c *local.Claim) (*corev1.PersistentVolume, error) {
+func (p *Provisioner) publish(ctx context.Context, c *state.Claim) (*corev1.PersistentVolume, error) {
 	name := p.Local.Planner.Name(c.UID)
 	record, _ := p.Journal.Get(name)
 	// The claim may have moved on while the driver worked.
@@ -131,7 +131,7 @@ func (e sourceElsewhere) Error() string {
 	return fmt.Sprintf("source %s is on node %s, and can only be copied there", e.source, e.node)
 }
 
-func (p *Provisioner) plan(ctx context.Context, c *local.Claim) (volume.Plan, error) {
+func (p *Provisioner) plan(ctx context.Context, c *state.Claim) (volume.Plan, error) {
 	class := p.Local.Class(c.Class)
 	switch {
 	case class == nil:
@@ -158,7 +158,7 @@ func (p *Provisioner) plan(ctx context.Context, c *local.Claim) (volume.Plan, er
 }
 
 // content returns what the driver is to copy for c, if it can do so on this node.
-func (p *Provisioner) content(ctx context.Context, c *local.Claim, class *model.Class) (*csi.VolumeContentSource, error) {
+func (p *Provisioner) content(ctx context.Context, c *state.Claim, class *model.Class) (*csi.VolumeContentSource, error) {
 	data, err := p.Sources.Find(ctx, *c.Source)
 	if err != nil {
 		return nil, err

@@ -11,24 +11,24 @@ import (
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
 // A chore is what the library has to do about a PV.
 type chore struct{ delete, addFinalizer, removeFinalizer bool }
 
-func choreOf(pv *local.Volume) chore {
+func choreOf(pv *state.Volume) chore {
 	if pv == nil || pv.EveryNode {
 		return chore{}
 	}
 	return chore{pv.Doomed(), pv.Unprotected(), pv.Reprieved()}
 }
 
-func (p *Provisioner) volumeChanged(old, current *local.Volume) {
+func (p *Provisioner) volumeChanged(old, current *state.Volume) {
 	if old != nil && (current == nil || current.UID != old.UID) {
 		p.admitted.Delete(old.Name)
 		p.withLibrary.Delete(old.UID)
@@ -41,7 +41,7 @@ func (p *Provisioner) volumeChanged(old, current *local.Volume) {
 }
 
 // unattendedVolume reports whether a PV needs something that the library is not going to try.
-func (p *Provisioner) unattendedVolume(pv *local.Volume) bool {
+func (p *Provisioner) unattendedVolume(pv *state.Volume) bool {
 	_, attended := p.withLibrary.Get(pv.UID)
 	return !attended && choreOf(pv) != (chore{})
 }
@@ -74,7 +74,7 @@ func (p *Provisioner) syncVolume(ctx context.Context, name string) (time.Duratio
 
 // warnIfUnowned does the coordinator's job where there is none: it says so if no
 // node is going to delete a released volume. Its owner gets the grace to do that first.
-func (p *Provisioner) warnIfUnowned(ctx context.Context, pv *local.Volume) (time.Duration, error) {
+func (p *Provisioner) warnIfUnowned(ctx context.Context, pv *state.Volume) (time.Duration, error) {
 	if p.Local.Routed || !pv.Doomed() {
 		return 0, nil
 	}
@@ -156,7 +156,7 @@ func (p *Provisioner) checkDetached(ctx context.Context, pv string) error {
 	if !p.Local.Driver.Can.Attach {
 		return nil
 	}
-	nodes := mirror.New(p.Local.API.StorageV1().VolumeAttachments(), mirror.Selector{}, func(a *storagev1.VolumeAttachment) *string {
+	nodes := cache.New(p.Local.API.StorageV1().VolumeAttachments(), cache.Selector{}, func(a *storagev1.VolumeAttachment) *string {
 		if name := a.Spec.Source.PersistentVolumeName; name != nil && *name == pv {
 			return new(a.Spec.NodeName)
 		}

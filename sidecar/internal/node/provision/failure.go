@@ -9,11 +9,11 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 const (
@@ -24,7 +24,7 @@ const (
 )
 
 // failed decides what follows when the volume of culprit, in c's gang, was not made.
-func (p *Provisioner) failed(ctx context.Context, c, culprit *local.Claim, gang []*local.Claim, err error) error {
+func (p *Provisioner) failed(ctx context.Context, c, culprit *state.Claim, gang []*state.Claim, err error) error {
 	if errors.Is(err, journal.ErrCleanup) {
 		p.warnOfCleanup(culprit.Subject(), err)
 	}
@@ -56,7 +56,7 @@ func (p *Provisioner) failed(ctx context.Context, c, culprit *local.Claim, gang 
 
 // outOfSpace measures again after a final error, and reports whether what is left of
 // the gang no longer fits. Few drivers answer a full disk with ResourceExhausted.
-func (p *Provisioner) outOfSpace(ctx context.Context, culprit *local.Claim, gang []*local.Claim, err error) bool {
+func (p *Provisioner) outOfSpace(ctx context.Context, culprit *state.Claim, gang []*state.Claim, err error) bool {
 	class := p.Local.Class(culprit.Class)
 	failed, fromDriver := errors.AsType[journal.CreateError](err)
 	if !fromDriver || !failed.Final() || class == nil {
@@ -80,7 +80,7 @@ func (p *Provisioner) outOfSpace(ctx context.Context, culprit *local.Claim, gang
 
 // giveUp reports whether culprit should go to another node. If so, it has already
 // withdrawn whatever would bring the claim straight back.
-func (p *Provisioner) giveUp(ctx context.Context, c, culprit *local.Claim, err error) bool {
+func (p *Provisioner) giveUp(ctx context.Context, c, culprit *state.Claim, err error) bool {
 	f := failure{
 		err: err, node: p.Local.NodeName, failedOn: culprit.FailedOn,
 		copies: culprit.Source != nil, backingOff: p.Local.Backoff.Cause(culprit.Class) != "",
@@ -112,7 +112,7 @@ func (p *Provisioner) madeWithin(class string, period time.Duration) bool {
 	return time.Since(last) < period
 }
 
-// scopeOf returns what to withdraw: the class that failed, or local.AllClasses.
+// scopeOf returns what to withdraw: the class that failed, or state.AllClasses.
 func (p *Provisioner) scopeOf(f failure, name string) string {
 	var e classEvidence
 	for _, class := range p.Local.OwnClasses() {
@@ -128,7 +128,7 @@ func (p *Provisioner) scopeOf(f failure, name string) string {
 	if e.blamesClass() && !f.unwritable() {
 		return name
 	}
-	return local.AllClasses
+	return state.AllClasses
 }
 
 // steerable reports whether withdrawing a class's capacity and label keeps its claims away.
@@ -153,7 +153,7 @@ func (p *Provisioner) startBackoff(ctx context.Context, scope string, f failure,
 		if brief {
 			return backoffTerm{length: last.length, end: time.Now().Add(sidestepTime)}
 		}
-		length := local.NextBackoff(max(2*p.Grace, sidestepTime), last.length, time.Since(last.end))
+		length := state.NextBackoff(max(2*p.Grace, sidestepTime), last.length, time.Since(last.end))
 		return backoffTerm{length: length, end: time.Now().Add(length), unwritable: f.unwritable()}
 	})
 	p.Local.Backoff.Set(scope, fmt.Sprintf("%.300s", f.err))
@@ -163,7 +163,7 @@ func (p *Provisioner) startBackoff(ctx context.Context, scope string, f failure,
 		return
 	}
 	what, until := "claims", "for "+term.length.String()
-	if scope != local.AllClasses {
+	if scope != state.AllClasses {
 		what = "claims of class " + scope
 	}
 	if term.unwritable {
@@ -196,10 +196,10 @@ func (p *Provisioner) endBackoff(ctx context.Context, scope string) {
 }
 
 // made notes that the driver has made a volume, which shows that its class works here.
-func (p *Provisioner) made(ctx context.Context, c *local.Claim) {
+func (p *Provisioner) made(ctx context.Context, c *state.Claim) {
 	p.failing.Delete(c.UID)
 	p.lastMade.Set(c.Class, time.Now())
-	for _, scope := range []string{c.Class, local.AllClasses} {
+	for _, scope := range []string{c.Class, state.AllClasses} {
 		p.endBackoff(ctx, scope)
 		p.terms.Delete(scope)
 	}

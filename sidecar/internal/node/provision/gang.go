@@ -9,7 +9,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 // maxTurns is how often a gang is tried again because others were in its way.
@@ -20,7 +20,7 @@ const maxTurns = 3
 //
 // Gangs that are made side by side can each get some of their volumes and fill the
 // pool between them, although some would fit whole. Those then take turns.
-func (p *Provisioner) createGang(ctx context.Context, c *local.Claim, gang []*local.Claim) (culprit *local.Claim, err error) {
+func (p *Provisioner) createGang(ctx context.Context, c *state.Claim, gang []*state.Claim) (culprit *state.Claim, err error) {
 	attempt := func() (contended bool) {
 		undone := p.undone.Load()
 		if culprit, err = p.createEach(ctx, c, gang); !errors.Is(err, journal.ErrNoRoom) {
@@ -38,7 +38,7 @@ func (p *Provisioner) createGang(ctx context.Context, c *local.Claim, gang []*lo
 	return culprit, err
 }
 
-func (p *Provisioner) createEach(ctx context.Context, c *local.Claim, gang []*local.Claim) (culprit *local.Claim, err error) {
+func (p *Provisioner) createEach(ctx context.Context, c *state.Claim, gang []*state.Claim) (culprit *state.Claim, err error) {
 	for _, member := range gang {
 		if member != c && p.published(member) {
 			continue
@@ -55,15 +55,15 @@ func (p *Provisioner) createEach(ctx context.Context, c *local.Claim, gang []*lo
 }
 
 // othersUnderWay reports whether another gang holds space that it may yet give back.
-func (p *Provisioner) othersUnderWay(gang []*local.Claim) bool {
+func (p *Provisioner) othersUnderWay(gang []*state.Claim) bool {
 	return slices.ContainsFunc(p.Journal.Unfinished(), func(record journal.Entry) bool {
 		c := p.Local.ClaimFor(record.Name())
-		return c != nil && len(c.Gang) > 0 && !record.Sent && !slices.ContainsFunc(gang, func(member *local.Claim) bool { return member.UID == c.UID })
+		return c != nil && len(c.Gang) > 0 && !record.Sent && !slices.ContainsFunc(gang, func(member *state.Claim) bool { return member.UID == c.UID })
 	})
 }
 
 // undo deletes the volumes of a gang that have no PV.
-func (p *Provisioner) undo(ctx context.Context, gang []*local.Claim) {
+func (p *Provisioner) undo(ctx context.Context, gang []*state.Claim) {
 	for _, member := range gang {
 		record, open := p.recordOf(member)
 		if !open || p.published(member) {

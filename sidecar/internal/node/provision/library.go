@@ -13,14 +13,14 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
-	"k8s.io/client-go/tools/cache"
+	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
 	librarymetrics "sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller/metrics"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 var (
@@ -49,7 +49,7 @@ type library struct {
 }
 
 func newLibrary(logger klog.Logger, p *Provisioner) *library {
-	byUID := p.Local.Claims.IndexBy(func(c *local.Claim) string { return string(c.UID) })
+	byUID := p.Local.Claims.IndexBy(func(c *state.Claim) string { return string(c.UID) })
 	l := &library{
 		claims: newWindow(func(uid string) (any, bool) {
 			c := byUID.Any(uid)
@@ -89,7 +89,7 @@ func newLibrary(logger klog.Logger, p *Provisioner) *library {
 }
 
 // withSelectedNode spells the annotation the one way that the library always reads.
-func withSelectedNode(c *local.Claim) *corev1.PersistentVolumeClaim {
+func withSelectedNode(c *state.Claim) *corev1.PersistentVolumeClaim {
 	if c.Object.Annotations[names.SelectedNode] == c.Selected {
 		return c.Object
 	}
@@ -102,29 +102,29 @@ func withSelectedNode(c *local.Claim) *corev1.PersistentVolumeClaim {
 // hears of one only when we offer it, so that unrelated updates do not defeat its
 // backoff. Its own writes to the cache, which can be stale or invented, go nowhere.
 type window struct {
-	cache.SharedIndexInformer // Never started; it backs the methods that are not used.
-	store                     lookup
-	handler                   cache.ResourceEventHandler
+	toolscache.SharedIndexInformer // Never started; it backs the methods that are not used.
+	store                          lookup
+	handler                        toolscache.ResourceEventHandler
 }
 
 func newWindow(find func(key string) (any, bool)) *window {
-	idle := cache.NewSharedIndexInformer(&cache.ListWatch{}, nil, 0, cache.Indexers{})
+	idle := toolscache.NewSharedIndexInformer(&toolscache.ListWatch{}, nil, 0, toolscache.Indexers{})
 	return &window{SharedIndexInformer: idle, store: lookup{idle.GetIndexer(), find}}
 }
 
 func (w *window) offer(object metav1.Object) { w.handler.OnAdd(object, false) }
 
-func (w *window) GetStore() cache.Store     { return w.store }
-func (w *window) GetIndexer() cache.Indexer { return w.store }
-func (*window) HasSynced() bool             { return true }
+func (w *window) GetStore() toolscache.Store     { return w.store }
+func (w *window) GetIndexer() toolscache.Indexer { return w.store }
+func (*window) HasSynced() bool                  { return true }
 
-func (w *window) AddEventHandlerWithResyncPeriod(h cache.ResourceEventHandler, _ time.Duration) (cache.ResourceEventHandlerRegistration, error) {
+func (w *window) AddEventHandlerWithResyncPeriod(h toolscache.ResourceEventHandler, _ time.Duration) (toolscache.ResourceEventHandlerRegistration, error) {
 	w.handler = h
 	return nil, nil
 }
 
 type lookup struct {
-	cache.Indexer
+	toolscache.Indexer
 	find func(key string) (any, bool)
 }
 

@@ -14,18 +14,18 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/cache"
+	utilcache "k8s.io/apimachinery/pkg/util/cache"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/claims"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/source"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 // After Run's context ends, calls under way get drainTime to finish, and then held
@@ -53,10 +53,10 @@ type Room interface {
 
 // Options are a Provisioner's dependencies.
 type Options struct {
-	Local   *local.View
+	Local   *state.View
 	Journal *journal.Journal
-	Sources source.Client
-	Writer  *claims.Writer
+	Sources datasource.Client
+	Writer  *client.Writer
 	Room    Room
 
 	Events *events.Recorder
@@ -106,7 +106,7 @@ type Provisioner struct {
 	lastMade loop.Map[string, time.Time]
 	terms    loop.Map[string, backoffTerm]
 	// refused holds the claims that there was no room for.
-	refused *cache.Expiring
+	refused *utilcache.Expiring
 	// cleanups paces the deletion of unfinished volumes that the driver fails at.
 	cleanups loop.Map[string, cleanup]
 
@@ -117,7 +117,7 @@ type Provisioner struct {
 
 // New returns a provisioner that follows o.Local.
 func New(logger klog.Logger, o Options) *Provisioner {
-	p := &Provisioner{Options: o, refused: cache.NewExpiring()}
+	p := &Provisioner{Options: o, refused: utilcache.NewExpiring()}
 	p.rush = newRush(o.EventAPI, p.binding)
 	p.library = newLibrary(logger, p)
 	p.claims = loop.New(p.syncClaim, loop.Options{})

@@ -7,13 +7,13 @@ import (
 	"slices"
 	"time"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 // turnAwayFull releases a gang that does not fit, and stops advertising room for it.
-func (p *Provisioner) turnAwayFull(ctx context.Context, gang []*local.Claim, culprit *local.Claim, cause error) error {
+func (p *Provisioner) turnAwayFull(ctx context.Context, gang []*state.Claim, culprit *state.Claim, cause error) error {
 	gang = slices.DeleteFunc(slices.Clone(gang), p.published)
 	advice := ""
 	if class := p.Local.Class(culprit.Class); class != nil {
@@ -31,13 +31,13 @@ func (p *Provisioner) turnAwayFull(ctx context.Context, gang []*local.Claim, cul
 const refusalMemory = 20 * time.Minute
 
 // turnAway undoes a gang whose culprit cannot be made here, and releases it.
-func (p *Provisioner) turnAway(ctx context.Context, gang []*local.Claim, culprit *local.Claim, reason names.Reason, cause error, advice string) error {
+func (p *Provisioner) turnAway(ctx context.Context, gang []*state.Claim, culprit *state.Claim, reason names.Reason, cause error, advice string) error {
 	p.undo(ctx, gang)
 	return p.releaseGang(ctx, slices.DeleteFunc(slices.Clone(gang), p.published), culprit, reason, cause, advice)
 }
 
 // releaseGang releases all of a gang: the scheduler does not notice if only a later claim of a pod is released.
-func (p *Provisioner) releaseGang(ctx context.Context, gang []*local.Claim, culprit *local.Claim, reason names.Reason, cause error, advice string) error {
+func (p *Provisioner) releaseGang(ctx context.Context, gang []*state.Claim, culprit *state.Claim, reason names.Reason, cause error, advice string) error {
 	what := "this claim"
 	if len(gang) > 1 {
 		what = fmt.Sprintf("claim %s together with the other claims of its pod", culprit.Name)
@@ -60,7 +60,7 @@ func (p *Provisioner) repeatWarning(name string) string {
 
 // largestIn returns the size to stop advertising. The scheduler checks claims one
 // by one, so ruling out the largest rules out the pod, and the fewest others.
-func largestIn(gang []*local.Claim, class string) (size int64) {
+func largestIn(gang []*state.Claim, class string) (size int64) {
 	for _, c := range gang {
 		if c.Class == class {
 			size = max(size, c.Bytes)
@@ -69,7 +69,7 @@ func largestIn(gang []*local.Claim, class string) (size int64) {
 	return size
 }
 
-func (p *Provisioner) release(ctx context.Context, c *local.Claim, reason names.Reason, cause, advice string) error {
+func (p *Provisioner) release(ctx context.Context, c *state.Claim, reason names.Reason, cause, advice string) error {
 	if latest := p.Local.Claims.Get(c.Key()); p.Local.Assigned(latest) && latest.UID == c.UID {
 		c = latest // What was found holds for the claim, and not just for the version that we began with.
 	}
@@ -91,7 +91,7 @@ func (p *Provisioner) release(ctx context.Context, c *local.Claim, reason names.
 }
 
 // sendToSource does the coordinator's job where there is none.
-func (p *Provisioner) sendToSource(ctx context.Context, c *local.Claim, at sourceElsewhere) error {
+func (p *Provisioner) sendToSource(ctx context.Context, c *state.Claim, at sourceElsewhere) error {
 	moved, err := p.Writer.Move(ctx, c.Claim, at.source, at.node, nil)
 	if !moved {
 		return errors.Join(at, err)

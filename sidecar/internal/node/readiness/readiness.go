@@ -16,17 +16,17 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/local"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/loop"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/mirror"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/write"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
 // Options are a Marker's dependencies.
 type Options struct {
-	Local *local.View
+	Local *state.View
 	// Nodes must not share a rate limit with provisioning, which could delay a withdrawal.
 	Nodes typedcorev1.NodeInterface
 	// HasRoom reports whether a class has room, and whether that is known yet.
@@ -39,7 +39,7 @@ type Options struct {
 type Marker struct {
 	Options
 	// Registration holds the node's CSINode while kubelet lists the driver.
-	Registration *mirror.Mirror[model.Registration]
+	Registration *cache.Cache[model.Registration]
 	task         loop.Task
 	mu           sync.Mutex
 	withdrawn    bool
@@ -49,7 +49,7 @@ type Marker struct {
 func New(o Options) *Marker {
 	m := &Marker{Options: o}
 	m.task = loop.NewTask(func(ctx context.Context) (time.Duration, error) { return loop.ResyncPeriod, m.Mark(ctx) }, loop.Options{})
-	m.Registration = mirror.New(o.Local.Watch.StorageV1().CSINodes(), mirror.Named(o.Local.NodeName), model.RegistrationOf(o.Local.Driver.Name))
+	m.Registration = cache.New(o.Local.Watch.StorageV1().CSINodes(), cache.Named(o.Local.NodeName), model.RegistrationOf(o.Local.Driver.Name))
 	m.Registration.OnEach(func(*model.Registration) { m.Changed() })
 	o.Local.Self.OnEach(func(*model.Node) { m.Changed() })
 	o.Local.OnOwnClass(func(string) { m.Changed() })
@@ -82,13 +82,13 @@ func (m *Marker) Mark(ctx context.Context) error {
 	if changes := m.labelChanges(node); len(changes) > 0 {
 		klog.FromContext(ctx).V(2).Info("Changing the node's labels", "labels", changes)
 		// The change comes back through the watch, with the version that the taint needs.
-		return m.patch(ctx, write.Fields{"metadata": write.Fields{"labels": changes}})
+		return m.patch(ctx, client.Fields{"metadata": client.Fields{"labels": changes}})
 	}
 	return m.untaint(ctx, node)
 }
 
 // labelChanges returns the labels to set, and with nil values those to remove.
-func (m *Marker) labelChanges(node *model.Node) write.Fields {
+func (m *Marker) labelChanges(node *model.Node) client.Fields {
 	up := m.Local.Serving()
 	want := map[string]bool{names.ReadyLabel(m.Local.Driver.Name): up}
 	for key := range node.Labels {
@@ -107,7 +107,7 @@ func (m *Marker) labelChanges(node *model.Node) write.Fields {
 			want[key] = up && room
 		}
 	}
-	changes := write.Fields{}
+	changes := client.Fields{}
 	for key, wanted := range want {
 		if value, set := node.Labels[key]; wanted && value != "true" {
 			changes[key] = "true"
@@ -127,28 +127,28 @@ func (m *Marker) untaint(ctx context.Context, node *model.Node) error {
 	}
 	klog.FromContext(ctx).Info("Removing the startup taint", "taint", key)
 	rest := slices.DeleteFunc(slices.Clone(node.Taints), func(t corev1.Taint) bool { return t.Key == key })
-	return m.patch(ctx, write.Fields{
-		"metadata": write.Fields{"resourceVersion": node.ResourceVersion},
-		"spec":     write.Fields{"taints": rest},
+	return m.patch(ctx, client.Fields{
+		"metadata": client.Fields{"resourceVersion": node.ResourceVersion},
+		"spec":     client.Fields{"taints": rest},
 	})
 }
 
-// withdraw does not go by the mirror, which may not show our last write.
+// withdraw does not go by the cache, which may not show our last write.
 func (m *Marker) withdraw(ctx context.Context) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.withdrawn = true
-	labels := write.Fields{names.ReadyLabel(m.Local.Driver.Name): nil}
+	labels := client.Fields{names.ReadyLabel(m.Local.Driver.Name): nil}
 	for _, class := range m.Local.OwnClasses() {
 		labels[names.ClassLabel(class.Name)] = nil
 	}
-	return m.patch(ctx, write.Fields{"metadata": write.Fields{"labels": labels}})
+	return m.patch(ctx, client.Fields{"metadata": client.Fields{"labels": labels}})
 }
 
-func (m *Marker) patch(ctx context.Context, fields write.Fields) error {
-	_, err := m.Nodes.Patch(ctx, m.Local.NodeName, types.MergePatchType, write.Patch(fields), metav1.PatchOptions{})
+func (m *Marker) patch(ctx context.Context, fields client.Fields) error {
+	_, err := m.Nodes.Patch(ctx, m.Local.NodeName, types.MergePatchType, client.Patch(fields), metav1.PatchOptions{})
 	if apierrors.IsConflict(err) {
 		m.task.KickAfter(100 * time.Millisecond)
 	}
-	return write.Failure(err, "patch node "+m.Local.NodeName)
+	return client.Failure(err, "patch node "+m.Local.NodeName)
 }

@@ -1,0 +1,50 @@
+package client
+
+import (
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+)
+
+// edits maps keys to their new values, or to nil to remove them.
+type edits map[string]*string
+
+func (e edits) applyTo(values map[string]string) map[string]string {
+	if values == nil {
+		values = map[string]string{}
+	}
+	for key, value := range e {
+		if value == nil {
+			delete(values, key)
+		} else {
+			values[key] = *value
+		}
+	}
+	return values
+}
+
+func orRemove(value string) *string {
+	if value == "" {
+		return nil
+	}
+	return &value
+}
+
+type change struct {
+	ResourceVersion string `json:"resourceVersion"`
+	Labels          edits  `json:"labels,omitempty"`
+	Annotations     edits  `json:"annotations,omitempty"`
+}
+
+func routing(route, gang string) change {
+	return change{
+		Labels:      edits{names.RouteLabel: orRemove(route)},
+		Annotations: edits{names.Gang: orRemove(gang)},
+	}
+}
+
+func release() change {
+	c := routing("", "")
+	c.Annotations[names.SelectedNode], c.Annotations[names.AlphaSelectedNode] = nil, nil
+	return c
+}
+
+func (c change) patch() []byte { return Patch(Fields{"metadata": c}) }

@@ -1,0 +1,145 @@
+package client
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	utilcache "k8s.io/apimachinery/pkg/util/cache"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+)
+
+// maxGang bounds a gang's annotation, in bytes. Each member carries the whole
+// list, so what a gang stores grows with the square of its size.
+const maxGang = 32 << 10
+
+// A Writer assigns, routes and releases claims.
+type Writer struct {
+	api      typedcorev1.CoreV1Interface
+	events   *events.Recorder
+	mayPatch bool
+	// replaced holds versions that we have overwritten, and that a cache may still show.
+	replaced *utilcache.Expiring
+}
+
+// NewWriter returns a writer. Without the patch verb, which external-provisioner's
+// RBAC lacks for claims, each write takes a read and an update.
+func NewWriter(api typedcorev1.CoreV1Interface, recorder *events.Recorder, mayPatch bool) *Writer {
+	return &Writer{api: api, events: recorder, mayPatch: mayPatch, replaced: utilcache.NewExpiring()}
+}
+
+// Route sets the claim's route and gang. Empty ones are removed.
+func (w *Writer) Route(ctx context.Context, seen *model.Claim, route string, gang []string) (bool, error) {
+	klog.FromContext(ctx).V(4).Info("Routing", "pvc", seen.Key(), "route", route, "gang", gang)
+	return w.apply(ctx, seen, routing(route, w.listOf(seen, gang)))
+}
+
+// Assign selects a node for the claim and routes it there.
+func (w *Writer) Assign(ctx context.Context, seen *model.Claim, node string, gang []string) (bool, error) {
+	klog.FromContext(ctx).V(4).Info("Assigning", "pvc", seen.Key(), "node", node, "gang", gang)
+	c := routing(names.Route(node), w.listOf(seen, gang))
+	c.Annotations[names.SelectedNode] = &node
+	return w.apply(ctx, seen, c)
+}
+
+// Move assigns the claim to the node that holds a source, and says so.
+func (w *Writer) Move(ctx context.Context, seen *model.Claim, source model.Source, node string, gang []string) (bool, error) {
+	moved, err := w.Assign(ctx, seen, node, gang)
+	if moved {
+		w.events.Normal(seen.Subject(), names.MovedToSource, "Moved from node %s to node %s, which holds %s.", seen.Selected, node, source)
+	}
+	return moved, err
+}
+
+// Release takes the claim from its node, so that another can be chosen. The
+// annotation must go altogether: an empty one keeps the pod off every node.
+func (w *Writer) Release(ctx context.Context, seen *model.Claim) (bool, error) {
+	return w.apply(ctx, seen, release())
+}
+
+// ReleaseFailed is Release for a claim that kept failing on its node, which it notes on the claim.
+func (w *Writer) ReleaseFailed(ctx context.Context, seen *model.Claim) (bool, error) {
+	c := release()
+	if !slices.Contains(seen.FailedOn, seen.Selected) {
+		c.Annotations[names.FailedOn] = new(strings.Join(append(slices.Clip(seen.FailedOn), seen.Selected), " "))
+	}
+	released, err := w.send(ctx, seen, c)
+	if Rejected(err) {
+		return w.Release(ctx, seen) // The first release's admission policy does not allow the note.
+	}
+	return released, Failure(err, "write claim "+seen.Key())
+}
+
+// Nudge changes the claim in a way that means nothing, which has the scheduler look at its pods again.
+func (w *Writer) Nudge(ctx context.Context, seen *model.Claim) (bool, error) {
+	klog.FromContext(ctx).V(2).Info("Waking the scheduler", "pvc", seen.Key())
+	nudged, err := w.send(ctx, seen, change{Annotations: edits{names.Nudged: new(time.Now().UTC().Format(time.RFC3339))}})
+	return nudged, Failure(err, "write claim "+seen.Key())
+}
+
+// RouteVolume sets a PV's route. An empty one is removed.
+func (w *Writer) RouteVolume(ctx context.Context, seen *model.Volume, route string) (bool, error) {
+	klog.FromContext(ctx).V(4).Info("Routing", "pv", seen.Name, "route", route)
+	c := change{ResourceVersion: seen.ResourceVersion, Labels: edits{names.RouteLabel: orRemove(route)}}
+	_, err := w.api.PersistentVolumes().Patch(ctx, seen.Name, types.MergePatchType, c.patch(), metav1.PatchOptions{})
+	return err == nil, Failure(err, "write PV "+seen.Name)
+}
+
+// listOf returns a gang's annotation, or "" and a warning if it is too large to have one.
+func (w *Writer) listOf(member *model.Claim, gang []string) string {
+	list := strings.Join(gang, ",")
+	if len(list) <= maxGang {
+		return list
+	}
+	w.events.WarnOnce(member.Subject(), names.TooManyClaims,
+		"The names of the %d claims that are mounted together take %d bytes, over the limit of %d. Their volumes are made one by one, "+
+			"so some may be left on a node that has no room for the rest. Use fewer claims or shorter names.", len(gang), len(list), maxGang)
+	return ""
+}
+
+// apply makes a change that the claim cannot do without.
+func (w *Writer) apply(ctx context.Context, seen *model.Claim, c change) (bool, error) {
+	landed, err := w.send(ctx, seen, c)
+	if Rejected(err) && w.events.First(seen.Subject(), "write refused") {
+		w.events.Warn(seen.Subject(), names.RoutingRefused,
+			"The claim waits, as the API server refuses to change its node: %v. Allow writes to label %s and annotations %s and %s; it will be tried again.",
+			err, names.RouteLabel, names.SelectedNode, names.Gang)
+	}
+	return landed, Failure(err, "write claim "+seen.Key())
+}
+
+func (w *Writer) send(ctx context.Context, seen *model.Claim, c change) (landed bool, err error) {
+	c.ResourceVersion = seen.ResourceVersion
+	if version, _ := w.replaced.Get(seen.UID); version == c.ResourceVersion {
+		return false, nil
+	}
+	if w.mayPatch {
+		_, err = w.api.PersistentVolumeClaims(seen.Namespace).Patch(ctx, seen.Name, types.MergePatchType, c.patch(), metav1.PatchOptions{})
+	} else {
+		err = w.update(ctx, seen, c)
+	}
+	if err == nil {
+		w.replaced.Set(seen.UID, c.ResourceVersion, 10*time.Second)
+	}
+	return err == nil, err
+}
+
+func (w *Writer) update(ctx context.Context, seen *model.Claim, c change) error {
+	api := w.api.PersistentVolumeClaims(seen.Namespace)
+	pvc, err := api.Get(ctx, seen.Name, metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	pvc.ResourceVersion = c.ResourceVersion
+	pvc.Labels, pvc.Annotations = c.Labels.applyTo(pvc.Labels), c.Annotations.applyTo(pvc.Annotations)
+	_, err = api.Update(ctx, pvc, metav1.UpdateOptions{})
+	return err
+}

@@ -1,0 +1,102 @@
+// Package diagnose reports what only a view of the whole cluster shows: volumes
+// without PVs, nodes that cannot be told apart, mistyped classes and claims that
+// wait too long. It changes nothing.
+package diagnose
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"reflect"
+	"time"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/stall"
+)
+
+const (
+	// settle lets a node's report and the PVs that it speaks of both arrive.
+	settle   = 2 * time.Second
+	reminder = 10 * time.Minute
+)
+
+// Options are a Watchdog's dependencies.
+type Options struct {
+	View    *state.View
+	Events  *events.Recorder
+	Metrics *metrics.Cluster
+	// Patience is how long a claim may be pending before it counts as waiting.
+	Patience time.Duration
+}
+
+// A Watchdog emits warnings and sets gauges.
+type Watchdog struct {
+	Options
+	nodes, classes *loop.Loop[string]
+	stalls         *stall.Monitor
+}
+
+// New returns a watchdog that follows o.View.
+func New(o Options) *Watchdog {
+	w := &Watchdog{Options: o}
+	w.nodes = loop.New(w.syncNode, loop.Options{})
+	w.classes = loop.New(w.syncClass, loop.Options{})
+	w.stalls = stall.New(stall.Options{Claims: o.View.Unbound, WaitsFor: o.View.WaitsFor, Grace: o.Patience, Events: o.Events, Count: o.Metrics.WaitingClaims.Set})
+	o.View.Classes.OnEach(func(class *model.Class) { w.classes.Add(class.Name) })
+	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
+		if old == nil || current == nil || !reflect.DeepEqual(old.Audit, current.Audit) || !reflect.DeepEqual(old.Unclaimed, current.Unclaimed) || !maps.Equal(old.Segment, current.Segment) {
+			w.nodes.AddAfter(cmp.Or(current, old).Node, settle)
+		}
+	})
+	o.View.Nodes.OnChange(func(_, current *model.Node) {
+		if current != nil {
+			return
+		}
+		// What another node has reported may be this one's volumes.
+		for _, h := range o.View.Heartbeats.List() {
+			if len(h.Strays()) > 0 {
+				w.nodes.AddAfter(h.Node, settle)
+			}
+		}
+	})
+	o.View.Volumes.OnChange(func(old, current *model.Volume) {
+		// Routed PVs come and go under their node's own eyes.
+		if pv := cmp.Or(current, old); unrouted(old) != unrouted(current) && o.View.Heartbeat(pv.Creator) != nil {
+			w.nodes.AddAfter(pv.Creator, settle)
+		}
+	})
+	return w
+}
+
+func unrouted(pv *model.Volume) bool { return pv != nil && pv.Route == "" }
+
+// Run watches until ctx ends.
+func (w *Watchdog) Run(ctx context.Context) { loop.All(ctx, w.nodes.Run, w.classes.Run, w.stalls.Run) }
+
+func (w *Watchdog) syncNode(_ context.Context, node string) (time.Duration, error) {
+	h := w.View.Heartbeat(node)
+	if h == nil || h.Unrouted {
+		w.Metrics.OrphanedVolumes.DeleteLabelValues(node)
+		w.Metrics.MissingVolumes.DeleteLabelValues(node)
+		return 0, nil
+	}
+	if twin := w.View.Twin(h); twin != "" {
+		w.Events.WarnOnce(events.Node(node), names.SharedTopology, "%s", state.TwinWarning(h, twin))
+	}
+	w.View.Findings(h).Announce(node, w.Events, w.Metrics)
+	return reminder, nil
+}
+
+func (w *Watchdog) syncClass(_ context.Context, name string) (time.Duration, error) {
+	class := w.View.Class(name)
+	if class == nil || len(class.Problems) == 0 {
+		return 0, nil
+	}
+	class.Announce(w.Events)
+	return reminder, nil
+}

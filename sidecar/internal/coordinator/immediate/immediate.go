@@ -1,0 +1,298 @@
+// Package immediate chooses nodes for Immediate claims, which the scheduler never sees.
+package immediate
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+)
+
+const (
+	// company is how long a claim waits for a pod that is created along with it,
+	// as by one kubectl apply or a StatefulSet.
+	company = 80 * time.Millisecond
+	// replicaCompany is the same for a claim that may be a replica's. Its pod may be
+	// held up by a controller's rate limit, and must not be split from its anti-affinity.
+	replicaCompany = 2 * time.Second
+	// patience is how long a claim fits nowhere before that earns a warning.
+	patience = time.Second
+	// sourceRecheck is the pace for claims whose source is not ready.
+	sourceRecheck = 2 * time.Second
+	// Claims that fit nowhere are tried again after gather, and perVerdict more for
+	// each pair of claim and node. However many they are, they leave the CPU mostly free.
+	gather     = 250 * time.Millisecond
+	perVerdict = 10 * time.Microsecond
+)
+
+// Options are a Placer's dependencies.
+type Options struct {
+	View    *state.View
+	Sources datasource.Client
+	Writer  *client.Writer
+	Events  *events.Recorder
+	// Grace is how long a claim waits for its owner's node, or for another driver to choose first.
+	Grace time.Duration
+}
+
+// A Placer selects a node for each Immediate claim.
+type Placer struct {
+	Options
+	claims  *loop.Loop[string]
+	rescan  loop.Task
+	arrived loop.Timers[types.UID]
+	running *state.RunningPods
+
+	// mu makes each choice see the ones before it.
+	mu     sync.Mutex
+	ledger ledger
+}
+
+// New returns a placer that follows o.View.
+func New(o Options) *Placer {
+	p := &Placer{Options: o, ledger: newLedger(), running: &state.RunningPods{API: o.Sources.Core}}
+	p.claims = loop.New(p.sync, loop.Options{Name: "place", Workers: 8})
+	p.rescan = loop.NewTask(p.queueUnplaced, loop.Options{})
+
+	o.View.Claims.OnChange(p.claimChanged)
+	o.View.Classes.OnEach(func(*model.Class) { p.retryUnplaced() })
+	o.View.Nodes.OnChange(func(old, current *model.Node) {
+		if !model.SameNode(old, current) {
+			p.retryUnplaced()
+		}
+	})
+	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
+		if p.heartbeatChanged(old, current) {
+			p.retryUnplaced()
+		}
+	})
+	o.View.Pods.OnEach(p.queueMounted)
+	return p
+}
+
+// Run places claims until ctx ends.
+func (p *Placer) Run(ctx context.Context) { loop.All(ctx, p.claims.Run, p.rescan.Run) }
+
+func (p *Placer) queue(c *model.Claim) {
+	if p.View.Awaited(c) == state.Nowhere {
+		p.claims.Add(c.Key())
+	}
+}
+
+func (p *Placer) queueMounted(pod *model.Pod) {
+	for _, c := range p.View.Mounted(pod) {
+		p.queue(c)
+	}
+}
+
+func (p *Placer) retryUnplaced() { p.rescan.KickAfter(p.rescanDelay()) }
+
+func (p *Placer) rescanDelay() time.Duration {
+	return gather + time.Duration(p.View.AwaitingOn.Count(state.Nowhere)*p.View.Nodes.Len())*perVerdict
+}
+
+// queueUnplaced queues one claim of each batch, which is placed or refused as a whole.
+func (p *Placer) queueUnplaced(context.Context) (time.Duration, error) {
+	p.mu.Lock()
+	expiry := p.ledger.expire(time.Now())
+	p.mu.Unlock()
+	covered := sets.New[types.UID]()
+	for _, c := range p.View.AwaitingOn.Get(state.Nowhere) {
+		if covered.Has(c.UID) || !p.View.Immediate(c) {
+			continue
+		}
+		batch, _ := p.batchOf(c, false)
+		for _, other := range batch.Unplaced {
+			covered.Insert(other.UID)
+		}
+		p.queue(c)
+	}
+	return max(min(expiry, loop.ResyncPeriod), p.rescanDelay()), nil
+}
+
+// batchOf also reports whether c has been placed, although the view does not show it yet.
+func (p *Placer) batchOf(c *model.Claim, byOwner bool) (_ state.Batch, placed bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ledger.nodeOf(c) != "" {
+		return state.Batch{}, true
+	}
+	return p.View.Batch(c, byOwner, p.ledger.nodeOf), false
+}
+
+func (p *Placer) claimChanged(old, current *model.Claim) {
+	if old != nil && (current == nil || !current.Pending()) {
+		p.arrived.Delete(old.UID)
+	}
+	if old != nil {
+		p.mu.Lock()
+		freed := p.ledger.claimChanged(old.UID, current)
+		p.mu.Unlock()
+		// A claim that binds or goes may be what held back those tied to it.
+		if left := current == nil || current.Terminating != old.Terminating || current.Volume != old.Volume; freed || left {
+			p.retryUnplaced()
+		}
+	}
+	if old != nil && (current == nil || current.Selected != old.Selected || current.Volume != old.Volume) {
+		for _, pod := range p.View.PodsMounting(old.Key()) {
+			p.queueMounted(pod)
+		}
+	}
+	if current != nil {
+		p.queue(current)
+	}
+}
+
+// heartbeatChanged reports whether a node may now take claims that it could not before.
+func (p *Placer) heartbeatChanged(old, current *model.Heartbeat) bool {
+	if old == nil || current == nil {
+		return true
+	}
+	if old.Volumes == current.Volumes && maps.EqualFunc(old.Space, current.Space, model.Space.Equal) {
+		return old.State != current.State || len(old.Failures) != len(current.Failures) || p.View.LifeLeft(old) <= 0
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.ledger.measured(current.Node)
+	return true
+}
+
+func (p *Placer) sync(ctx context.Context, key string) (time.Duration, error) {
+	c := p.View.Claims.Get(key)
+	if c == nil || p.View.Awaited(c) != state.Nowhere || !p.View.Immediate(c) || c.Unsupported != "" {
+		return 0, nil
+	}
+	batch, placed := p.batchOf(c, true)
+	if placed {
+		return 0, nil
+	}
+	if left := p.arrived.Left(c.UID, p.delay(c, batch)); left > 0 {
+		return left, nil
+	}
+
+	// Sources and running pods take live reads, so they are found outside the lock.
+	sources, err := p.View.Sources(ctx, p.Sources, batch.Unplaced)
+	if err != nil {
+		// The source of a claim that only has the same owner holds nothing up.
+		batch, _ = p.batchOf(c, false)
+		if sources, err = p.View.Sources(ctx, p.Sources, batch.Unplaced); err != nil {
+			p.Events.WarnOnce(c.Subject(), names.WaitingForSource, "Waiting for %v.", err)
+			return sourceRecheck, nil
+		}
+	}
+	choice, err := state.ChooseChecked(ctx, p.running, func(check func(state.Choice) bool) state.Choice { return p.choose(c, sources, check) })
+	if err != nil {
+		return 0, err
+	}
+	return 0, p.assign(ctx, choice)
+}
+
+// delay returns how long a claim waits for what may still come and bear on its node.
+func (p *Placer) delay(c *model.Claim, batch state.Batch) time.Duration {
+	delay := company
+	if len(p.View.Users(c)) == 0 && (c.Replica || (c.Group == "" && batch.Tied > 1)) {
+		delay = replicaCompany
+	}
+	// Of a pod's drivers, the first by name chooses and the others follow. A provisioner
+	// that is not ours would not follow, so it gets to go first in any case.
+	for _, pod := range batch.Pods {
+		for _, other := range p.View.Mounted(pod) {
+			switch class := p.View.Classes.Get(other.Class); {
+			case class == nil || class.Provisioner == p.View.Driver || !class.Immediate():
+			case !other.Pending() || other.Selected != "" || other.EveryNode:
+			case class.Provisioner < p.View.Driver:
+				delay = max(delay, p.Grace)
+			case !p.View.AlsoServes(class.Provisioner):
+				delay = max(delay, p.Grace*3/4)
+			}
+		}
+	}
+	return delay
+}
+
+// choose picks a node for c's batch. If check agrees, it books the claims that
+// are ours to assign, and leaves only those in the choice.
+func (p *Placer) choose(c *model.Claim, sources []placement.Source, check func(state.Choice) bool) state.Choice {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ledger.nodeOf(c) != "" {
+		return state.Choice{}
+	}
+	choice := p.View.Choose(c, state.Chooser{
+		Sources: sources, Running: p.running, Placed: p.ledger.nodeOf, Promised: p.ledger.promised, Patient: p.arrived.Left(c.UID, p.Grace) > 0,
+	})
+	if choice.Node == "" {
+		p.refuse(c, choice.Batch, placement.Summary(choice.Request, choice.Verdicts))
+	}
+	if choice.Node == "" || !check(choice) {
+		return state.Choice{}
+	}
+	// The scheduler selects a node for the late-binding ones, and will follow these.
+	choice.Unplaced = slices.DeleteFunc(choice.Unplaced, func(other *model.Claim) bool {
+		// A tied claim may have come since the sources were found; it follows on its own turn.
+		unlocated := other.Source != nil && other.UID != c.UID && !slices.ContainsFunc(sources, func(s placement.Source) bool { return s.Source == *other.Source })
+		return !p.View.Immediate(other) || unlocated
+	})
+	for _, other := range choice.Unplaced {
+		p.ledger.book(other, choice.Node, time.Now())
+	}
+	p.rescan.KickAfter(bookingTime)
+	return choice
+}
+
+// refuse tells the owners of a batch that it fits nowhere.
+func (p *Placer) refuse(c *model.Claim, batch state.Batch, why string) {
+	// Nodes that are starting, or measuring a new class, deserve a moment before we complain.
+	if left := p.arrived.Left(c.UID, patience); left > 0 {
+		p.claims.AddAfter(c.Key(), left)
+		return
+	}
+	for _, other := range batch.Unplaced {
+		if p.View.Immediate(other) && p.Events.First(other.Subject(), "fits nowhere") {
+			p.Events.Warn(other.Subject(), names.NoNodeFits, "%s The claim will be placed when one can.", why)
+		}
+	}
+}
+
+func (p *Placer) assign(ctx context.Context, choice state.Choice) (errs error) {
+	among := sets.New[types.UID]()
+	for _, c := range choice.Unplaced {
+		among.Insert(c.UID)
+	}
+	for _, c := range choice.Unplaced {
+		var gang []*model.Claim
+		for _, pod := range p.View.PodsMounting(c.Key()) {
+			gang = append(gang, p.View.Mates(c, pod)...)
+		}
+		gang = slices.DeleteFunc(gang, func(mate *model.Claim) bool { return !among.Has(mate.UID) })
+		if choice.Thin {
+			// The driver may refuse the last of them, and then none must stay.
+			gang = slices.DeleteFunc(slices.Clone(choice.Unplaced), func(mate *model.Claim) bool { return mate.Namespace != c.Namespace })
+		}
+		assigned, err := p.Writer.Assign(ctx, c, choice.Node, state.Names(gang))
+		if !assigned {
+			p.mu.Lock()
+			p.ledger.cancel(c.UID)
+			p.mu.Unlock()
+		}
+		if !assigned && err == nil {
+			p.claims.AddAfter(c.Key(), company)
+		}
+		errs = errors.Join(errs, err)
+	}
+	return errs
+}

@@ -1,0 +1,144 @@
+package state
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+)
+
+// A Batch is a claim without a node, together with all that is to share its node.
+type Batch struct {
+	// Tied counts the claims, with or without a node.
+	Tied int
+	// Unplaced are the tied claims that have no node yet, whatever their binding mode.
+	Unplaced []*model.Claim
+	Pods     []*model.Pod
+	// Among are the nodes of the other tied claims, sorted.
+	Among []string
+}
+
+// Batch gathers an Immediate claim's batch, with or without the claims that only
+// have its owner. placed gives the node of a claim whose placement the view does not show yet.
+func (v *View) Batch(c *model.Claim, byOwner bool, placed func(*model.Claim) string) (b Batch) {
+	var tied []*model.Claim
+	tied, b.Pods = v.tiedTo(c, byOwner)
+	among := sets.New[string]()
+	for _, other := range tied {
+		if node := cmp.Or(placed(other), v.NodeOf(other)); node != "" {
+			among.Insert(node)
+		} else if v.wants(other) && other.Selected == "" && other.Unsupported == "" {
+			b.Unplaced = append(b.Unplaced, other)
+		}
+	}
+	if first := firstRound(b.Unplaced); slices.Contains(first, c) {
+		b.Unplaced = first
+	} else {
+		b.Unplaced = []*model.Claim{c}
+	}
+	b.Tied, b.Among = len(tied), sets.List(among)
+	return b
+}
+
+// A Choice is a node for a batch, or the reasons why there is none.
+type Choice struct {
+	Batch
+	Request  placement.Request
+	Node     string
+	Verdicts []placement.Verdict
+	// Thin says that the claims fit only one by one, so the driver has to judge.
+	Thin bool
+}
+
+// A Chooser has what choosing a node takes besides the view.
+type Chooser struct {
+	// Sources are those of the batch that is tied by owner too.
+	Sources []placement.Source
+	Running *RunningPods
+	// Placed and Promised count the choices that the view does not show yet.
+	Placed   func(*model.Claim) string
+	Promised func(node string) placement.Promised
+	// Patient waits for an owner's node that is only out of service.
+	Patient bool
+}
+
+// Choose picks a node for an Immediate claim.
+//
+// A shared owner is only a preference. It may be a VM with its disks, but also an
+// operator with its replicas' claims, which need not fit on one node or be allowed to.
+func (v *View) Choose(c *model.Claim, with Chooser) Choice {
+	nodes := v.Nodes.List()
+	slices.SortFunc(nodes, func(a, b *model.Node) int { return cmp.Compare(a.Name, b.Name) })
+	candidates := make([]placement.Candidate, len(nodes))
+	for i, node := range nodes {
+		candidates[i] = v.Candidate(node)
+		candidates[i].Promised = with.Promised(node.Name)
+	}
+
+	wide, narrow := v.Batch(c, true, with.Placed), v.Batch(c, false, with.Placed)
+	var neighbours []placement.Neighbour
+	if len(wide.Pods) > 0 {
+		neighbours = v.Neighbours(with.Running, with.Placed)
+	}
+	try := func(b Batch) Choice {
+		choice := Choice{Batch: b, Request: v.Request(b.Unplaced, b.Pods, sourcesOf(b.Unplaced, with.Sources))}
+		choice.Request.Among, choice.Request.Neighbours = b.Among, neighbours
+		choice.Node, choice.Verdicts = placement.Choose(choice.Request, candidates)
+		return choice
+	}
+	if wide.Tied > narrow.Tied && !placement.Repel(wide.Pods) {
+		if choice := try(wide); choice.Node != "" || (with.Patient && choice.outOfService()) {
+			return choice
+		}
+	}
+	choice := try(narrow)
+	if choice.Node == "" && len(choice.Request.Needs) > 1 {
+		if node, verdicts := placement.ChooseThin(choice.Request, candidates); node != "" {
+			choice.Node, choice.Verdicts, choice.Thin = node, verdicts, true
+		}
+	}
+	return choice
+}
+
+// outOfService reports whether a node that the batch is tied to may take it in a moment.
+func (c Choice) outOfService() bool {
+	return slices.ContainsFunc(c.Verdicts, func(v placement.Verdict) bool {
+		return slices.Contains(c.Among, v.Node) && (v.Obstacle == placement.Unserved || v.Obstacle == placement.Unmeasured)
+	})
+}
+
+func sourcesOf(claims []*model.Claim, all []placement.Source) []placement.Source {
+	return slices.DeleteFunc(slices.Clone(all), func(s placement.Source) bool {
+		return !slices.ContainsFunc(claims, func(c *model.Claim) bool { return c.Source != nil && *c.Source == s.Source })
+	})
+}
+
+// maxRounds bounds the nodes whose pods are read for one choice. After that, a node
+// that is not known to be crowded is as good a guess as any.
+const maxRounds = 32
+
+// ChooseChecked repeats choose until it has read the running pods that bear on its choice.
+// choose must not act on a choice unless check, which it is given, returns true.
+func ChooseChecked(ctx context.Context, running *RunningPods, choose func(check func(Choice) bool) Choice) (Choice, error) {
+	start := time.Now()
+	for round := 0; ; round++ {
+		var stale []PodQuery
+		choice := choose(func(c Choice) bool {
+			if c.Node != "" && round < maxRounds {
+				stale = running.Stale(c.Pods, c.Node, start)
+			}
+			return len(stale) == 0
+		})
+		if len(stale) == 0 {
+			return choice, nil
+		}
+		if err := running.Read(ctx, stale); err != nil {
+			return Choice{}, err
+		}
+	}
+}

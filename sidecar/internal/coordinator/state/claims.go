@@ -1,0 +1,178 @@
+package state
+
+import (
+	"context"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+)
+
+// tie returns the term under which claims are tied by group or, lacking one, by owner.
+func tie(c *model.Claim) string {
+	if c.Group != "" {
+		return cache.Key(c.Namespace, c.Group)
+	}
+	return string(c.Owner)
+}
+
+// Mounted returns those of a pod's claims that exist.
+func (v *View) Mounted(pod *model.Pod) (claims []*model.Claim) {
+	for _, key := range pod.ClaimKeys() {
+		if c := v.Claims.Get(key); c != nil {
+			claims = append(claims, c)
+		}
+	}
+	return claims
+}
+
+// wants reports whether a claim is to get an ordinary volume from the driver,
+// even if Kubernetes has not asked for it yet.
+func (v *View) wants(c *model.Claim) bool {
+	return c.Pending() && c.Ordinary() && v.Class(c.Class) != nil
+}
+
+// Immediate reports whether a claim's class is the driver's, and binds without a pod.
+func (v *View) Immediate(c *model.Claim) bool {
+	class := v.Class(c.Class)
+	return class != nil && class.Immediate()
+}
+
+// Mates returns the claims of a pod that are made in the same round as c, with c.
+// Immediate claims come before the others, and a clone comes after its source.
+func (v *View) Mates(c *model.Claim, pod *model.Pod) []*model.Claim {
+	mates := slices.DeleteFunc(v.Mounted(pod), func(mate *model.Claim) bool {
+		return !v.wants(mate) || v.Immediate(mate) != v.Immediate(c)
+	})
+	mates = firstRound(mates)
+	if !slices.ContainsFunc(mates, func(mate *model.Claim) bool { return mate.UID == c.UID }) {
+		return []*model.Claim{c}
+	}
+	return mates
+}
+
+// firstRound returns the pending claims that are not clones of one another.
+func firstRound(pending []*model.Claim) []*model.Claim {
+	keys := sets.New[string]()
+	for _, c := range pending {
+		keys.Insert(c.Key())
+	}
+	return slices.DeleteFunc(slices.Clone(pending), func(c *model.Claim) bool {
+		return c.Source != nil && c.Source.Kind == model.FromClaim && keys.Has(cache.Key(c.Source.Namespace, c.Source.Name))
+	})
+}
+
+// Names returns the value of Claim.Gang for these claims: nil for fewer than two.
+func Names(gang []*model.Claim) []string {
+	distinct := sets.New[string]()
+	for _, c := range gang {
+		distinct.Insert(c.Name)
+	}
+	if distinct.Len() < 2 {
+		return nil
+	}
+	return sets.List(distinct)
+}
+
+// tiedTo returns the driver's ordinary claims that share a node with c, through any
+// chain of pods, groups and, if byOwner, owners, with c first. It also returns their pods.
+func (v *View) tiedTo(c *model.Claim, byOwner bool) (claims []*model.Claim, pods []*model.Pod) {
+	seen := sets.New[string]()
+	fresh := func(id string) bool {
+		defer seen.Insert(id)
+		return !seen.Has(id)
+	}
+	join := func(others []*model.Claim) {
+		for _, other := range others {
+			if v.local(other) && fresh("claim "+other.Key()) {
+				claims = append(claims, other)
+			}
+		}
+	}
+	claims = append(claims, c)
+	fresh("claim " + c.Key())
+	for i := 0; i < len(claims); i++ {
+		if term := tie(claims[i]); term != "" && (byOwner || claims[i].Group != "") && fresh("tie "+term) {
+			join(v.claimsTied.Get(term))
+		}
+		for _, pod := range v.Users(claims[i]) {
+			if fresh("pod " + string(pod.UID)) {
+				pods = append(pods, pod)
+				join(v.Mounted(pod))
+			}
+		}
+	}
+	return claims, pods
+}
+
+// local reports whether a claim has or will get a volume of the driver on one node.
+func (v *View) local(c *model.Claim) bool {
+	if pv := v.Volumes.Get(c.Volume); pv != nil {
+		return v.Origin(pv) != "" && !c.Terminating
+	}
+	return !c.Terminating && !c.EveryNode && v.Class(c.Class) != nil
+}
+
+// NodeOf returns the existing node that has or is making a claim's volume, or "".
+func (v *View) NodeOf(c *model.Claim) string {
+	if pv := v.Volumes.Get(c.Volume); pv != nil {
+		return v.Owner(pv).Node
+	}
+	if v.Nodes.Get(c.Selected) == nil {
+		return ""
+	}
+	return c.Selected
+}
+
+// Sources returns where the claims' sources confine them to. An error says
+// which source is not ready.
+func (v *View) Sources(ctx context.Context, client datasource.Client, claims []*model.Claim) (sources []placement.Source, err error) {
+	seen := sets.New[model.Source]()
+	for _, c := range claims {
+		if class := v.Class(c.Class); c.Source == nil || class == nil || class.CopiesBetweenNodes || seen.Has(*c.Source) {
+			continue
+		}
+		seen.Insert(*c.Source)
+		data, err := client.Find(ctx, *c.Source)
+		if err != nil {
+			return nil, err
+		}
+		if node, _ := data.Where(func(pv *model.Volume) (owner.Owner, error) { return v.Owner(pv), nil }); node != "" {
+			sources = append(sources, placement.Source{Source: data.Source, Node: node})
+		}
+	}
+	return sources, nil
+}
+
+// Request describes claims that are to be made on one node for these pods.
+func (v *View) Request(claims []*model.Claim, pods []*model.Pod, sources []placement.Source) placement.Request {
+	r := placement.Request{Pods: pods, Sources: sources}
+	for _, c := range claims {
+		if class := v.Class(c.Class); class != nil {
+			r.Needs, r.FailedOn = append(r.Needs, placement.Need{Class: class, Bytes: c.Bytes}), append(r.FailedOn, c.FailedOn...)
+		}
+	}
+	for _, pod := range pods {
+		for _, c := range v.Mounted(pod) {
+			pv, class := v.Volumes.Get(c.Volume), v.Classes.Get(c.Class)
+			switch {
+			case pv != nil && pv.Affinity != "":
+				r.Volumes = append(r.Volumes, placement.Volume{Name: pv.Name, Admits: v.Admitter(pv.Affinity)})
+			case !c.Pending() || class == nil || class.Provisioner == v.Driver || c.EveryNode:
+			case v.Nodes.Get(c.Selected) != nil:
+				r.Volumes = append(r.Volumes, placement.Volume{Name: c.Name, Admits: func(node *model.Node) bool { return node.Name == c.Selected }})
+			case v.AlsoServes(class.Provisioner):
+				r.Others = append(r.Others, class)
+			}
+		}
+	}
+	return r
+}
+
+// AlsoServes reports whether csi-node-provisioner runs for another driver.
+func (v *View) AlsoServes(driver string) bool { return v.nodesReady.Count(driver) > 0 }

@@ -1,0 +1,135 @@
+package state
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+)
+
+const (
+	// A node is chosen only on lists that are fresh, but ruled out on any that is kept.
+	freshFor = time.Second
+	keptFor  = 10 * time.Second
+)
+
+// A PodQuery selects running pods: those on one node, or those that a term is about.
+type PodQuery struct{ node, namespace, labels string }
+
+type podList struct {
+	pods []*model.Pod
+	read time.Time
+}
+
+// RunningPods reads the pods that a View leaves out. Watching them all would cost more
+// than the rest of the view, and only Immediate claims and copies ever need a few.
+type RunningPods struct {
+	API   typedcorev1.PodsGetter
+	lists loop.Map[PodQuery, podList]
+}
+
+// Stale returns what has to be read before the pods can be judged on node.
+func (r *RunningPods) Stale(pods []*model.Pod, node string, since time.Time) (stale []PodQuery) {
+	queries := sets.New[PodQuery]()
+	for _, pod := range pods {
+		if pod.Node != "" {
+			continue
+		}
+		queries.Insert(PodQuery{node: node})
+		for _, term := range slices.Concat(pod.AntiAffinity, pod.Spread, pod.PodAffinity) {
+			queries.Insert(PodQuery{namespace: term.Namespace, labels: term.Selector.String()})
+		}
+	}
+	for query := range queries {
+		if list, _ := r.lists.Get(query); list.read.Before(since.Add(-freshFor)) {
+			stale = append(stale, query)
+		}
+	}
+	return stale
+}
+
+// Read brings lists up to date. The API server answers from its cache, which is indexed by node.
+func (r *RunningPods) Read(ctx context.Context, queries []PodQuery) error {
+	for _, query := range queries {
+		options := metav1.ListOptions{ResourceVersion: "0", LabelSelector: query.labels}
+		if query.node != "" {
+			options.FieldSelector = fields.OneTermEqualSelector("spec.nodeName", query.node).String()
+		}
+		found, err := r.API.Pods(query.namespace).List(ctx, options)
+		if err != nil {
+			return fmt.Errorf("list running pods: %w", err)
+		}
+		list := podList{read: time.Now()}
+		for i := range found.Items {
+			if pod := model.RunningPodOf(&found.Items[i]); pod != nil {
+				list.pods = append(list.pods, pod)
+			}
+		}
+		r.lists.Set(query, list)
+	}
+	return nil
+}
+
+// known returns the pods in the lists that are kept, and forgets the others.
+func (r *RunningPods) known() (pods []*model.Pod) {
+	for _, query := range r.lists.Keys() {
+		if list, _ := r.lists.Get(query); time.Since(list.read) < keptFor {
+			pods = append(pods, list.pods...)
+		} else {
+			r.lists.Delete(query)
+		}
+	}
+	return pods
+}
+
+// Neighbours returns the running pods that are known, and the pending ones that have
+// a node or a volume on one. placed gives the node of a claim whose placement the view does not show yet.
+func (v *View) Neighbours(running *RunningPods, placed func(*model.Claim) string) (neighbours []placement.Neighbour) {
+	seen := sets.New[types.UID]()
+	for _, pod := range slices.Concat(v.Pods.List(), running.known()) {
+		if seen.Has(pod.UID) {
+			continue
+		}
+		if node := v.Nodes.Get(v.destination(pod, placed)); node != nil {
+			seen.Insert(pod.UID)
+			neighbours = append(neighbours, placement.Neighbour{Pod: pod, Node: node})
+		}
+	}
+	return neighbours
+}
+
+func (v *View) destination(pod *model.Pod, placed func(*model.Claim) string) string {
+	if pod.Node != "" {
+		return pod.Node
+	}
+	for _, c := range v.Mounted(pod) {
+		if node := cmp.Or(placed(c), v.NodeOf(c)); node != "" && v.local(c) {
+			return node
+		}
+	}
+	return ""
+}
+
+// RunningNeighbours is Neighbours for a request that only one node can serve. Pods
+// that merely wait for that node are left out, or two of them would hold each other up for good.
+func (v *View) RunningNeighbours(ctx context.Context, api typedcorev1.PodsGetter, pods []*model.Pod, node string) ([]placement.Neighbour, error) {
+	running := &RunningPods{API: api}
+	if err := running.Read(ctx, running.Stale(pods, node, time.Now())); err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(v.Neighbours(running, NotPlaced), func(n placement.Neighbour) bool { return n.Pod.Node == "" }), nil
+}
+
+// NotPlaced is the placed function of a caller that places nothing.
+func NotPlaced(*model.Claim) string { return "" }

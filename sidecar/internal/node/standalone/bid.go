@@ -1,0 +1,113 @@
+// Package standalone lets sidecars share out Immediate claims where there is no
+// coordinator: each eligible node waits a random while, and the first to write wins.
+package standalone
+
+import (
+	"context"
+	"math/rand/v2"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+)
+
+// recheck is the pace for claims that do not fit here at present.
+const recheck = 5 * time.Second
+
+// Options are a Bidder's dependencies.
+type Options struct {
+	Local   *state.View
+	Sources datasource.Client
+	Writer  *client.Writer
+	Spaces  func() map[string]model.Space
+	// The longest wait starts at BaseDelay, and doubles up to MaxDelay while bids collide.
+	BaseDelay, MaxDelay time.Duration
+}
+
+// A Bidder selects its own node for Immediate claims.
+type Bidder struct {
+	Options
+	claims *loop.Loop[string]
+	due    loop.Map[types.UID, time.Time]
+	delay  atomic.Int64
+}
+
+// New returns a bidder that follows o.Local.
+func New(o Options) *Bidder {
+	b := &Bidder{Options: o}
+	b.delay.Store(int64(o.BaseDelay))
+	b.claims = loop.New(b.sync, loop.Options{})
+	b.claims.Resync(func() []string { return o.Local.Claims.Keys(b.open) })
+	o.Local.Claims.OnChange(func(old, current *state.Claim) {
+		if b.open(current) {
+			b.claims.Add(current.Key())
+		} else if old != nil {
+			b.due.Delete(old.UID)
+		}
+	})
+	return b
+}
+
+// Run bids until ctx ends.
+func (b *Bidder) Run(ctx context.Context) { b.claims.Run(ctx) }
+
+func (b *Bidder) open(c *state.Claim) bool {
+	return c != nil && c.Selected == "" && c.Awaits(b.Local.Driver.Name)
+}
+
+func (b *Bidder) sync(ctx context.Context, key string) (time.Duration, error) {
+	c := b.Local.Claims.Get(key)
+	if !b.open(c) {
+		return 0, nil
+	}
+	class := b.Local.Class(c.Class)
+	if class == nil || !class.Immediate() {
+		return recheck, nil
+	}
+	due := b.due.Update(c.UID, func(due time.Time, drawn bool) time.Time {
+		if drawn {
+			return due
+		}
+		return time.Now().Add(rand.N(time.Duration(b.delay.Load()) + 1))
+	})
+	if wait := time.Until(due); wait > 0 {
+		return wait, nil
+	}
+	if !b.fits(ctx, c, class) {
+		return recheck, nil
+	}
+
+	won, err := b.Writer.Assign(ctx, c.Claim, b.Local.NodeName, nil)
+	if won {
+		b.delay.Store(int64(b.BaseDelay))
+	} else if err == nil {
+		b.delay.Store(min(2*b.delay.Load(), int64(b.MaxDelay)))
+	}
+	return 0, err
+}
+
+func (b *Bidder) fits(ctx context.Context, c *state.Claim, class *model.Class) bool {
+	node := b.Local.Node()
+	if node == nil || !b.Local.Serving() {
+		return false
+	}
+	request := placement.Request{Needs: []placement.Need{{Class: class, Bytes: c.Bytes}}}
+	if c.Source != nil && !class.CopiesBetweenNodes {
+		// If the source cannot be found, the winner will say so, and pass the claim on later.
+		if data, err := b.Sources.Find(ctx, *c.Source); err == nil {
+			if node, _ := b.Local.Locate(ctx, data); node != "" {
+				request.Sources = []placement.Source{{Source: data.Source, Node: node}}
+			}
+		}
+	}
+	report := model.Report{Segment: b.Local.Driver.Segment, Space: b.Spaces()}
+	chosen, _ := placement.Choose(request, []placement.Candidate{{Node: node, Service: placement.Serving, Report: report}})
+	return chosen != ""
+}
