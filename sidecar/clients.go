@@ -26,8 +26,8 @@ const requestTimeout = 15 * time.Second
 // clients share one connection. Each kind of work has its own rate limit, so
 // that a burst of claims can delay neither a heartbeat nor a withdrawal.
 type clients struct {
-	// watch has no time limit, and vital no rate limit.
-	watch, vital kubernetes.Interface
+	// watch has no time limit, and unthrottled no rate limit.
+	watch, unthrottled kubernetes.Interface
 	// api provisions, and coordinator coordinates.
 	api, coordinator kubernetes.Interface
 	events, capacity kubernetes.Interface
@@ -59,7 +59,7 @@ func newClients(c Config) (*clients, error) {
 	}
 	all := &clients{
 		watch:       build(endless, -1, 0),
-		vital:       build(timed, -1, 0),
+		unthrottled: build(timed, -1, 0),
 		api:         build(timed, c.KubeAPIQPS, c.KubeAPIBurst),
 		coordinator: build(timed, c.CoordinatorQPS, 2*int(c.CoordinatorQPS)),
 		events:      build(timed, c.KubeAPIQPS, c.KubeAPIBurst),
@@ -91,7 +91,7 @@ func (c *clients) review(ctx context.Context, config Config, essential *rbac.Fea
 		return config.leaseNamespace()
 	}
 	err = persist(ctx, "Cannot start yet", func() error {
-		grant, err = rbac.Review(ctx, c.vital.AuthorizationV1(), namespace, append([]*rbac.Feature{essential}, optional...)...)
+		grant, err = rbac.Review(ctx, c.unthrottled.AuthorizationV1(), namespace, append([]*rbac.Feature{essential}, optional...)...)
 		if err == nil && !grant.Allows(essential) {
 			return errors.New(grant.Lacking[0])
 		}

@@ -82,7 +82,7 @@ func (co *coordinator) vouchesForItself() bool {
 func (co *coordinator) join(identity string, candidate bool, registry prometheus.Registerer) {
 	namespace := co.config.leaseNamespace()
 	o := lease.ElectionOptions{
-		Leases:   co.clients.vital.CoordinationV1().Leases(namespace),
+		Leases:   co.clients.unthrottled.CoordinationV1().Leases(namespace),
 		Watch:    co.clients.watch.CoordinationV1().Leases(namespace),
 		Driver:   co.driver,
 		Identity: identity,

@@ -22,10 +22,11 @@ func (n *node) report() model.Report {
 	r := model.Report{
 		State:             model.Ready,
 		Segment:           n.driver.Segment,
-		Space:             n.room.Spaces(),
+		Space:             n.capacity.Spaces(),
 		Volumes:           n.local.Volumes.Len(),
-		Resizes:           n.grant.Allows(rbac.Resize),
-		PublishesCapacity: n.room.publisher != nil,
+		Resizes:           n.serves.Overlaps(model.Resize),
+		Serves:            n.serves,
+		PublishesCapacity: n.capacity.Publisher != nil,
 		Unrouted:          !n.routed(),
 		OpenRecords:       len(n.journal.Unfinished()),
 		Problems:          n.problems,
@@ -59,7 +60,7 @@ func (n *node) lastReport(ctx context.Context) (last *model.Report, err error) {
 		return nil, nil
 	}
 	err = persist(ctx, "Cannot read the node's last heartbeat", func() (err error) {
-		last, err = lease.LastReport(ctx, n.clients.vital.CoordinationV1().Leases(n.config.leaseNamespace()), n.driver.Name, n.config.NodeName)
+		last, err = lease.LastReport(ctx, n.clients.unthrottled.CoordinationV1().Leases(n.config.leaseNamespace()), n.driver.Name, n.config.NodeName)
 		return err
 	})
 	return last, err
@@ -86,12 +87,9 @@ func (n *node) reportChanged() {
 	}
 }
 
-func (n *node) addHeartbeat() {
-	if !n.grant.Allows(rbac.Heartbeat) {
-		return
-	}
+func (n *node) buildHeartbeat(context.Context) (runner, error) {
 	n.heartbeat = lease.NewHeartbeat(lease.HeartbeatOptions{
-		Leases: n.clients.vital.CoordinationV1().Leases(n.config.leaseNamespace()),
+		Leases: n.clients.unthrottled.CoordinationV1().Leases(n.config.leaseNamespace()),
 		Driver: n.driver.Name, Interval: n.config.HeartbeatInterval, Node: n.local.Node, Report: n.report,
 		Leading: func() bool { return n.coordinator != nil && n.coordinator.vouchesForItself() },
 	})
@@ -99,7 +97,7 @@ func (n *node) addHeartbeat() {
 	n.local.OnNodeChange(n.reportChanged)
 	n.driver.OnChange(n.reportChanged)
 	n.local.Backoff.OnChange(n.reportChanged)
-	n.room.OnReading(func(_ string, urgent bool) {
+	n.capacity.OnMeasured(func(_ string, urgent bool) {
 		if urgent {
 			n.reportChanged()
 		}
@@ -109,5 +107,5 @@ func (n *node) addHeartbeat() {
 			n.reportChanged()
 		}
 	})
-	n.add("heartbeat", n.heartbeat.Run)
+	return n.heartbeat.Run, nil
 }

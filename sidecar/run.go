@@ -37,7 +37,7 @@ func Run(ctx context.Context, c Config) error {
 	}
 	return serving(ctx, c, func(server *server) error {
 		for {
-			err := runStint(ctx, c, clients, server)
+			err := runConnection(ctx, c, clients, server)
 			if !errors.Is(err, driver.ErrChanged) || ctx.Err() != nil {
 				return unlessStopped(ctx, err)
 			}
@@ -46,8 +46,8 @@ func Run(ctx context.Context, c Config) error {
 	})
 }
 
-// A stint is the sidecar's work for as long as its driver stays the same.
-type stint struct {
+// A connection is the sidecar's work for as long as its driver stays the same.
+type connection struct {
 	config   Config
 	clients  *clients
 	driver   *driver.Driver
@@ -66,7 +66,7 @@ type stint struct {
 	problems []string
 }
 
-func runStint(ctx context.Context, c Config, clients *clients, server *server) error {
+func runConnection(ctx context.Context, c Config, clients *clients, server *server) error {
 	calls := csimetrics.NewCSIMetricsManagerWithOptions("", csimetrics.WithProcessStartTime(false))
 	client, err := csiclient.New(c.CSIAddress, c.Timeout, calls.RecordMetrics)
 	if err != nil {
@@ -74,7 +74,7 @@ func runStint(ctx context.Context, c Config, clients *clients, server *server) e
 	}
 	defer client.Close() //nolint:errcheck // Nothing is in flight by then.
 
-	s := &stint{config: c, clients: clients, registry: prometheus.NewRegistry()}
+	s := &connection{config: c, clients: clients, registry: prometheus.NewRegistry()}
 	server.waitingFor("the driver at " + c.CSIAddress)
 	if s.driver, err = driver.Await(ctx, client); err != nil {
 		return err
@@ -87,7 +87,7 @@ func runStint(ctx context.Context, c Config, clients *clients, server *server) e
 	server.waitingFor("the lock on the state directory")
 	defer s.openStore(ctx)()
 	server.waitingFor("the API server, and permission to provision")
-	if s.grant, err = clients.review(ctx, c, rbac.Provision, s.optionalFeatures()...); err != nil {
+	if s.grant, err = clients.review(ctx, c, rbac.Provision, optionalRules(c)...); err != nil {
 		return err
 	}
 	s.problems = append(s.problems, s.grant.Lacking...)
@@ -105,32 +105,15 @@ func runStint(ctx context.Context, c Config, clients *clients, server *server) e
 	return n.run(ctx)
 }
 
-func (s *stint) optionalFeatures() []*rbac.Feature {
-	c := s.config
-	features := []*rbac.Feature{rbac.Heartbeat}
-	if c.Routing && c.Coordinator {
-		features = append(append(features, rbac.Coordinate), coordinatorExtras...)
-	} else {
-		features = append(features, rbac.PatchClaims, rbac.LabelNodes)
-	}
-	if c.EnableCapacity {
-		features = append(features, rbac.PublishCapacity)
-	}
-	if c.EnableResize {
-		features = append(features, rbac.Resize)
-	}
-	return features
-}
-
 // routed reports whether to count on a coordinator. With --coordinator=false,
 // the user has promised one.
-func (s *stint) routed() bool {
+func (s *connection) routed() bool {
 	return s.config.Routing && s.grant.Allows(rbac.Heartbeat) && (!s.config.Coordinator || s.grant.Allows(rbac.Coordinate))
 }
 
 // openStore opens the journal's directory, or falls back on memory. It returns
 // the function that closes it.
-func (s *stint) openStore(ctx context.Context) (closeStore func()) {
+func (s *connection) openStore(ctx context.Context) (closeStore func()) {
 	dir, err := s.config.stateDir()
 	if err == nil {
 		s.disk, s.found, err = journal.OpenDisk(ctx, filepath.Join(dir, s.driver.Name))
@@ -143,7 +126,7 @@ func (s *stint) openStore(ctx context.Context) (closeStore func()) {
 	return func() { _ = s.disk.Close() } // The lock ends with the process in any case.
 }
 
-func (s *stint) reportStore() {
+func (s *connection) reportStore() {
 	node := events.Node(s.config.NodeName)
 	if s.volatile != nil {
 		problem := fmt.Sprintf("%s, so a crash can leak a volume: %v", journal.Volatile, s.volatile)

@@ -76,7 +76,7 @@ func (i *Inspector) DriversOn(ctx context.Context, node string) (drivers []strin
 
 // An adopter plans one adoption.
 type adopter struct {
-	*snapshot
+	*clusterState
 	replace.Replacer
 	// byHandle holds the driver's ordinary PVs, and reserved the PV that each claim's name is promised to.
 	byHandle map[string][]*model.Volume
@@ -139,8 +139,8 @@ func created(f model.FoundVolume) time.Time {
 	return f.Remembered.PV.CreationTimestamp.Time
 }
 
-func newAdopter(s *snapshot, r replace.Replacer) *adopter {
-	a := &adopter{snapshot: s, Replacer: r, byHandle: map[string][]*model.Volume{}, reserved: map[string]string{}}
+func newAdopter(s *clusterState, r replace.Replacer) *adopter {
+	a := &adopter{clusterState: s, Replacer: r, byHandle: map[string][]*model.Volume{}, reserved: map[string]string{}}
 	for _, pv := range s.Volumes.List() {
 		if pv.Driver == r.Driver && !pv.EveryNode {
 			a.byHandle[pv.Handle] = append(a.byHandle[pv.Handle], pv)
@@ -153,7 +153,7 @@ func newAdopter(s *snapshot, r replace.Replacer) *adopter {
 }
 
 // rivals asks the other nodes whose heartbeats suggest that they have some of the same volumes.
-func (i *Inspector) rivals(ctx context.Context, s *snapshot, node string, found []model.FoundVolume) (map[string][]rival, error) {
+func (i *Inspector) rivals(ctx context.Context, s *clusterState, node string, found []model.FoundVolume) (map[string][]rival, error) {
 	ids, formerNames := sets.New[string](), sets.New[string]()
 	for _, f := range found {
 		if ids.Insert(f.ID); f.Remembered != nil {

@@ -43,11 +43,11 @@ func (q inquiry) bound(ctx context.Context) (Explanation, error) {
 	if e, found, err := q.confinement(ctx, home); found || err != nil {
 		return e, err
 	}
-	if c.Growing {
+	if c.NeedsResize() {
 		return q.growing(ctx, home, h)
 	}
-	if service := q.Service(home); h != nil && service != placement.Serving && service != placement.Failing {
-		return stuck("VolumeNodeUnserved", "Start the driver and its sidecar on that node.", "The volume of claim %s is on node %s: %s.", c.Name, home, service), nil
+	if nodeState := q.NodeState(home); h != nil && nodeState != placement.Serving && nodeState != placement.Failing {
+		return stuck("VolumeNodeUnserved", "Start the driver and its sidecar on that node.", "The volume of claim %s is on node %s: %s.", c.Name, home, nodeState), nil
 	}
 	return fine("Bound", "Claim %s is bound to volume %s on node %s.", c.Name, pv.Name, cmp.Or(home, pv.Creator, "unknown")), nil
 }
@@ -83,7 +83,7 @@ func (q inquiry) confinement(ctx context.Context, home string) (e Explanation, f
 
 func (q inquiry) growing(ctx context.Context, home string, h *model.Heartbeat) (Explanation, error) {
 	c := q.claim
-	if h != nil && !h.Resizes {
+	if h != nil && !h.Serves.Overlaps(model.Resize) {
 		return stuck("ResizeOff", "Give the sidecar --enable-resize, unless the driver runs a resizer of its own.",
 			"Claim %s asks to grow, but the sidecar on node %s does not expand volumes.", c.Name, home), nil
 	}

@@ -82,7 +82,7 @@ func deletion(what string, api deleter, name string) removal {
 	return removal{what, func(ctx context.Context) error { return api.Delete(ctx, name, metav1.DeleteOptions{}) }}
 }
 
-func (i *Inspector) nodeRemovals(s *snapshot) (removals []removal) {
+func (i *Inspector) nodeRemovals(s *clusterState) (removals []removal) {
 	for _, node := range s.sortedNodes() {
 		if labels := s.LabelsOn(node); len(labels) > 0 {
 			removals = append(removals, unmark("the labels on node/"+node.Name, i.client.CoreV1().Nodes(), node.Name, client.Fields{"labels": labels}))
@@ -91,7 +91,7 @@ func (i *Inspector) nodeRemovals(s *snapshot) (removals []removal) {
 	return removals
 }
 
-func (i *Inspector) routeRemovals(s *snapshot) (removals []removal) {
+func (i *Inspector) routeRemovals(s *clusterState) (removals []removal) {
 	route := client.Fields{names.RouteLabel: nil}
 	for _, c := range s.Claims.List() {
 		if pv := s.Volumes.Get(c.Volume); c.Route != "" && (c.Provisioner == s.Driver || (pv != nil && pv.Driver == s.Driver)) {
@@ -115,7 +115,7 @@ func (i *Inspector) leaseRemovals(ctx context.Context, driver string) (removals 
 	return removals, err
 }
 
-func (i *Inspector) capacityRemovals(s *snapshot) (removals []removal) {
+func (i *Inspector) capacityRemovals(s *clusterState) (removals []removal) {
 	for _, c := range s.Capacities.List() {
 		if c.Publisher != "" {
 			removals = append(removals, deletion("csistoragecapacity/"+c.Namespace+"/"+c.Name, i.client.StorageV1().CSIStorageCapacities(c.Namespace), c.Name))

@@ -60,7 +60,7 @@ func (i *Inspector) ExplainClaim(ctx context.Context, namespace, name string) (E
 			user = &pods.Items[n]
 		}
 	}
-	e, err := i.explainClaim(ctx, pvc, user, map[string]*snapshot{})
+	e, err := i.explainClaim(ctx, pvc, user, map[string]*clusterState{})
 	e.Object, e.Namespace = "pvc/"+name, namespace
 	return e, err
 }
@@ -81,7 +81,7 @@ func (i *Inspector) explainPod(ctx context.Context, object *corev1.Pod) (Explana
 	if pod == nil {
 		return fine("NoClaims", "The pod mounts no claim, or has ended."), nil
 	}
-	loaded := map[string]*snapshot{}
+	loaded := map[string]*clusterState{}
 	var waiting *Explanation
 	for _, name := range pod.Claims {
 		pvc, err := i.client.CoreV1().PersistentVolumeClaims(pod.Namespace).Get(ctx, name, metav1.GetOptions{})
@@ -117,7 +117,7 @@ func schedulerSays(pod *corev1.Pod) string {
 }
 
 // explainClaim explains a claim in the light of a pod that mounts it, which may be nil.
-func (i *Inspector) explainClaim(ctx context.Context, pvc *corev1.PersistentVolumeClaim, pod *corev1.Pod, loaded map[string]*snapshot) (Explanation, error) {
+func (i *Inspector) explainClaim(ctx context.Context, pvc *corev1.PersistentVolumeClaim, pod *corev1.Pod, loaded map[string]*clusterState) (Explanation, error) {
 	c := model.ClaimOf(pvc)
 	q := inquiry{Inspector: i, object: pvc, claim: c, pod: pod}
 	if c.Terminating && c.Volume == "" {
@@ -148,7 +148,7 @@ func (i *Inspector) explainClaim(ctx context.Context, pvc *corev1.PersistentVolu
 	if fresh := s.Claims.Get(c.Key()); fresh != nil && (fresh.Volume == "" || fresh.Bound) {
 		c = fresh
 	}
-	q.snapshot, q.claim = s, c
+	q.clusterState, q.claim = s, c
 	switch {
 	case len(s.Heartbeats.List()) == 0 && s.coordinator.Holder == "" && s.VolumesAt.Count(s.placeOf(c)) == 0 && !q.namesOurLabels():
 		return notOurs(c), nil
@@ -158,7 +158,7 @@ func (i *Inspector) explainClaim(ctx context.Context, pvc *corev1.PersistentVolu
 	return q.pending(ctx)
 }
 
-func (s *snapshot) placeOf(c *model.Claim) string {
+func (s *clusterState) placeOf(c *model.Claim) string {
 	if pv := s.Volumes.Get(c.Volume); pv != nil && pv.Route != "" {
 		return s.Origin(pv)
 	}

@@ -56,8 +56,8 @@ type Coordinator struct {
 	Live bool `json:"live"`
 }
 
-// A snapshot is the cluster at one moment, as a driver sees it.
-type snapshot struct {
+// A clusterState is the cluster at one moment, as a driver sees it.
+type clusterState struct {
 	*state.View
 	coordinator Coordinator
 	// problems are those of a coordinator that runs on its own.
@@ -85,12 +85,12 @@ func (i *Inspector) leasesOf(ctx context.Context, driver string) ([]coordination
 	return i.leases(ctx, selector.String())
 }
 
-func (i *Inspector) load(ctx context.Context, driver string) (*snapshot, error) {
+func (i *Inspector) load(ctx context.Context, driver string) (*clusterState, error) {
 	leases, err := i.leasesOf(ctx, driver)
 	if err != nil {
 		return nil, err
 	}
-	s, o := &snapshot{}, state.Options{Client: i.client, Driver: driver, SeePods: true, SeeCapacity: true, TrustClocks: true}
+	s, o := &clusterState{}, state.Options{Client: i.client, Driver: driver, SeePods: true, SeeCapacity: true, TrustClocks: true}
 	for _, l := range leases {
 		if l.Name != names.CoordinatorLease(driver) || l.Spec.RenewTime == nil || s.coordinator.Live {
 			continue
@@ -115,14 +115,14 @@ func (i *Inspector) load(ctx context.Context, driver string) (*snapshot, error) 
 }
 
 // sortedNodes returns every node, by name.
-func (s *snapshot) sortedNodes() []*model.Node {
+func (s *clusterState) sortedNodes() []*model.Node {
 	nodes := s.Nodes.List()
 	slices.SortFunc(nodes, func(a, b *model.Node) int { return cmp.Compare(a.Name, b.Name) })
 	return nodes
 }
 
 // needsCoordinator reports whether a sidecar counts on a coordinator that is not there.
-func (s *snapshot) needsCoordinator() bool {
+func (s *clusterState) needsCoordinator() bool {
 	return !s.coordinator.Live && slices.ContainsFunc(s.Heartbeats.List(), func(h *model.Heartbeat) bool { return !h.Unrouted })
 }
 

@@ -22,11 +22,11 @@ const listingTimeout = 30 * time.Second
 
 // strayVolumes asks a node's sidecar for its volumes that have no PV there. The command line cannot reach
 // a node, so the question is an annotation on the Node, and the answer comes in the heartbeat, page by page.
-func (i *Inspector) strayVolumes(ctx context.Context, s *snapshot, node string) (volumes []model.FoundVolume, err error) {
+func (i *Inspector) strayVolumes(ctx context.Context, s *clusterState, node string) (volumes []model.FoundVolume, err error) {
 	h := s.Heartbeat(node)
-	switch service := s.Service(node); {
-	case service != placement.Serving && service != placement.Failing:
-		return nil, fmt.Errorf("node %s cannot say which volumes it has: %s", node, service)
+	switch nodeState := s.NodeState(node); {
+	case nodeState != placement.Serving && nodeState != placement.Failing:
+		return nil, fmt.Errorf("node %s cannot say which volumes it has: %s", node, nodeState)
 	case h.Journal == nil:
 		return nil, fmt.Errorf("the sidecar on node %s is too old to say which volumes it has; upgrade it first", node)
 	}

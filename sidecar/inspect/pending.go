@@ -20,7 +20,7 @@ import (
 // An inquiry is about one claim, and a pod that mounts it if there is one.
 type inquiry struct {
 	*Inspector
-	*snapshot
+	*clusterState
 	object *corev1.PersistentVolumeClaim
 	claim  *model.Claim
 	pod    *corev1.Pod
@@ -45,7 +45,7 @@ func (q inquiry) pending(ctx context.Context) (Explanation, error) {
 	if q.unplaced() {
 		with := state.Chooser{
 			Sources: sources, Running: &state.RunningPods{API: q.client.CoreV1()},
-			Placed: state.NotPlaced, Promised: func(string) placement.Promised { return placement.Promised{} },
+			Placed: state.NotPlaced, Assumed: func(string) placement.Assumed { return placement.Assumed{} },
 		}
 		choice, err = state.ChooseChecked(ctx, with.Running, func(check func(state.Choice) bool) state.Choice {
 			choice := q.Choose(c, with)
@@ -82,7 +82,7 @@ func (q inquiry) beforePlacement() (e Explanation, found bool) {
 		return stuck("EveryNodeRefused", class.EveryNodeRefusal(c), "Claim %s asks for a volume on every node, which is refused.", c.Name), true
 	case c.Unsupported != "":
 		return stuck("ProvisioningFailed", "Delete the claim, and create it again as the message says.", "No node can make claim %s: %s.", c.Name, c.Unsupported), true
-	case c.Populated && (class.Immediate() || q.Service(c.Selected) == placement.Serving || q.Service(c.Selected) == placement.Foreign):
+	case c.Populated && (class.Immediate() || q.NodeState(c.Selected) == placement.Serving || q.NodeState(c.Selected) == placement.Foreign):
 		return q.populated(), true
 	case class.Immediate() || c.Selected != "":
 	case q.pod == nil:
@@ -126,7 +126,7 @@ func (q inquiry) company() (claims []*model.Claim, pods []*model.Pod) {
 		return []*model.Claim{c}, q.Users(c)
 	}
 	pod := model.PodOf(q.pod)
-	return q.Mates(c, pod), append(slices.DeleteFunc(q.Users(c), func(user *model.Pod) bool { return slices.Contains(user.Claims, c.Name) }), pod)
+	return q.Siblings(c, pod), append(slices.DeleteFunc(q.Users(c), func(user *model.Pod) bool { return slices.Contains(user.Claims, c.Name) }), pod)
 }
 
 // judge gives every node's verdict. Where only one node can serve, it also
@@ -153,25 +153,25 @@ func verdictOn(verdicts []placement.Verdict, node string) string {
 
 func (q inquiry) afterPlacement(ctx context.Context, request placement.Request, chosen string, verdicts []placement.Verdict) (Explanation, error) {
 	c, class := q.claim, q.Class(q.claim.Class)
-	service := q.Service(c.Selected)
+	nodeState := q.NodeState(c.Selected)
 	switch {
 	case chosen == "" && len(request.Sources) > 0 && request.Sources[0].Node != c.Selected:
 		source := request.Sources[0]
 		return stuck("SourceUnreachable", fmt.Sprintf("Clear what rules that node out or, if the driver copies between nodes, annotate the class with %s=any.", names.SourcePlacement),
 			"Claim %s can only be copied from %s on node %s, which cannot be used: %s.", c.Name, source.Source, source.Node, verdictOn(verdicts, source.Node)), nil
-	case c.Selected != "" && service == placement.Foreign && q.waited() <= q.grace:
+	case c.Selected != "" && nodeState == placement.Foreign && q.waited() <= q.grace:
 		return fine("OtherProvisioner", "Claim %s is selected for node %s, which another provisioner serves.", c.Name, c.Selected), nil
-	case c.Selected != "" && service == placement.Foreign:
+	case c.Selected != "" && nodeState == placement.Foreign:
 		return stuck("StillPending", "See the log of that node's provisioner. To have another node chosen: "+q.unselect(),
 			"Claim %s has waited %s for node %s, which another provisioner serves.", c.Name, q.waited(), c.Selected), nil
-	case c.BlankSelection, c.Selected != "" && service != placement.Serving && service != placement.Failing && !c.EveryNode:
+	case c.BlankSelection, c.Selected != "" && nodeState != placement.Serving && nodeState != placement.Failing && !c.EveryNode:
 		advice := "It is released after the rescue grace; to keep it there, start the driver on that node."
-		if !q.coordinator.Live && service != placement.DriverAway {
+		if !q.coordinator.Live && nodeState != placement.DriverAway {
 			advice = "Start the driver and its sidecar on that node. To have another node chosen: " + q.unselect()
 		} else if !class.Guarded() {
 			advice += " To keep the scheduler from such nodes, " + class.GuardAdvice() + "."
 		}
-		return stuck("SelectedNodeUnserved", advice, "Claim %s is selected for node %q, which cannot answer: %s.", c.Name, c.Selected, service), nil
+		return stuck("SelectedNodeUnserved", advice, "Claim %s is selected for node %q, which cannot answer: %s.", c.Name, c.Selected, nodeState), nil
 	case chosen == "" && c.Selected == "":
 		return stuck("NoNodeFits", "Free or add space, add a node, create the claim again with a smaller request, or lift what rules the nodes out.",
 			"%s", placement.Summary(request, verdicts)), nil

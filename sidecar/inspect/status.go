@@ -112,7 +112,7 @@ func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, er
 	return status, client.Failure(err, "read CSIDriver "+driver)
 }
 
-func (s *snapshot) lostNodes() (lost []LostNode) {
+func (s *clusterState) lostNodes() (lost []LostNode) {
 	homeless, ownerOf := s.Homeless(), s.Owners()
 	for _, origin := range slices.Sorted(maps.Keys(homeless)) {
 		var n LostNode
@@ -136,7 +136,7 @@ func (s *snapshot) lostNodes() (lost []LostNode) {
 	return lost
 }
 
-func (s *snapshot) awaiting(node string) (keys []string) {
+func (s *clusterState) awaiting(node string) (keys []string) {
 	for _, c := range s.AwaitingOn.Get(node) {
 		keys = append(keys, c.Key())
 	}
@@ -144,9 +144,9 @@ func (s *snapshot) awaiting(node string) (keys []string) {
 	return keys
 }
 
-func (s *snapshot) nodeStatus(node string) NodeStatus {
-	service := s.Service(node)
-	status := NodeStatus{Node: node, Ready: service == placement.Serving, State: string(service), Pending: s.awaiting(node)}
+func (s *clusterState) nodeStatus(node string) NodeStatus {
+	nodeState := s.NodeState(node)
+	status := NodeStatus{Node: node, Ready: nodeState == placement.Serving, State: string(nodeState), Pending: s.awaiting(node)}
 	used := map[string]int64{}
 	for _, pv := range s.VolumesAt.Get(node) {
 		status.Volumes++
@@ -175,7 +175,7 @@ func (s *snapshot) nodeStatus(node string) NodeStatus {
 	return status
 }
 
-func (s *snapshot) coordinatorProblems() (problems []string) {
+func (s *clusterState) coordinatorProblems() (problems []string) {
 	if s.needsCoordinator() {
 		problems = append(problems, "There is no coordinator, so new claims reach no node. "+startCoordinator)
 	}
@@ -186,12 +186,12 @@ func (s *snapshot) coordinatorProblems() (problems []string) {
 }
 
 // relevant leaves out the lack of permission to delete claims, unless a class asks for that.
-func (s *snapshot) relevant(problems []string) []string {
+func (s *clusterState) relevant(problems []string) []string {
 	asked := slices.ContainsFunc(s.OwnClasses(), func(c *model.Class) bool { return c.DeletesOnNodeLoss })
 	return slices.DeleteFunc(slices.Clone(problems), func(problem string) bool { return !asked && rbac.Recover.Lacks(problem) })
 }
 
-func (s *snapshot) classProblems(tracked bool) (problems []string) {
+func (s *clusterState) classProblems(tracked bool) (problems []string) {
 	for _, class := range s.OwnClasses() {
 		if !class.Guarded() && !tracked {
 			problems = append(problems, fmt.Sprintf("Nothing keeps the claims of class %s off nodes without the driver; %s.", class.Name, class.GuardAdvice()))
@@ -205,7 +205,7 @@ func (s *snapshot) classProblems(tracked bool) (problems []string) {
 }
 
 // nodeProblems says each problem once, since most are the same on every node.
-func (s *snapshot) nodeProblems(tracked bool) (problems []string) {
+func (s *clusterState) nodeProblems(tracked bool) (problems []string) {
 	nodesWith := map[string][]string{}
 	for _, node := range s.sortedNodes() {
 		h := s.Heartbeat(node.Name)

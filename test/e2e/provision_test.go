@@ -353,40 +353,6 @@ func TestBurstIsWorkedOnAtOnceAndEveryOutcomeIsTold(t *testing.T) {
 	}
 }
 
-func TestGoodNewsWaitsForABurstToBeBoundButWarningsDoNot(t *testing.T) {
-	w := newWorld(t)
-	w.class()
-	w.startCoordinator()
-	a := w.node("a", "100Gi", follower)
-	a.driver.Stop()
-	a.awaitLabel(w.readyLabel(), false)
-	const burst = 12
-	for i := range burst {
-		w.claim(fmt.Sprint("claim", i), "1Gi", on(a))
-	}
-	w.claim("picky", "1Gi", on(a), func(c *pvc) { c.Spec.Selector = &metav1.LabelSelector{} })
-	w.eventually("the sidecar to see them all", func() bool {
-		taken, _ := a.sidecar.Metric(w.ctx, "workqueue_adds_total", map[string]string{"name": "claims"})
-		return taken > burst
-	})
-	defer a.proxy.HoldWatches("persistentvolumeclaims")() // The node will not hear that they are bound.
-	a.serve()
-	told := func() (count int) {
-		for i := range burst {
-			count += len(w.events(fmt.Sprint("claim", i), "ProvisioningSucceeded"))
-		}
-		return count
-	}
-
-	w.awaitEvent("picky", "ProvisioningFailed", "selector")
-	for i := range burst {
-		w.awaitBound(fmt.Sprint("claim", i))
-	}
-	w.throughout(aWhile, "successes are held back", func() bool { return told() < burst })
-	w.check(a.sidecar.Stop(w.ctx))
-	equal(w, "successes told by the time that the sidecar has stopped", told(), burst)
-}
-
 func TestRetriesNeverEndButKeepTheirPace(t *testing.T) {
 	w := newWorld(t)
 	w.class()

@@ -59,9 +59,9 @@ func (w *Writer) Move(ctx context.Context, seen *model.Claim, source model.Sourc
 	return moved, err
 }
 
-// Release takes the claim from its node, so that another can be chosen. The
+// Reschedule takes the claim from its node, so that another can be chosen. The
 // annotation must go altogether: an empty one keeps the pod off every node.
-func (w *Writer) Release(ctx context.Context, seen *model.Claim) (bool, error) {
+func (w *Writer) Reschedule(ctx context.Context, seen *model.Claim) (bool, error) {
 	return w.apply(ctx, seen, release())
 }
 
@@ -73,7 +73,7 @@ func (w *Writer) ReleaseFailed(ctx context.Context, seen *model.Claim) (bool, er
 	}
 	released, err := w.send(ctx, seen, c)
 	if Rejected(err) {
-		return w.Release(ctx, seen) // The first release's admission policy does not allow the note.
+		return w.Reschedule(ctx, seen) // The first release's admission policy does not allow the note.
 	}
 	return released, Failure(err, "write claim "+seen.Key())
 }

@@ -1,5 +1,5 @@
-// Package findings announces where a driver's volumes and the cluster's PVs
-// differ. Nothing is ever deleted or recreated for that: an orphan may be
+// Package findings has the warnings that either a coordinator or a standalone sidecar gives:
+// of claims and classes that make no sense, and of volumes and PVs that differ. Nothing is ever deleted or recreated for that: an orphan may be
 // retained data, and an empty volume in place of a lost one would hide the loss.
 package findings
 
@@ -55,7 +55,7 @@ func (f Findings) Announce(node string, recorder *events.Recorder, m *metrics.Cl
 	for _, pv := range f.Displaced[:min(len(f.Displaced), maxAnnounced)] {
 		about := pv.Subject()
 		if namespace, name, named := strings.Cut(pv.Claim, "/"); named && !pv.Released {
-			about = events.Claim(namespace, name, pv.ClaimUID)
+			about = model.ClaimRef(namespace, name, pv.ClaimUID)
 		}
 		recorder.WarnOnce(about, names.VolumeDisplaced, "%s", owner.Owner{Status: owner.Displaced, Candidates: []string{node}}.Doubt(pv))
 	}

@@ -33,7 +33,7 @@ func (j *Journal) confirm(ctx context.Context, want Record) error {
 
 // mayHavePV notes an attempt, and reports whether it is worth a read to rule out
 // an existing PV. Under Delete, overlooking one costs a call and no data: its
-// finalizer holds it until the record is settled. So the first attempt does
+// finalizer holds it until the record is reconciled. So the first attempt does
 // without, unless the name is shortened and could be another claim's.
 func (j *Journal) mayHavePV(want Record) bool {
 	_, tried := j.tried.Get(want.Name())

@@ -40,7 +40,7 @@ func (j *Journal) MakeCopy(ctx context.Context, plan volume.Plan) (Entry, error)
 	}
 	if !open {
 		if len(j.Copies()) >= maxCopies {
-			return Entry{}, fmt.Errorf("%w: it has %d every-node volumes, which is the limit", ErrNoRoom, maxCopies)
+			return Entry{}, fmt.Errorf("%w: it has %d every-node volumes, which is the limit", ErrNoCapacity, maxCopies)
 		}
 		e = Entry{Record: want}
 	}
@@ -56,7 +56,7 @@ func (j *Journal) MakeCopy(ctx context.Context, plan volume.Plan) (Entry, error)
 
 // SetPolicy records a copy's reclaim policy, which the coordinator waits for after a switch to Retain.
 func (j *Journal) SetPolicy(name string, policy corev1.PersistentVolumeReclaimPolicy) error {
-	_, err := j.withCopy(name, func(e Entry) (Fate, error) { return Unsettled, j.setPolicy(e, policy) })
+	_, err := j.withCopy(name, func(e Entry) (Result, error) { return StillOpen, j.setPolicy(e, policy) })
 	return err
 }
 
@@ -81,18 +81,18 @@ const (
 	Unwitnessed
 )
 
-// SettleCopy deletes or keeps a copy whose PV is released or gone, by live reads. The policy in
+// ReconcileCopy deletes or keeps a copy whose PV is released or gone, by live reads. The policy in
 // the record is never enough to delete it: that may have been switched while this node was away.
-func (j *Journal) SettleCopy(ctx context.Context, name string, ending func(Entry) (Testimony, error)) (Fate, error) {
-	return j.withCopy(name, func(e Entry) (Fate, error) {
+func (j *Journal) ReconcileCopy(ctx context.Context, name string, ending func(Entry) (Testimony, error)) (Result, error) {
+	return j.withCopy(name, func(e Entry) (Result, error) {
 		claim, err := j.Cluster.Claim(ctx, e.Claim())
 		if err != nil {
-			return Unsettled, err
+			return StillOpen, err
 		}
 		pv, err := j.Cluster.PV(ctx, name)
 		switch {
 		case err != nil:
-			return Unsettled, err
+			return StillOpen, err
 		case pv != nil && model.IsEveryNode(pv):
 			return j.followPV(ctx, e, pv)
 		case pv != nil && (claim == nil || claim.EveryNode):
@@ -101,11 +101,11 @@ func (j *Journal) SettleCopy(ctx context.Context, name string, ending func(Entry
 			// The claim lost its annotation in time to get an ordinary volume, perhaps this very one.
 			return j.discard(ctx, e, pv, neverPublished)
 		case claim != nil:
-			return Unsettled, nil
+			return StillOpen, nil
 		}
 		switch testimony, err := ending(e); {
 		case err != nil, testimony == Pending:
-			return Unsettled, err
+			return StillOpen, err
 		case testimony == Reclaimed:
 			return j.discard(ctx, e, nil, copyReclaimed)
 		}
@@ -113,25 +113,25 @@ func (j *Journal) SettleCopy(ctx context.Context, name string, ending func(Entry
 	})
 }
 
-func (j *Journal) followPV(ctx context.Context, e Entry, live *corev1.PersistentVolume) (Fate, error) {
+func (j *Journal) followPV(ctx context.Context, e Entry, live *corev1.PersistentVolume) (Result, error) {
 	pv := model.VolumeOf(live)
 	remembered, known := j.Inventory.Get(pv.Name)
 	switch {
-	case pv.Doomed() && known && !remembered.Continues(live):
+	case pv.NeedsDelete() && known && !remembered.Continues(live):
 		return Kept, j.close(e) // It was restored from a backup, without its claim.
-	case pv.Doomed():
+	case pv.NeedsDelete():
 		return j.discard(ctx, e, nil, copyReclaimed)
 	case e.VolumeID != "" && e.VolumeID != pv.Handle:
 		return j.discard(ctx, e, nil, neverPublished)
 	}
-	return Unsettled, j.setPolicy(e, live.Spec.PersistentVolumeReclaimPolicy)
+	return StillOpen, j.setPolicy(e, live.Spec.PersistentVolumeReclaimPolicy)
 }
 
-// rejectCopy settles a copy that the driver describes as other than was asked for.
-func (j *Journal) rejectCopy(ctx context.Context, e Entry) (Fate, error) {
+// rejectCopy reconciles a copy that the driver describes as other than was asked for.
+func (j *Journal) rejectCopy(ctx context.Context, e Entry) (Result, error) {
 	pv, err := j.Cluster.PV(ctx, e.Name())
 	if err != nil {
-		return Unsettled, err
+		return StillOpen, err
 	}
 	if pv != nil && model.VolumeOf(pv).Handle == e.VolumeID {
 		e.Made = true
@@ -140,15 +140,15 @@ func (j *Journal) rejectCopy(ctx context.Context, e Entry) (Fate, error) {
 	}
 	// With neither PV nor claim to show otherwise, it may have had a PV.
 	if claim, err := j.Cluster.Claim(ctx, e.Claim()); err != nil || (pv == nil && (claim == nil || claim.Volume != "")) {
-		return Unsettled, err
+		return StillOpen, err
 	}
 	return j.discard(ctx, e, pv, neverPublished)
 }
 
-func (j *Journal) withCopy(name string, do func(Entry) (Fate, error)) (Fate, error) {
+func (j *Journal) withCopy(name string, do func(Entry) (Result, error)) (Result, error) {
 	defer j.Locks.Lock(name)()
 	if e, open := j.open.Get(name); open && e.State == Copy {
 		return do(e)
 	}
-	return Unsettled, nil
+	return StillOpen, nil
 }

@@ -15,16 +15,16 @@ import (
 )
 
 func (n *fakeNode) makeCopy() error {
-	_, err := n.call(func(ctx context.Context) (Fate, error) {
+	_, err := n.call(func(ctx context.Context) (Result, error) {
 		_, err := n.journal.MakeCopy(ctx, n.plan)
-		return Unsettled, err
+		return StillOpen, err
 	})
 	return err
 }
 
-func (n *fakeNode) settleCopy(testimony Testimony) (Fate, error) {
-	return n.call(func(ctx context.Context) (Fate, error) {
-		return n.journal.SettleCopy(ctx, volumeName, func(Entry) (Testimony, error) { return testimony, nil })
+func (n *fakeNode) reconcileCopy(testimony Testimony) (Result, error) {
+	return n.call(func(ctx context.Context) (Result, error) {
+		return n.journal.ReconcileCopy(ctx, volumeName, func(Entry) (Testimony, error) { return testimony, nil })
 	})
 }
 
@@ -41,7 +41,7 @@ func TestNoCopyIsLeakedOrLost(t *testing.T) {
 		for _, n := range s.nodes() {
 			n.diskFull, n.noRoom, n.readOnly = false, false, false
 			n.restart()
-			if _, err := n.settleCopy(s.ending); err != nil || n.record != nil {
+			if _, err := n.reconcileCopy(s.ending); err != nil || n.record != nil {
 				t.Fatalf("%s is left with record %s: %v", n.name, n.record, err)
 			}
 			if n.volume != nil && s.ending == Reclaimed && !n.forgot && !s.missed {
@@ -74,10 +74,10 @@ func (s *copyStory) copyEvent() {
 	case event == "make" && s.claim != nil:
 		_ = n.makeCopy() // Any step may fail.
 	case event == "settle":
-		_, _ = n.settleCopy(s.ending)
+		_, _ = n.reconcileCopy(s.ending)
 	case event == "settle unwitnessed":
 		s.missed = true
-		_, _ = n.settleCopy(Unwitnessed)
+		_, _ = n.reconcileCopy(Unwitnessed)
 	default:
 		s.change(n, event)
 	}
@@ -117,7 +117,7 @@ func TestCopyIsDeletedAfterCrashInCreate(t *testing.T) {
 		t.Fatalf("the crash returned %v and left volume %v", err, w.a.volume)
 	}
 	w.claim = nil
-	_, err := w.a.settleCopy(Reclaimed)
+	_, err := w.a.reconcileCopy(Reclaimed)
 	must(t, err)
 	w.a.checkTidy()
 }
@@ -128,13 +128,13 @@ func TestCopyKeepsItsRecordAndPolicyUntilItsCallerDecides(t *testing.T) {
 	must(t, w.a.journal.SetPolicy(volumeName, corev1.PersistentVolumeReclaimRetain))
 	w.claim = nil
 	w.a.restart()
-	_, err := w.a.settle()
+	_, err := w.a.reconcile()
 	must(t, err)
 	if e, open := w.a.journal.Get(volumeName); !open || e.Deletable() {
 		t.Fatalf("after a restart the record is %+v", e)
 	}
 
-	_, err = w.a.settleCopy(Unwitnessed)
+	_, err = w.a.reconcileCopy(Unwitnessed)
 	must(t, err)
 	if w.a.record != nil || w.a.volume == nil {
 		t.Errorf("keeping left record %s and volume %v", w.a.record, w.a.volume)
@@ -148,7 +148,7 @@ func TestOnlyNewCopiesAreRefusedAtTheLimit(t *testing.T) {
 		pv.Name = fmt.Sprint("other", i)
 		w.a.journal.open.Set(pv.Name, Entry{Record: Record{Plan: volume.Plan{PV: pv}, State: Copy}})
 	}
-	if err := w.a.makeCopy(); !errors.Is(err, ErrNoRoom) || !strings.Contains(err.Error(), "1000 every-node volumes") {
+	if err := w.a.makeCopy(); !errors.Is(err, ErrNoCapacity) || !strings.Contains(err.Error(), "1000 every-node volumes") {
 		t.Fatalf("one too many returned %v", err)
 	}
 	if w.a.record != nil || w.a.volume != nil {

@@ -16,13 +16,13 @@ import (
 )
 
 // discard deletes e's volume, unless existing, a PV of the same name, may point to it.
-func (j *Journal) discard(ctx context.Context, e Entry, existing *corev1.PersistentVolume, ground proof) (Fate, error) {
+func (j *Journal) discard(ctx context.Context, e Entry, existing *corev1.PersistentVolume, ground proof) (Result, error) {
 	// As for any deletion, the driver decides whether it can do without the secret.
 	secrets, noSecret := j.Cluster.Secret(ctx, e.Secret)
 	if e.doubt {
 		id, err := j.findID(ctx, e, secrets, noSecret == nil)
 		if err != nil {
-			return Unsettled, fmt.Errorf("%w: repeat the create of %s to learn its ID: %w", ErrCleanup, e.Name(), errors.Join(err, noSecret))
+			return StillOpen, fmt.Errorf("%w: repeat the create of %s to learn its ID: %w", ErrCleanup, e.Name(), errors.Join(err, noSecret))
 		}
 		e.VolumeID, e.doubt = cmp.Or(id, e.VolumeID), false
 	}
@@ -35,21 +35,21 @@ func (j *Journal) discard(ctx context.Context, e Entry, existing *corev1.Persist
 
 	// A restart would take such a record's PV to have been sent, and send it again.
 	mustRecord := e.promised && !e.Sent && existing == nil
-	e = e.condemned()
+	e = e.markedForDeletion()
 	if err := j.put(e); err != nil {
 		if mustRecord {
-			return Unsettled, fmt.Errorf("%w: %w", ErrCleanup, err)
+			return StillOpen, fmt.Errorf("%w: %w", ErrCleanup, err)
 		}
 		j.open.Set(e.Name(), e) // A full disk must not stop what frees space.
 	}
 	if err := j.deleteVolume(ctx, e.Name(), e.VolumeID, ground, secrets); err != nil {
-		return Unsettled, fmt.Errorf("%w: delete volume %s: %w", ErrCleanup, e.VolumeID, errors.Join(err, noSecret))
+		return StillOpen, fmt.Errorf("%w: delete volume %s: %w", ErrCleanup, e.VolumeID, errors.Join(err, noSecret))
 	}
 	return Discarded, j.close(e)
 }
 
-// condemned returns e as it is once its volume must never get a PV.
-func (e Entry) condemned() Entry {
+// markedForDeletion returns e as it is once its volume must never get a PV.
+func (e Entry) markedForDeletion() Entry {
 	if e.State != Copy {
 		e.State = Discarding
 	}
@@ -65,7 +65,7 @@ func (j *Journal) findID(ctx context.Context, e Entry, secrets map[string]string
 	for i, request := range repeats(e) {
 		if i == 1 {
 			// What the others make must not pass for the volume that was asked for, even after a crash.
-			if err := j.put(e.condemned()); err != nil {
+			if err := j.put(e.markedForDeletion()); err != nil {
 				return "", err
 			}
 		}

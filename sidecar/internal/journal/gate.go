@@ -38,7 +38,7 @@ func (j *Journal) veto(name, id string, ground proof) error {
 		return fmt.Errorf("%w, as it has had a PV", ErrKept)
 	}
 	for _, pv := range j.PVsOf(id) {
-		if pv.Doomed() {
+		if pv.NeedsDelete() {
 			users = slices.DeleteFunc(users, func(user string) bool { return user == pv.Name })
 		} else if pv.Creator == j.Node || pv.Creator == "" {
 			users = append(users, pv.Name)
@@ -75,7 +75,7 @@ func (j *Journal) Reclaim(ctx context.Context, live *corev1.PersistentVolume, he
 	pv := model.VolumeOf(live)
 	remembered, known := j.Inventory.Get(pv.Name)
 	switch _, open := j.open.Get(pv.Name); {
-	case !pv.Doomed() || !pv.Provisioned:
+	case !pv.NeedsDelete() || !pv.Provisioned:
 		return fmt.Errorf("%w, as its PV is not due for deletion", ErrKept)
 	case held.Node != j.Node:
 		return fmt.Errorf("%w, as it is not known to be on this node", ErrKept)

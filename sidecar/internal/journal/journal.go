@@ -3,7 +3,7 @@
 //
 // A record goes to the node's disk before CreateVolume, and again before the PV
 // is written. It is closed once the PV exists or the volume does not. Whatever
-// happens in between, Settle can tell from the record and two live reads
+// happens in between, Reconcile can tell from the record and two live reads
 // whether to finish the volume, delete it or leave it alone.
 package journal
 
@@ -32,8 +32,8 @@ var (
 	ErrUnwanted = errors.New("the claim no longer wants a volume on this node")
 	// ErrPublished means that the claim has its PV already.
 	ErrPublished = errors.New("the claim already has a PV")
-	// ErrNoRoom marks a driver's refusal for lack of space.
-	ErrNoRoom = errors.New("no room")
+	// ErrNoCapacity marks a driver's refusal for lack of space.
+	ErrNoCapacity = errors.New("no room")
 	// ErrCleanup marks a driver's failure to delete an unfinished volume. Its record stays open.
 	ErrCleanup = errors.New("cannot remove an unfinished volume")
 )
@@ -173,7 +173,7 @@ func (j *Journal) resume(ctx context.Context, want Record) (e Entry, open bool, 
 		return Entry{}, false, nameTaken(want.Name())
 	case open && e.State == Discarding:
 		// A delete that is still in doubt could take the new volume with it.
-		_, err := j.settle(ctx, e)
+		_, err := j.reconcile(ctx, e)
 		return Entry{}, false, err
 	}
 	return e, open, nil
@@ -208,19 +208,19 @@ func (j *Journal) make(ctx context.Context, e Entry, recorded bool) error {
 // reject deals with a reply that is not what was asked for. The volume is deleted only if
 // it has never had a PV: a driver may describe an old volume differently each time.
 func (j *Journal) reject(ctx context.Context, e Entry, why error) error {
-	settle := j.rejectCopy
+	reconcile := j.rejectCopy
 	if e.State != Copy {
-		e, settle = e.condemned(), j.settle
+		e, reconcile = e.markedForDeletion(), j.reconcile
 	}
 	j.open.Set(e.Name(), e)
-	switch fate, err := settle(ctx, e); {
+	switch result, err := reconcile(ctx, e); {
 	case err != nil:
 		return fmt.Errorf("%w, and deleting it failed: %w", why, err)
-	case fate == Discarded:
+	case result == Discarded:
 		return fmt.Errorf("%w, so it was deleted", why)
-	case fate == Published && e.State == Copy:
+	case result == Published && e.State == Copy:
 		return nil
-	case fate == Published:
+	case result == Published:
 		return ErrPublished
 	}
 	return fmt.Errorf("%w; it is kept, as it may hold data", why)
@@ -237,7 +237,7 @@ func (j *Journal) notMade(e Entry, err error) error {
 	switch {
 	case e.Earlier != nil && !provesAbsence(err, e.Request):
 		// The earlier request may have made the volume after all. Deleting that clears the way.
-		j.open.Set(e.Name(), e.condemned())
+		j.open.Set(e.Name(), e.markedForDeletion())
 	case e.VolumeID == "" && (!e.doubt || provesAbsence(err, e.Request)):
 		e.doubt = false
 		if failed := j.close(e); failed != nil {
@@ -245,7 +245,7 @@ func (j *Journal) notMade(e Entry, err error) error {
 		}
 	}
 	if outcome == csiclient.NoRoom {
-		return fmt.Errorf("%w: %w", ErrNoRoom, err)
+		return fmt.Errorf("%w: %w", ErrNoCapacity, err)
 	}
 	return err
 }

@@ -20,8 +20,8 @@ func TestFullDiskStopsCreateButNotDiscard(t *testing.T) {
 		t.Fatal(err)
 	}
 	w.a.diskFull, w.claim = true, nil
-	if fate, err := w.a.settle(); fate != Discarded || err != nil || w.a.volume != nil {
-		t.Errorf("on a full disk, settle returned %v, %v and left volume %v", fate, err, w.a.volume)
+	if result, err := w.a.reconcile(); result != Discarded || err != nil || w.a.volume != nil {
+		t.Errorf("on a full disk, settle returned %v, %v and left volume %v", result, err, w.a.volume)
 	}
 }
 
@@ -36,7 +36,7 @@ func TestCrashInDiscardOnFullDiskPublishesNothing(t *testing.T) {
 			_, _ = w.a.provision()
 			w.a.diskFull = true
 			w.move("b")
-			_, _ = w.a.settle()
+			_, _ = w.a.reconcile()
 			w.a.restart()
 			w.calm()
 		})
@@ -51,7 +51,7 @@ func TestEmptyStandInForCloneIsDeletedAndNeverPublished(t *testing.T) {
 			_, _ = w.a.provision()
 			w.sourceGone = true
 			w.move("")
-			_, _ = w.a.settle()
+			_, _ = w.a.reconcile()
 			w.move("a")
 			w.calm()
 		})
@@ -82,8 +82,8 @@ func TestLoserDeletesItsVolumeWhenWinnerGoesBetweenTwoReads(t *testing.T) {
 		}
 		return none
 	}
-	if fate, err := w.a.settle(); fate != Discarded || err != nil {
-		t.Errorf("settle returned %v, %v; want the volume discarded", fate, err)
+	if result, err := w.a.reconcile(); result != Discarded || err != nil {
+		t.Errorf("settle returned %v, %v; want the volume discarded", result, err)
 	}
 }
 
@@ -93,8 +93,8 @@ func TestBoundVolumeIsKeptWhenItsPVIsForcedOut(t *testing.T) {
 	_, _ = w.a.provision()
 	w.bind()
 	w.pv = nil
-	if fate, err := w.a.settle(); fate != Kept || err != nil || w.a.volume == nil {
-		t.Errorf("settle returned %v, %v and left volume %v; want it kept", fate, err, w.a.volume)
+	if result, err := w.a.reconcile(); result != Kept || err != nil || w.a.volume == nil {
+		t.Errorf("settle returned %v, %v and left volume %v; want it kept", result, err, w.a.volume)
 	}
 }
 

@@ -134,7 +134,7 @@ func (n *fakeNode) Begin(run model.JournalRun) error {
 }
 
 // call makes one call to the journal, and restarts the node if that crashes.
-func (n *fakeNode) call(do func(context.Context) (Fate, error)) (fate Fate, err error) {
+func (n *fakeNode) call(do func(context.Context) (Result, error)) (result Result, err error) {
 	n.busy = true
 	defer func() {
 		n.busy = false
@@ -145,32 +145,32 @@ func (n *fakeNode) call(do func(context.Context) (Fate, error)) (fate Fate, err 
 			panic(cause)
 		}
 	}()
-	fate, err = do(context.Background())
-	n.kept = n.kept || fate == Kept
-	return fate, err
+	result, err = do(context.Background())
+	n.kept = n.kept || result == Kept
+	return result, err
 }
 
-func (n *fakeNode) create() (Fate, error) {
-	return n.call(func(ctx context.Context) (Fate, error) { return Unsettled, n.journal.Create(ctx, n.plan, nil) })
+func (n *fakeNode) create() (Result, error) {
+	return n.call(func(ctx context.Context) (Result, error) { return StillOpen, n.journal.Create(ctx, n.plan, nil) })
 }
 
-func (n *fakeNode) publish() (Fate, error) {
-	return n.call(func(ctx context.Context) (Fate, error) { return n.journal.Publish(ctx, volumeName) })
+func (n *fakeNode) publish() (Result, error) {
+	return n.call(func(ctx context.Context) (Result, error) { return n.journal.CreatePV(ctx, volumeName) })
 }
 
-func (n *fakeNode) provision() (Fate, error) {
+func (n *fakeNode) provision() (Result, error) {
 	if _, err := n.create(); err != nil {
-		return Unsettled, err
+		return StillOpen, err
 	}
 	return n.publish()
 }
 
-func (n *fakeNode) settle() (Fate, error) {
-	return n.call(func(ctx context.Context) (Fate, error) { return n.journal.Settle(ctx, volumeName) })
+func (n *fakeNode) reconcile() (Result, error) {
+	return n.call(func(ctx context.Context) (Result, error) { return n.journal.Reconcile(ctx, volumeName) })
 }
 
-func (n *fakeNode) abandon() (Fate, error) {
-	return n.call(func(ctx context.Context) (Fate, error) { return Unsettled, n.journal.Abandon(ctx, volumeName) })
+func (n *fakeNode) abandon() (Result, error) {
+	return n.call(func(ctx context.Context) (Result, error) { return StillOpen, n.journal.Abandon(ctx, volumeName) })
 }
 
 // attempt takes a step, with whatever befalls it. refusal is its final error.

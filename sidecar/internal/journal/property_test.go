@@ -82,8 +82,8 @@ func (s *story) drawLuck(n *fakeNode, next step) mishap {
 
 func (s *story) volumeEvent() {
 	node := s.drawNode()
-	calls := map[string]func() (Fate, error){
-		"provision": node.provision, "create": node.create, "publish": node.publish, "settle": node.settle, "abandon": node.abandon,
+	calls := map[string]func() (Result, error){
+		"provision": node.provision, "create": node.create, "publish": node.publish, "settle": node.reconcile, "abandon": node.abandon,
 	}
 	event := draw(s.t, "event", append([]string{"settle", "settle", "settle", "provision", "provision", "provision", "create", "publish", "abandon",
 		"restart", "select", "select", "release", "bind", "land", "delete claim", "reclaim", "reclaim", "delete source", "fill or free disk", "fill or free pool"}, s.hazards...)...)
@@ -91,8 +91,8 @@ func (s *story) volumeEvent() {
 	case call == nil:
 		s.change(node, event)
 	case !node.busy:
-		fate, err := call()
-		s.t.Logf("%s: %s returned %v, %v", node.name, event, fate, err)
+		result, err := call()
+		s.t.Logf("%s: %s returned %v, %v", node.name, event, result, err)
 	}
 }
 

@@ -201,7 +201,7 @@ func (w *world) calm() {
 			if round == 2 || n.volatile {
 				n.restart() // A write that seemed to fail may have left a record.
 			}
-			_, _ = n.settle()
+			_, _ = n.reconcile()
 			_, _ = n.provision()
 		}
 		for len(w.late) > 0 {

@@ -53,14 +53,14 @@ type ElectionOptions struct {
 // candidates watch the Lease and not poll it, as every node is one.
 type Election struct {
 	ElectionOptions
-	lease   *cache.Cache[sighting]
+	lease   *cache.Cache[observedRecord]
 	changed chan struct{}
 	// renewed is when the last successful renewal was sent, or nil outside a term.
 	renewed atomic.Pointer[time.Time]
 }
 
-// A sighting is one version of the Lease, and when we saw it.
-type sighting struct {
+// An observedRecord is one version of the Lease, and when we saw it.
+type observedRecord struct {
 	holder, version string
 	expires         time.Time
 }
@@ -68,14 +68,14 @@ type sighting struct {
 // NewElection returns an election.
 func NewElection(o ElectionOptions) *Election {
 	e := &Election{ElectionOptions: o, changed: make(chan struct{}, 1)}
-	e.lease = cache.New(o.Watch, cache.Named(names.CoordinatorLease(o.Driver)), func(l *coordinationv1.Lease) *sighting {
+	e.lease = cache.New(o.Watch, cache.Named(names.CoordinatorLease(o.Driver)), func(l *coordinationv1.Lease) *observedRecord {
 		if last := e.lease.Get(cache.Key(l.Namespace, l.Name)); last != nil && last.version == l.ResourceVersion {
 			return last // Listing it again is no sign of life.
 		}
 		duration := time.Duration(ptr.Deref(l.Spec.LeaseDurationSeconds, 0)) * time.Second
-		return &sighting{holder: ptr.Deref(l.Spec.HolderIdentity, ""), version: l.ResourceVersion, expires: time.Now().Add(duration)}
+		return &observedRecord{holder: ptr.Deref(l.Spec.HolderIdentity, ""), version: l.ResourceVersion, expires: time.Now().Add(duration)}
 	})
-	e.lease.OnEach(func(*sighting) {
+	e.lease.OnEach(func(*observedRecord) {
 		select {
 		case e.changed <- struct{}{}:
 		default:
@@ -104,11 +104,11 @@ func (e *Election) Held() bool {
 	return e.Leading() || (seen.holder != "" && time.Now().Before(seen.expires))
 }
 
-func (e *Election) seen() sighting {
+func (e *Election) seen() observedRecord {
 	if leases := e.lease.List(); len(leases) > 0 {
 		return *leases[0]
 	}
-	return sighting{}
+	return observedRecord{}
 }
 
 // Run takes part until ctx ends, and hands the Lease over if it holds it then.

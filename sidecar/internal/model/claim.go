@@ -18,8 +18,6 @@ import (
 	storagehelpers "k8s.io/component-helpers/storage/volume"
 	"k8s.io/utils/ptr"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
@@ -66,7 +64,8 @@ type Claim struct {
 	// Populated claims get their volume from a populator, not from us.
 	Populated   bool
 	Terminating bool
-	Growing     bool
+	// Needs is what a bound claim waits for its node to do.
+	Needs Operations
 	// Protected claims carry the finalizer of a clone's source.
 	Protected bool
 }
@@ -95,7 +94,7 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		EveryNode:       everyNode,
 		Unclear:         !understood,
 		Terminating:     pvc.DeletionTimestamp != nil,
-		Growing:         pvc.Status.Phase == corev1.ClaimBound && asked.Cmp(*pvc.Status.Capacity.Storage()) > 0,
+		Needs:           needsOf(pvc),
 		Protected:       slices.Contains(pvc.Finalizers, names.CloneFinalizer),
 	}
 	c.Problems = s.problems
@@ -163,11 +162,21 @@ func tyingOwner(pvc *corev1.PersistentVolumeClaim) types.UID {
 	return ""
 }
 
+func needsOf(pvc *corev1.PersistentVolumeClaim) (needs Operations) {
+	if pvc.Status.Phase == corev1.ClaimBound && pvc.Spec.Resources.Requests.Storage().Cmp(*pvc.Status.Capacity.Storage()) > 0 {
+		needs |= Resize
+	}
+	return needs
+}
+
+// NeedsResize reports whether the claim is bound, and asks for more than it has.
+func (c *Claim) NeedsResize() bool { return c.Needs.Overlaps(Resize) }
+
 // Key returns the claim's "namespace/name".
-func (c *Claim) Key() string { return cache.Key(c.Namespace, c.Name) }
+func (c *Claim) Key() string { return key(c.Namespace, c.Name) }
 
 // Subject returns the claim as the subject of an event.
-func (c *Claim) Subject() events.Subject { return events.Claim(c.Namespace, c.Name, c.UID) }
+func (c *Claim) Subject() *corev1.ObjectReference { return ClaimRef(c.Namespace, c.Name, c.UID) }
 
 // Pending reports whether the claim still wants a volume.
 func (c *Claim) Pending() bool { return c.Volume == "" && !c.Terminating }
@@ -188,29 +197,6 @@ func (c *Claim) CopiesFrom() string {
 	return c.Source.String()
 }
 
-// Announce tells the owner of a pending claim of driver's what we will not do for
-// it, and why. class is nil if it is missing or another driver's.
-func (c *Claim) Announce(recorder *events.Recorder, driver string, class *Class) {
-	if c.Provisioner != driver {
-		return
-	}
-	for _, problem := range c.Problems {
-		recorder.WarnOnce(c.Subject(), names.InvalidAnnotation, "The claim's %s.", problem)
-	}
-	switch {
-	case class == nil:
-		recorder.WarnOnce(c.Subject(), names.ProvisioningFailed, "Class %s does not exist, or is not for driver %s.", c.Class, c.Provisioner)
-	case c.Unclear:
-		recorder.WarnOnce(c.Subject(), names.EveryNodeRefused, "No volume is made until annotation %s is corrected.", names.EveryNode)
-	case c.EveryNode && class.EveryNodeRefusal(c) != "":
-		recorder.WarnOnce(c.Subject(), names.EveryNodeRefused, "%s", class.EveryNodeRefusal(c))
-	case c.Unsupported != "" && c.Selected == "": // The node that it selects would say so.
-		recorder.WarnOnce(c.Subject(), names.ProvisioningFailed, "No node is chosen: %s.", c.Unsupported)
-	case c.Populated && recorder.First(c.Subject(), "populated"):
-		recorder.Normal(c.Subject(), names.Provisioning, "Assuming an external populator will provision the volume")
-	}
-}
-
 // A SourceKind is a kind of object that a volume can be filled from.
 type SourceKind string
 
@@ -227,7 +213,7 @@ type Source struct {
 	Name      string     `json:"name"`
 }
 
-func (s Source) String() string { return string(s.Kind) + " " + cache.Key(s.Namespace, s.Name) }
+func (s Source) String() string { return string(s.Kind) + " " + key(s.Namespace, s.Name) }
 
 func sourceOf(pvc *corev1.PersistentVolumeClaim) (source *Source, populated bool) {
 	ref := pvc.Spec.DataSourceRef

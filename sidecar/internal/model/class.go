@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"slices"
 
+	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
@@ -49,7 +49,7 @@ func ClassesOf(driver string, classes []*Class) []*Class {
 }
 
 // Subject returns the class as the subject of an event.
-func (c *Class) Subject() events.Subject { return events.Class(c.Name, c.UID) }
+func (c *Class) Subject() *corev1.ObjectReference { return ClassRef(c.Name, c.UID) }
 
 // Immediate reports whether claims are placed without waiting for a pod.
 func (c *Class) Immediate() bool {
@@ -98,11 +98,4 @@ func (c *Class) Admits(nodeLabels map[string]string) bool {
 	}
 	granted := topology.Segment{names.ReadyLabel(c.Provisioner): "true", names.ClassLabel(c.Name): "true"}
 	return topology.Allows(c.AllowedTopologies, granted.Over(nodeLabels))
-}
-
-// Announce warns of the class's annotations that make no sense.
-func (c *Class) Announce(recorder *events.Recorder) {
-	for _, problem := range c.Problems {
-		recorder.WarnOnce(c.Subject(), names.InvalidAnnotation, "The class's %s.", problem)
-	}
 }

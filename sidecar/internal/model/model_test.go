@@ -1,6 +1,7 @@
 package model
 
 import (
+	"encoding/json"
 	"math"
 	"reflect"
 	"strings"
@@ -58,10 +59,9 @@ func FuzzAnnotations(f *testing.F) {
 		if claim := ClaimOf(&corev1.PersistentVolumeClaim{ObjectMeta: meta}); claim.Unclear && (claim.Ordinary() || len(claim.Problems) == 0) {
 			t.Errorf("%s=%q is unclear, yet the claim goes ahead or nothing is said", key, value)
 		}
-		for _, space := range ReportOf(&coordinationv1.Lease{ObjectMeta: meta}).Space {
-			if !space.Equal(space) {
-				t.Errorf("%v differs from itself", space)
-			}
+		report := ReportOf(&coordinationv1.Lease{ObjectMeta: meta})
+		if (key != names.Report || !json.Valid([]byte(value))) && (report.State == Ready || len(report.Problems) == 0) {
+			t.Errorf("%s=%q is no report, yet it is read as %+v", key, value, report)
 		}
 	})
 }
@@ -88,7 +88,8 @@ func TestFirstReportFormatOpens(t *testing.T) {
 		"volumes":2,"resizes":true,"publishesCapacity":true,"unrouted":true,"openRecords":1,"sources":[{"kind":"VolumeSnapshot","namespace":"n","name":"s"}],
 		"deletableCopies":["pv"],"audit":{"unmatched":["id"],"partial":true,"missing":["pv"]},"problems":["p"],"fromTheFuture":1}`)})
 	want := Report{
-		State: Ready, Segment: map[string]string{"k": "v"}, Space: map[string]Space{"fast": {Free: new(int64(5)), Largest: new(int64(3))}},
+		Serves: Resize,
+		State:  Ready, Segment: map[string]string{"k": "v"}, Space: map[string]Space{"fast": {Free: new(int64(5)), Largest: new(int64(3))}},
 		Volumes: 2, Resizes: true, PublishesCapacity: true, Unrouted: true, OpenRecords: 1, Sources: []Source{{FromSnapshot, "n", "s"}},
 		DeletableCopies: []string{"pv"}, Audit: &Audit{[]string{"id"}, true, []string{"pv"}}, Problems: []string{"p"},
 	}

@@ -12,8 +12,6 @@ import (
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 	"k8s.io/component-helpers/storage/ephemeral"
 	"k8s.io/utils/ptr"
-
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 )
 
 // A Pod is a pod, with what decides where it can run.
@@ -100,7 +98,7 @@ func claimsOf(pod *corev1.Pod) (claims []string) {
 func (p *Pod) ClaimKeys() []string {
 	keys := make([]string, len(p.Claims))
 	for i, name := range p.Claims {
-		keys[i] = cache.Key(p.Namespace, name)
+		keys[i] = key(p.Namespace, name)
 	}
 	return keys
 }

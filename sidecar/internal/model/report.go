@@ -35,9 +35,10 @@ type Report struct {
 	Space map[string]Space `json:"space,omitempty"`
 	// Volumes counts the PVs that are routed to the node.
 	Volumes int `json:"volumes,omitempty"`
-	// Resizes and PublishesCapacity say which optional features are on.
-	Resizes           bool `json:"resizes,omitempty"`
-	PublishesCapacity bool `json:"publishesCapacity,omitempty"`
+	// Serves is what the node does for bound claims. Resizes repeats one of them, for the first release.
+	Serves            Operations `json:"serves,omitempty"`
+	Resizes           bool       `json:"resizes,omitempty"`
+	PublishesCapacity bool       `json:"publishesCapacity,omitempty"`
 	// Unrouted sidecars watch every claim and need no coordinator.
 	Unrouted bool `json:"unrouted,omitempty"`
 
@@ -175,11 +176,11 @@ type Heartbeat struct {
 	ResourceVersion string
 	// Renewed is by the sender's clock, and Seen by ours.
 	Renewed, Seen time.Time
-	// Patience is how long the sender may be silent and still count as alive.
-	Patience time.Duration
+	// LeaseDuration is how long the sender may be silent and still count as alive.
+	LeaseDuration time.Duration
 }
 
-// HeartbeatOf reads a Lease that was just received. It returns nil for one
+// HeartbeatOf reads all but Seen from a Lease. It returns nil for one
 // that is no heartbeat. A damaged report still proves that its sender lives.
 func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
 	node := ptr.Deref(lease.Spec.HolderIdentity, "")
@@ -193,8 +194,7 @@ func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
 		Name:            lease.Name,
 		UID:             lease.UID,
 		ResourceVersion: lease.ResourceVersion,
-		Seen:            time.Now(),
-		Patience:        time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 45)) * time.Second,
+		LeaseDuration:   time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 45)) * time.Second,
 	}
 	if lease.Spec.RenewTime != nil {
 		h.Renewed = lease.Spec.RenewTime.Time
@@ -206,6 +206,9 @@ func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
 func ReportOf(lease *coordinationv1.Lease) (r Report) {
 	if err := json.Unmarshal([]byte(lease.Annotations[names.Report]), &r); err != nil {
 		return Report{State: DriverAway, Problems: []string{"its report cannot be read: " + err.Error()}}
+	}
+	if r.Resizes {
+		r.Serves |= Resize
 	}
 	return r
 }

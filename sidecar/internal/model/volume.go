@@ -9,8 +9,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	storagehelpers "k8s.io/component-helpers/storage/volume"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
@@ -66,24 +64,26 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 		v.Provisioned = pv.Annotations[names.ProvisionedBy] == v.Driver || pv.Annotations[names.MigratedTo] == v.Driver
 	}
 	if ref := pv.Spec.ClaimRef; ref != nil {
-		v.Claim, v.ClaimUID = cache.Key(ref.Namespace, ref.Name), ref.UID
+		v.Claim, v.ClaimUID = key(ref.Namespace, ref.Name), ref.UID
 	}
 	return v
 }
 
 // Subject returns the volume as the subject of an event.
-func (v *Volume) Subject() events.Subject { return events.Volume(v.Name, v.UID) }
+func (v *Volume) Subject() *corev1.ObjectReference { return VolumeRef(v.Name, v.UID) }
 
-// Doomed reports whether the reclaim policy calls for deleting the data now.
+// NeedsDelete reports whether the reclaim policy calls for deleting the data now.
 // Without the finalizer, a terminating PV's data is already dealt with.
-func (v *Volume) Doomed() bool { return v.Released && v.Deletable && (v.Finalized || !v.Terminating) }
+func (v *Volume) NeedsDelete() bool {
+	return v.Released && v.Deletable && (v.Finalized || !v.Terminating)
+}
 
-// Reprieved reports whether the volume carries a finalizer that its reclaim
+// NeedsFinalizerRemoved reports whether the volume carries a finalizer that its reclaim
 // policy no longer calls for.
-func (v *Volume) Reprieved() bool { return v.Finalized && !v.Deletable }
+func (v *Volume) NeedsFinalizerRemoved() bool { return v.Finalized && !v.Deletable }
 
-// Unprotected reports whether the volume lacks the finalizer that it should have.
-func (v *Volume) Unprotected() bool {
+// NeedsFinalizer reports whether the volume lacks the finalizer that it should have.
+func (v *Volume) NeedsFinalizer() bool {
 	return v.Provisioned && v.Deletable && v.Bound && !v.Finalized && !v.Terminating
 }
 

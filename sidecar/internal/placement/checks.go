@@ -15,7 +15,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
 
-func checkPins(r trial, c Candidate) Verdict {
+func checkPins(r filterState, c Candidate) Verdict {
 	for _, source := range r.Sources {
 		if source.Node != c.Node.Name {
 			return Verdict{Obstacle: SourceElsewhere, Subject: source.Node}
@@ -33,15 +33,15 @@ func checkPins(r trial, c Candidate) Verdict {
 	return Verdict{}
 }
 
-func checkService(r trial, c Candidate) Verdict {
+func checkService(r filterState, c Candidate) Verdict {
 	// Another provisioner bids for claims itself, and is sent only those that must go to it.
-	if c.Service == Serving || (c.Service == Foreign && r.pinned()) {
+	if c.NodeState == Serving || (c.NodeState == Foreign && r.pinned()) {
 		return Verdict{}
 	}
-	return Verdict{Obstacle: Unserved, Subject: string(c.Service)}
+	return Verdict{Obstacle: Unserved, Subject: string(c.NodeState)}
 }
 
-func checkClasses(r trial, c Candidate) Verdict {
+func checkClasses(r filterState, c Candidate) Verdict {
 	labels := c.Report.Segment.Over(c.Node.Labels)
 	for _, d := range r.demands {
 		if !d.class.Admits(labels) {
@@ -62,7 +62,7 @@ func checkClasses(r trial, c Candidate) Verdict {
 	return Verdict{}
 }
 
-func checkPods(r trial, c Candidate) Verdict {
+func checkPods(r filterState, c Candidate) Verdict {
 	if len(r.Pods) == 0 && !r.pinned() {
 		return checkAnyPod(c.Node)
 	}
@@ -136,25 +136,25 @@ func taints(node *model.Node) []corev1.Taint {
 	return all
 }
 
-func checkCrowd(r trial, c Candidate) Verdict {
+func checkCrowd(r filterState, c Candidate) Verdict {
 	if why := r.crowd.excludes(c.Node); why != "" {
 		return Verdict{Obstacle: Crowd, Subject: why}
 	}
 	return Verdict{}
 }
 
-func checkRoom(r trial, c Candidate) Verdict {
+func checkRoom(r filterState, c Candidate) Verdict {
 	for _, d := range r.demands {
 		class := d.class.Name
 		space, measured := c.Report.Space[class]
-		if !measured && c.Service == Serving {
+		if !measured && c.NodeState == Serving {
 			return Verdict{Obstacle: Unmeasured, Subject: class}
 		}
 		needed := d.total
 		if r.thin {
 			needed = d.largest
 		}
-		if free := max(ptr.Deref(space.Free, 0)-c.Promised.ByClass[class], 0); space.Free != nil && needed > free {
+		if free := max(ptr.Deref(space.Free, 0)-c.Assumed.ByClass[class], 0); space.Free != nil && needed > free {
 			return Verdict{Obstacle: NoRoom, Free: free, Needed: needed}
 		}
 		if space.Largest != nil && d.largest > *space.Largest {

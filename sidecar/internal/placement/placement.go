@@ -42,8 +42,8 @@ type demand struct {
 	total, largest int64
 }
 
-// A trial is a request that is summed up once, to be judged for many nodes.
-type trial struct {
+// A filterState is a request that is summed up once, to be judged for many nodes.
+type filterState struct {
 	Request
 	demands []demand
 	crowd   crowd
@@ -51,8 +51,8 @@ type trial struct {
 	thin bool
 }
 
-func trialOf(r Request) trial {
-	t := trial{Request: r, crowd: crowdOf(r.Pods, r.Neighbours)}
+func trialOf(r Request) filterState {
+	t := filterState{Request: r, crowd: crowdOf(r.Pods, r.Neighbours)}
 	for _, need := range r.Needs {
 		i := slices.IndexFunc(t.demands, func(d demand) bool { return d.class.Name == need.Class.Name })
 		if i < 0 {
@@ -89,51 +89,51 @@ func (r Request) pinned() bool {
 	return len(r.Sources) > 0 || len(r.Among) > 0 || slices.ContainsFunc(r.Pods, func(pod *model.Pod) bool { return pod.Node != "" })
 }
 
-// A Service is how a driver is served on a node.
-type Service string
+// A NodeState is how a driver is served on a node.
+type NodeState string
 
 // The ways in which a node is served, or not.
 const (
-	Serving Service = "ready"
+	Serving NodeState = "ready"
 	// Foreign nodes have the driver and another provisioner.
-	Foreign    Service = "served by another provisioner"
-	NoDriver   Service = "no driver"
-	DriverAway Service = "driver not answering"
-	Failing    Service = "backing off after failed creates"
-	Stopped    Service = "sidecar stopped"
-	Silent     Service = "sidecar silent"
-	NoNode     Service = "node does not exist"
+	Foreign    NodeState = "served by another provisioner"
+	NoDriver   NodeState = "no driver"
+	DriverAway NodeState = "driver not answering"
+	Failing    NodeState = "backing off after failed creates"
+	Stopped    NodeState = "sidecar stopped"
+	Silent     NodeState = "sidecar silent"
+	NoNode     NodeState = "node does not exist"
 )
 
 // A Candidate is a node and what is known of it.
 type Candidate struct {
-	Node    *model.Node
-	Service Service
+	Node      *model.Node
+	NodeState NodeState
 	// Drivers are those that its kubelet knows.
 	Drivers []string
 	// Report is empty for a node without a heartbeat.
 	Report model.Report
-	// Promised is what has been placed on the node and does not show in Report yet.
-	Promised Promised
+	// Assumed is what has been placed on the node and does not show in Report yet.
+	Assumed Assumed
 }
 
-// Promised counts volumes that are on their way.
-type Promised struct {
+// Assumed counts volumes that are on their way.
+type Assumed struct {
 	Volumes int
 	Bytes   int64
 	ByClass map[string]int64
 }
 
-// Judge says whether the node can serve the request.
+// Filter says whether the node can serve the request.
 // Where each volume fits but not their sum, the driver is the judge.
-func Judge(r Request, c Candidate) Verdict {
+func Filter(r Request, c Candidate) Verdict {
 	t := trialOf(r)
 	t.thin = true
 	return judge(t, c)
 }
 
-func judge(r trial, c Candidate) Verdict {
-	for _, check := range []func(trial, Candidate) Verdict{checkPins, checkService, checkClasses, checkPods, checkCrowd, checkRoom} {
+func judge(r filterState, c Candidate) Verdict {
+	for _, check := range []func(filterState, Candidate) Verdict{checkPins, checkService, checkClasses, checkPods, checkCrowd, checkRoom} {
 		if v := check(r, c); v.Obstacle != None {
 			v.Node = c.Node.Name
 			return v
@@ -156,7 +156,7 @@ func ChooseThin(request Request, candidates []Candidate) (string, []Verdict) {
 	return choose(r, candidates)
 }
 
-func choose(r trial, candidates []Candidate) (string, []Verdict) {
+func choose(r filterState, candidates []Candidate) (string, []Verdict) {
 	verdicts := make([]Verdict, len(candidates))
 	for i, c := range candidates {
 		verdicts[i] = judge(r, c)
@@ -182,14 +182,14 @@ func choose(r trial, candidates []Candidate) (string, []Verdict) {
 	return best.Node.Name, verdicts
 }
 
-func better(r trial, a, b *Candidate) bool {
+func better(r filterState, a, b *Candidate) bool {
 	// Classes may share a pool, so every promise counts against each.
 	left := func(c *Candidate) int64 {
 		if len(r.Needs) == 0 {
 			return 0
 		}
 		if free := c.Report.Space[r.Needs[0].Class.Name].Free; free != nil {
-			return *free - c.Promised.Bytes
+			return *free - c.Assumed.Bytes
 		}
 		return 0
 	}
@@ -197,7 +197,7 @@ func better(r trial, a, b *Candidate) bool {
 		cmp.Compare(slices.Index(r.FailedOn, a.Node.Name), slices.Index(r.FailedOn, b.Node.Name)),
 		cmp.Compare(r.crowd.appeal(b.Node), r.crowd.appeal(a.Node)),
 		cmp.Compare(left(b), left(a)),
-		cmp.Compare(a.Report.Volumes+a.Promised.Volumes, b.Report.Volumes+b.Promised.Volumes),
+		cmp.Compare(a.Report.Volumes+a.Assumed.Volumes, b.Report.Volumes+b.Assumed.Volumes),
 		cmp.Compare(a.Node.Name, b.Node.Name),
 	) < 0
 }

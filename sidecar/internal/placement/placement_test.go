@@ -39,21 +39,21 @@ func drawCandidates(t *rapid.T) (candidates []Candidate) {
 	often := func(label string) bool { return rapid.IntRange(0, 4).Draw(t, label) < 4 }
 	for i := range rapid.IntRange(0, 6).Draw(t, "nodes") {
 		c := Candidate{
-			Node:     &model.Node{Name: fmt.Sprint("n", i), Labels: map[string]string{"disk": rapid.SampledFrom([]string{"ssd", "hdd"}).Draw(t, "disk")}, Cordoned: !often("open")},
-			Service:  Serving,
-			Report:   model.Report{Space: map[string]model.Space{}},
-			Promised: Promised{ByClass: map[string]int64{}},
+			Node:      &model.Node{Name: fmt.Sprint("n", i), Labels: map[string]string{"disk": rapid.SampledFrom([]string{"ssd", "hdd"}).Draw(t, "disk")}, Cordoned: !often("open")},
+			NodeState: Serving,
+			Report:    model.Report{Space: map[string]model.Space{}},
+			Assumed:   Assumed{ByClass: map[string]int64{}},
 		}
 		if !often("serving") {
-			c.Service = rapid.SampledFrom([]Service{NoDriver, Silent, Stopped, DriverAway}).Draw(t, "service")
+			c.NodeState = rapid.SampledFrom([]NodeState{NoDriver, Silent, Stopped, DriverAway}).Draw(t, "service")
 		}
 		if !often("untainted") {
 			c.Node.Taints = []corev1.Taint{{Key: "gpu", Effect: corev1.TaintEffectNoSchedule}}
 		}
 		for _, name := range []string{anywhere.Name, ssdOnly.Name} {
 			c.Report.Space[name] = model.Space{Free: rapid.Ptr(rapid.Int64Range(0, 30), true).Draw(t, "free"), Largest: rapid.Ptr(rapid.Int64Range(0, 30), true).Draw(t, "largest")}
-			c.Promised.ByClass[name] = rapid.Int64Range(0, 5).Draw(t, "promised")
-			c.Promised.Bytes += c.Promised.ByClass[name]
+			c.Assumed.ByClass[name] = rapid.Int64Range(0, 5).Draw(t, "promised")
+			c.Assumed.Bytes += c.Assumed.ByClass[name]
 		}
 		candidates = append(candidates, c)
 	}
@@ -89,7 +89,7 @@ func drawStory(t *rapid.T) (s story) {
 
 // works says independently whether the pod would run on the node with all its volumes.
 func (s story) works(c Candidate) bool {
-	used := maps.Clone(c.Promised.ByClass)
+	used := maps.Clone(c.Assumed.ByClass)
 	for _, need := range s.Needs {
 		space := c.Report.Space[need.Class.Name]
 		if used[need.Class.Name] += need.Bytes; space.Free != nil && used[need.Class.Name] > *space.Free {
@@ -99,7 +99,7 @@ func (s story) works(c Candidate) bool {
 			return false
 		}
 	}
-	return c.Service == Serving && !c.Node.Cordoned && (s.tolerant || len(c.Node.Taints) == 0) && (!s.wantsHDD || c.Node.Labels["disk"] == "hdd") &&
+	return c.NodeState == Serving && !c.Node.Cordoned && (s.tolerant || len(c.Node.Taints) == 0) && (!s.wantsHDD || c.Node.Labels["disk"] == "hdd") &&
 		(s.Sources == nil || c.Node.Name == "n1") && (s.Among == nil || slices.Contains(s.Among, c.Node.Name))
 }
 
@@ -135,7 +135,7 @@ func TestPlacingEvensOutFreeSpace(t *testing.T) {
 		for i, free := range rapid.SliceOfN(rapid.Int64Range(1, 40), 1, 5).Draw(t, "free") {
 			candidates = append(candidates, roomy(fmt.Sprint(i), free))
 		}
-		left := func(c Candidate) int64 { return *c.Report.Space[anywhere.Name].Free - c.Promised.Bytes }
+		left := func(c Candidate) int64 { return *c.Report.Space[anywhere.Name].Free - c.Assumed.Bytes }
 		for _, size := range rapid.SliceOfN(rapid.Int64Range(1, 8), 1, 30).Draw(t, "sizes") {
 			most := left(slices.MaxFunc(candidates, func(a, b Candidate) int { return int(left(a) - left(b)) }))
 			chosen, _ := Choose(Request{Needs: []Need{{anywhere, size}}}, candidates)
@@ -144,8 +144,8 @@ func TestPlacingEvensOutFreeSpace(t *testing.T) {
 				t.Fatalf("%d went to %q, when the most room was %d", size, chosen, most)
 			}
 			if i >= 0 {
-				candidates[i].Promised.Bytes += size
-				candidates[i].Promised.ByClass[anywhere.Name] += size
+				candidates[i].Assumed.Bytes += size
+				candidates[i].Assumed.ByClass[anywhere.Name] += size
 			}
 		}
 	})
@@ -153,7 +153,7 @@ func TestPlacingEvensOutFreeSpace(t *testing.T) {
 
 func roomy(name string, free int64, taints ...string) Candidate {
 	c := Candidate{
-		Node: &model.Node{Name: name}, Service: Serving, Promised: Promised{ByClass: map[string]int64{}},
+		Node: &model.Node{Name: name}, NodeState: Serving, Assumed: Assumed{ByClass: map[string]int64{}},
 		Report: model.Report{Space: map[string]model.Space{anywhere.Name: {Free: &free}}},
 	}
 	for _, key := range taints {
@@ -176,7 +176,7 @@ func TestTaintedNodesServeAnUnknownPodOnlyIfAllAre(t *testing.T) {
 
 func TestHugeSizesDoNotWrapRound(t *testing.T) {
 	request := Request{Needs: []Need{{anywhere, math.MaxInt64}, {anywhere, math.MaxInt64}}}
-	if v := Judge(request, roomy("a", 100)); v.Obstacle != NoRoom {
+	if v := Filter(request, roomy("a", 100)); v.Obstacle != NoRoom {
 		t.Errorf("got %q", v)
 	}
 }

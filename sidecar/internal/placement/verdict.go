@@ -34,7 +34,7 @@ const (
 	NoRoom     Obstacle = "NoRoom"
 )
 
-// A Verdict is what Judge found for one node.
+// A Verdict is what Filter found for one node.
 type Verdict struct {
 	Node     string
 	Obstacle Obstacle

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
@@ -97,6 +98,6 @@ func (w *Watchdog) syncClass(_ context.Context, name string) (time.Duration, err
 	if class == nil || len(class.Problems) == 0 {
 		return 0, nil
 	}
-	class.Announce(w.Events)
+	findings.AnnounceClass(w.Events, class)
 	return reminder, nil
 }

@@ -58,13 +58,13 @@ type Placer struct {
 	running *state.RunningPods
 
 	// mu makes each choice see the ones before it.
-	mu     sync.Mutex
-	ledger ledger
+	mu          sync.Mutex
+	assumeCache assumeCache
 }
 
 // New returns a placer that follows o.View.
 func New(o Options) *Placer {
-	p := &Placer{Options: o, ledger: newLedger(), running: &state.RunningPods{API: o.Sources.Core}}
+	p := &Placer{Options: o, assumeCache: newAssumeCache(), running: &state.RunningPods{API: o.Sources.Core}}
 	p.claims = loop.New(p.sync, loop.Options{Name: "place", Workers: 8})
 	p.rescan = loop.NewTask(p.queueUnplaced, loop.Options{})
 
@@ -108,7 +108,7 @@ func (p *Placer) rescanDelay() time.Duration {
 // queueUnplaced queues one claim of each batch, which is placed or refused as a whole.
 func (p *Placer) queueUnplaced(context.Context) (time.Duration, error) {
 	p.mu.Lock()
-	expiry := p.ledger.expire(time.Now())
+	expiry := p.assumeCache.expire(time.Now())
 	p.mu.Unlock()
 	covered := sets.New[types.UID]()
 	for _, c := range p.View.AwaitingOn.Get(state.Nowhere) {
@@ -128,10 +128,10 @@ func (p *Placer) queueUnplaced(context.Context) (time.Duration, error) {
 func (p *Placer) batchOf(c *model.Claim, byOwner bool) (_ state.Batch, placed bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.ledger.nodeOf(c) != "" {
+	if p.assumeCache.nodeOf(c) != "" {
 		return state.Batch{}, true
 	}
-	return p.View.Batch(c, byOwner, p.ledger.nodeOf), false
+	return p.View.Batch(c, byOwner, p.assumeCache.nodeOf), false
 }
 
 func (p *Placer) claimChanged(old, current *model.Claim) {
@@ -140,7 +140,7 @@ func (p *Placer) claimChanged(old, current *model.Claim) {
 	}
 	if old != nil {
 		p.mu.Lock()
-		freed := p.ledger.claimChanged(old.UID, current)
+		freed := p.assumeCache.claimChanged(old.UID, current)
 		p.mu.Unlock()
 		// A claim that binds or goes may be what held back those tied to it.
 		if left := current == nil || current.Terminating != old.Terminating || current.Volume != old.Volume; freed || left {
@@ -167,7 +167,7 @@ func (p *Placer) heartbeatChanged(old, current *model.Heartbeat) bool {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.ledger.measured(current.Node)
+	p.assumeCache.measured(current.Node)
 	return true
 }
 
@@ -229,11 +229,11 @@ func (p *Placer) delay(c *model.Claim, batch state.Batch) time.Duration {
 func (p *Placer) choose(c *model.Claim, sources []placement.Source, check func(state.Choice) bool) state.Choice {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.ledger.nodeOf(c) != "" {
+	if p.assumeCache.nodeOf(c) != "" {
 		return state.Choice{}
 	}
 	choice := p.View.Choose(c, state.Chooser{
-		Sources: sources, Running: p.running, Placed: p.ledger.nodeOf, Promised: p.ledger.promised, Patient: p.arrived.Left(c.UID, p.Grace) > 0,
+		Sources: sources, Running: p.running, Placed: p.assumeCache.nodeOf, Assumed: p.assumeCache.assumed, Patient: p.arrived.Left(c.UID, p.Grace) > 0,
 	})
 	if choice.Node == "" {
 		p.refuse(c, choice.Batch, placement.Summary(choice.Request, choice.Verdicts))
@@ -248,9 +248,9 @@ func (p *Placer) choose(c *model.Claim, sources []placement.Source, check func(s
 		return !p.View.Immediate(other) || unlocated
 	})
 	for _, other := range choice.Unplaced {
-		p.ledger.book(other, choice.Node, time.Now())
+		p.assumeCache.reserve(other, choice.Node, time.Now())
 	}
-	p.rescan.KickAfter(bookingTime)
+	p.rescan.KickAfter(reservationTime)
 	return choice
 }
 
@@ -276,17 +276,17 @@ func (p *Placer) assign(ctx context.Context, choice state.Choice) (errs error) {
 	for _, c := range choice.Unplaced {
 		var gang []*model.Claim
 		for _, pod := range p.View.PodsMounting(c.Key()) {
-			gang = append(gang, p.View.Mates(c, pod)...)
+			gang = append(gang, p.View.Siblings(c, pod)...)
 		}
-		gang = slices.DeleteFunc(gang, func(mate *model.Claim) bool { return !among.Has(mate.UID) })
+		gang = slices.DeleteFunc(gang, func(sibling *model.Claim) bool { return !among.Has(sibling.UID) })
 		if choice.Thin {
 			// The driver may refuse the last of them, and then none must stay.
-			gang = slices.DeleteFunc(slices.Clone(choice.Unplaced), func(mate *model.Claim) bool { return mate.Namespace != c.Namespace })
+			gang = slices.DeleteFunc(slices.Clone(choice.Unplaced), func(sibling *model.Claim) bool { return sibling.Namespace != c.Namespace })
 		}
 		assigned, err := p.Writer.Assign(ctx, c, choice.Node, state.Names(gang))
 		if !assigned {
 			p.mu.Lock()
-			p.ledger.cancel(c.UID)
+			p.assumeCache.cancel(c.UID)
 			p.mu.Unlock()
 		}
 		if !assigned && err == nil {

@@ -143,7 +143,7 @@ func (r *Recoverer) brake(lost map[string][]*model.Volume) int {
 }
 
 func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked int) error {
-	var doomed []*model.Volume
+	var expendables []*model.Volume
 	for _, pv := range volumes {
 		switch {
 		case !expendable(pv, r.View.Class(pv.Class)):
@@ -156,13 +156,13 @@ func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked 
 			r.warn(pv, names.LostNodeBrake, "So many nodes are lost at once that nothing is deleted. "+
 				"If they are gone for good, delete the claims or raise --lost-node-max-percent.")
 		default:
-			doomed = append(doomed, pv)
+			expendables = append(expendables, pv)
 		}
 	}
-	if len(doomed) == 0 {
+	if len(expendables) == 0 {
 		return nil
 	}
-	return r.remove(ctx, doomed)
+	return r.remove(ctx, expendables)
 }
 
 // warn speaks on the claim, where its owner will look, or on the PV if there is none.

@@ -78,7 +78,7 @@ func (r *Rescuer) suspects() []string {
 	for _, c := range r.View.Capacities.List() {
 		nodes = append(nodes, c.Publisher)
 	}
-	return slices.DeleteFunc(nodes, func(node string) bool { return node == "" || r.View.Service(node) == placement.Serving })
+	return slices.DeleteFunc(nodes, func(node string) bool { return node == "" || r.View.NodeState(node) == placement.Serving })
 }
 
 func (r *Rescuer) claimChanged(old, current *model.Claim) {
@@ -93,8 +93,8 @@ func (r *Rescuer) claimChanged(old, current *model.Claim) {
 	}
 }
 
-// A plight is why a node cannot answer.
-type plight struct {
+// A failure is why a node cannot answer.
+type failure struct {
 	reason names.Reason
 	cause  string
 	// prove confirms it with live reads.
@@ -102,21 +102,21 @@ type plight struct {
 }
 
 func (r *Rescuer) sync(ctx context.Context, node string) (time.Duration, error) {
-	service, h := r.View.Service(node), r.View.Heartbeat(node)
-	if service != placement.NoDriver {
+	nodeState, h := r.View.NodeState(node), r.View.Heartbeat(node)
+	if nodeState != placement.NoDriver {
 		r.unserved.Delete(node)
 	}
 	switch {
-	case service == placement.NoNode:
+	case nodeState == placement.NoNode:
 		return 0, r.evacuate(ctx, node, r.gone(node), r.View.AwaitingOn.Get(node), true)
-	case service == placement.NoDriver:
+	case nodeState == placement.NoDriver:
 		return r.syncDriverless(ctx, node)
 	case h == nil:
 		return 0, nil // Another provisioner serves it.
 	}
 
-	left, cause := r.View.LifeLeft(h), fmt.Sprintf("has sent no heartbeat for %s", h.Patience)
-	if service == placement.Stopped {
+	left, cause := r.View.LifeLeft(h), fmt.Sprintf("has sent no heartbeat for %s", h.LeaseDuration)
+	if nodeState == placement.Stopped {
 		left, cause = r.Grace-time.Since(h.Seen), fmt.Sprintf("stopped and did not return within %s", r.Grace)
 	}
 	if left > 0 {
@@ -125,15 +125,15 @@ func (r *Rescuer) sync(ctx context.Context, node string) (time.Duration, error) 
 	if r.handedBack(h) {
 		return 0, r.forget(ctx, h)
 	}
-	down := plight{names.SidecarDown, fmt.Sprintf("The sidecar on node %s %s", node, cause), r.stillSilent(h)}
+	down := failure{names.SidecarDown, fmt.Sprintf("The sidecar on node %s %s", node, cause), r.stillSilent(h)}
 	return 0, r.evacuate(ctx, node, down, r.View.AwaitingOn.Get(node), true)
 }
 
-func (r *Rescuer) gone(node string) plight {
+func (r *Rescuer) gone(node string) failure {
 	if node == state.Blank {
-		return plight{names.NodeGone, "The selected-node annotation is empty", func(context.Context) (bool, error) { return true, nil }}
+		return failure{names.NodeGone, "The selected-node annotation is empty", func(context.Context) (bool, error) { return true, nil }}
 	}
-	return plight{names.NodeGone, fmt.Sprintf("Node %s does not exist", node), r.stillGone(node)}
+	return failure{names.NodeGone, fmt.Sprintf("Node %s does not exist", node), r.stillGone(node)}
 }
 
 // syncDriverless gives each claim, and any label that the node was born with, its own grace.
@@ -154,10 +154,10 @@ func (r *Rescuer) syncDriverless(ctx context.Context, name string) (again time.D
 	node := r.View.Nodes.Get(name)
 	withdraw := node != nil && !node.Tainted(names.StartupTaint(r.View.Driver)) && r.advertises(name) && expired(r.unserved.Left(name, r.Grace))
 	cause := fmt.Sprintf("Driver %s has not started on node %s within %s", r.View.Driver, name, r.Grace)
-	return again, r.evacuate(ctx, name, plight{names.NoDriver, cause, r.stillDriverless(name)}, overdue, withdraw)
+	return again, r.evacuate(ctx, name, failure{names.NoDriver, cause, r.stillDriverless(name)}, overdue, withdraw)
 }
 
-func (r *Rescuer) evacuate(ctx context.Context, node string, p plight, stranded []*model.Claim, withdraw bool) error {
+func (r *Rescuer) evacuate(ctx context.Context, node string, p failure, stranded []*model.Claim, withdraw bool) error {
 	withdraw = withdraw && r.advertises(node)
 	if len(stranded) == 0 && !withdraw {
 		return nil
@@ -170,7 +170,7 @@ func (r *Rescuer) evacuate(ctx context.Context, node string, p plight, stranded 
 		errs = r.withdraw(ctx, node)
 	}
 	for _, c := range stranded {
-		released, err := r.Writer.Release(ctx, c)
+		released, err := r.Writer.Reschedule(ctx, c)
 		if released {
 			r.Metrics.Rescued(p.reason)
 			r.Events.Warn(c.Subject(), p.reason, "%s. The claim is released so that another node can be chosen.%s", p.cause, r.advice(ctx, c, p))
@@ -181,7 +181,7 @@ func (r *Rescuer) evacuate(ctx context.Context, node string, p plight, stranded 
 }
 
 // advice says what to turn on if nothing keeps the scheduler from choosing the node again.
-func (r *Rescuer) advice(ctx context.Context, c *model.Claim, p plight) string {
+func (r *Rescuer) advice(ctx context.Context, c *model.Claim, p failure) string {
 	class := r.View.Class(c.Class)
 	if p.reason == names.NodeGone || class == nil || class.Guarded() {
 		return ""

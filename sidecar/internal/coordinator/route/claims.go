@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -46,11 +47,11 @@ func (r *Router) syncClaim(ctx context.Context, key string) (time.Duration, erro
 		return 0, nil
 	}
 
-	if service := r.View.Service(c.Selected); service == placement.Foreign && !c.EveryNode {
+	if nodeState := r.View.NodeState(c.Selected); nodeState == placement.Foreign && !c.EveryNode {
 		return 0, nil
 	}
 	class := r.View.Class(c.Class)
-	c.Announce(r.Events, r.View.Driver, class)
+	findings.AnnounceClaim(r.Events, c, r.View.Driver, class)
 	switch deserted, _ := r.deserted.Get(c.UID); {
 	case deserted != "" && deserted == c.Selected:
 		return 0, r.releaseTarget(ctx, c)
@@ -67,7 +68,7 @@ func (r *Router) syncClaim(ctx context.Context, key string) (time.Duration, erro
 // releaseTarget has a populator's target follow its helper. The populator would
 // otherwise keep using the node that the helper had to leave.
 func (r *Router) releaseTarget(ctx context.Context, c *model.Claim) error {
-	released, err := r.Writer.Release(ctx, c)
+	released, err := r.Writer.Reschedule(ctx, c)
 	if released {
 		r.deserted.Delete(c.UID)
 		r.Events.Warn(c.Subject(), names.HelperReleased,
@@ -122,8 +123,8 @@ func (r *Router) routeSelected(ctx context.Context, c *model.Claim) (time.Durati
 // Bound ones are left in, as rewriting the list would race with the PV controller.
 func (r *Router) gangStands(c *model.Claim) bool {
 	return !slices.ContainsFunc(c.Gang, func(name string) bool {
-		mate := r.View.Claims.Get(cache.Key(c.Namespace, name))
-		return mate != nil && mate.Pending() && mate.Selected != c.Selected
+		sibling := r.View.Claims.Get(cache.Key(c.Namespace, name))
+		return sibling != nil && sibling.Pending() && sibling.Selected != c.Selected
 	})
 }
 
@@ -132,22 +133,22 @@ func (r *Router) gangStands(c *model.Claim) bool {
 func (r *Router) gangOf(c *model.Claim) (gang []*model.Claim, pods []*model.Pod, complete bool) {
 	gang = []*model.Claim{c}
 	if r.View.Immediate(c) && slices.ContainsFunc(c.Gang, func(name string) bool {
-		mate := r.View.Claims.Get(cache.Key(c.Namespace, name))
-		return mate != nil && r.View.Awaited(mate) == state.Nowhere
+		sibling := r.View.Claims.Get(cache.Key(c.Namespace, name))
+		return sibling != nil && r.View.Awaited(sibling) == state.Nowhere
 	}) {
 		return gang, nil, false // Its gang is being placed, claim by claim.
 	}
 	mounting, members := r.View.PodsOf(c), sets.New(c.UID)
 	for _, pod := range mounting {
-		mates := r.View.Mates(c, pod)
-		if slices.ContainsFunc(mates, func(mate *model.Claim) bool { return mate.Selected != c.Selected }) {
+		siblings := r.View.Siblings(c, pod)
+		if slices.ContainsFunc(siblings, func(sibling *model.Claim) bool { return sibling.Selected != c.Selected }) {
 			continue
 		}
 		pods = append(pods, pod)
-		for _, mate := range mates {
-			if !members.Has(mate.UID) {
-				members.Insert(mate.UID)
-				gang = append(gang, mate)
+		for _, sibling := range siblings {
+			if !members.Has(sibling.UID) {
+				members.Insert(sibling.UID)
+				gang = append(gang, sibling)
 			}
 		}
 	}
@@ -163,9 +164,9 @@ func (r *Router) pinned(c *model.Claim) bool {
 	})
 }
 
-// releaseIncomplete releases a claim whose mates did not come: while it is selected, its pod can go to no other node.
+// releaseIncomplete releases a claim whose siblings did not come: while it is selected, its pod can go to no other node.
 func (r *Router) releaseIncomplete(ctx context.Context, c *model.Claim) error {
-	released, err := r.Writer.Release(ctx, c)
+	released, err := r.Writer.Reschedule(ctx, c)
 	if released {
 		r.incomplete.Delete(c.UID)
 		r.Metrics.Rescued(names.PodIncomplete)
@@ -175,25 +176,25 @@ func (r *Router) releaseIncomplete(ctx context.Context, c *model.Claim) error {
 	return err
 }
 
-// routeBound routes a bound claim if it is growing, and corrects a wrong label.
+// routeBound routes a bound claim if it needs something that its node serves, and corrects a wrong label.
 func (r *Router) routeBound(ctx context.Context, c *model.Claim) error {
 	pv := r.View.Volumes.Get(c.Volume)
 	switch {
 	case pv == nil || pv.Driver != r.View.Driver:
 		return nil
 	case pv.EveryNode:
-		if c.Growing {
+		if c.NeedsResize() {
 			r.Events.WarnOnce(c.Subject(), names.VolumeResizeFailed, "A volume on every node cannot be expanded. Create a larger claim in its place.")
 		}
 		return nil
 	}
 	home := r.View.Owner(pv).Node
 	h := r.View.Heartbeat(home)
-	resizing := c.Growing && h != nil && h.Resizes
-	if h == nil || (c.Route == "" && !resizing) {
+	needed := h != nil && c.Needs.Overlaps(h.Serves)
+	if h == nil || (c.Route == "" && !needed) {
 		return nil
 	}
-	if resizing && pv.Route != names.Route(home) {
+	if needed && pv.Route != names.Route(home) {
 		if routed, err := r.Writer.RouteVolume(ctx, pv, names.Route(home)); err != nil {
 			return err
 		} else if !routed {

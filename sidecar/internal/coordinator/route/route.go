@@ -39,14 +39,14 @@ type Options struct {
 type Router struct {
 	Options
 	claims, volumes *loop.Loop[string]
-	// rescan queues the PVs that need a node and the claims that are growing.
+	// rescan queues the PVs that need a node and the bound claims that do.
 	rescan loop.Task
 	// backfilling works through backlog, a batch of the unrouted PVs.
 	backfilling     loop.Task
 	backlog         []*model.Volume
 	started         time.Time
 	needy, unrouted *cache.Index[model.Volume]
-	growing         *cache.Index[model.Claim]
+	inNeed          *cache.Index[model.Claim]
 	// trickle paces the routing that nobody is waiting for.
 	trickle *rate.Limiter
 	nudger  *nudge.Nudger
@@ -69,12 +69,12 @@ func New(o Options) *Router {
 	r.needy = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return state.When(r.needsNode(pv), all) })
 	r.backfilling = loop.NewTask(r.backfill, loop.Options{RetryStart: time.Second, RetryMax: 5 * time.Minute})
 	r.unrouted = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return state.When(pv.Driver == o.View.Driver && pv.Route == "", all) })
-	r.growing = o.View.Claims.IndexBy(func(c *model.Claim) string { return state.When(c.Growing, all) })
+	r.inNeed = o.View.Claims.IndexBy(func(c *model.Claim) string { return state.When(c.Needs != 0, all) })
 
 	r.claims.Resync(r.due)
 	r.volumes.Resync(func() (due []string) {
 		for _, pv := range r.needy.Get(all) {
-			if pv.Route != "" || !pv.Unprotected() { // The others wait their turn, by a timer of their own.
+			if pv.Route != "" || !pv.NeedsFinalizer() { // The others wait their turn, by a timer of their own.
 				due = append(due, pv.Name)
 			}
 		}
@@ -129,19 +129,19 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 		}
 		schedulerAtWork := old.Selected == "" && current != nil && current.Selected != ""
 		for _, pod := range r.View.PodsOf(old) {
-			for _, mate := range r.View.Mounted(pod) {
-				if schedulerAtWork && mate.Selected == current.Selected {
-					r.incomplete.Delete(mate.UID)
+			for _, sibling := range r.View.Mounted(pod) {
+				if schedulerAtWork && sibling.Selected == current.Selected {
+					r.incomplete.Delete(sibling.UID)
 				}
-				r.queueIfSelected(mate)
+				r.queueIfSelected(sibling)
 			}
 		}
 	}
 }
 
-// due returns the claims that are pending or growing.
+// due returns the claims that are pending, or bound and in need of their node.
 func (r *Router) due() (keys []string) {
-	for _, c := range slices.Concat(r.View.Unbound(), r.growing.Get(all)) {
+	for _, c := range slices.Concat(r.View.Unbound(), r.inNeed.Get(all)) {
 		if r.concerns(c) {
 			keys = append(keys, c.Key())
 		}
@@ -154,7 +154,7 @@ func (r *Router) concerns(c *model.Claim) bool {
 	if c.Volume == "" {
 		return c.Provisioner == r.View.Driver || c.Route != ""
 	}
-	return c.Growing || (c.Route != "" && c.Route != names.Route(c.Selected))
+	return c.Needs != 0 || (c.Route != "" && c.Route != names.Route(c.Selected))
 }
 
 func (r *Router) queueIfSelected(c *model.Claim) {
@@ -175,7 +175,7 @@ func (r *Router) heartbeatChanged(old, current *model.Heartbeat) {
 			r.volumes.Add(name)
 		}
 	}
-	if current != nil && (old == nil || old.Resizes != current.Resizes) {
+	if current != nil && (old == nil || old.Serves != current.Serves) {
 		for _, c := range r.View.AwaitingOn.Get(current.Node) {
 			r.claims.Add(c.Key())
 		}
@@ -187,7 +187,7 @@ func (r *Router) queueWaiting(context.Context) (time.Duration, error) {
 	for _, pv := range r.needy.Get(all) {
 		r.volumes.Add(pv.Name)
 	}
-	for _, c := range r.growing.Get(all) {
+	for _, c := range r.inNeed.Get(all) {
 		r.claims.Add(c.Key())
 	}
 	return 0, nil

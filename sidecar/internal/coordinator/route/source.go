@@ -67,18 +67,18 @@ func (r *Router) obstacle(ctx context.Context, name string, request placement.Re
 	if node == nil {
 		return string(placement.NoNode), nil
 	}
-	verdict := placement.Judge(request, r.View.Candidate(node))
+	verdict := placement.Filter(request, r.View.Candidate(node))
 	if verdict.Obstacle == placement.None {
 		var err error
 		if request.Neighbours, err = r.View.RunningNeighbours(ctx, r.Client.CoreV1(), request.Pods, name); err != nil {
 			return "", err
 		}
-		verdict = placement.Judge(request, r.View.Candidate(node))
+		verdict = placement.Filter(request, r.View.Candidate(node))
 	}
 	return state.When(verdict.Obstacle != placement.None, verdict.String()), nil
 }
 
-// move moves the whole gang, lest a mate be made on the node that its source has left.
+// move moves the whole gang, lest a sibling be made on the node that its source has left.
 func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, source placement.Source) (time.Duration, error) {
 	past, _ := r.moves.Get(c.UID)
 	if wait := time.Until(past.next); wait > 0 {

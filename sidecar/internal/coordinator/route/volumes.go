@@ -15,7 +15,7 @@ import (
 // needsNode reports whether a PV's node has something to do about it now. Other PVs
 // of external-provisioner's are labelled by and by, so that an upgrade is no storm of writes.
 func (r *Router) needsNode(pv *model.Volume) bool {
-	return pv.Driver == r.View.Driver && (pv.Doomed() || pv.Reprieved() || pv.Unprotected())
+	return pv.Driver == r.View.Driver && (pv.NeedsDelete() || pv.NeedsFinalizerRemoved() || pv.NeedsFinalizer())
 }
 
 func (r *Router) syncVolume(ctx context.Context, name string) (time.Duration, error) {
@@ -33,14 +33,14 @@ func (r *Router) syncVolume(ctx context.Context, name string) (time.Duration, er
 	held := r.View.Owner(pv)
 	home := held.Node
 	// A node that has only just gone may return, and package lostnode speaks once it has not.
-	if awaited := held.Status == owner.Lost && r.View.Nodes.Get(pv.Creator) == nil; home == "" && pv.Doomed() && !awaited {
+	if awaited := held.Status == owner.Lost && r.View.Nodes.Get(pv.Creator) == nil; home == "" && pv.NeedsDelete() && !awaited {
 		r.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", held.Doubt(pv))
 	}
 	if r.View.Heartbeat(home) == nil || pv.Route == names.Route(home) {
 		return 0, nil
 	}
 	// Old releases of external-provisioner left every PV without its finalizer.
-	if pv.Route == "" && pv.Unprotected() && !r.trickle.Allow() {
+	if pv.Route == "" && pv.NeedsFinalizer() && !r.trickle.Allow() {
 		return time.Second + rand.N(time.Duration(r.needy.Count(all))*time.Second+1), nil
 	}
 	_, err := r.Writer.RouteVolume(ctx, pv, names.Route(home))
@@ -87,7 +87,7 @@ func (r *Router) syncEveryNodeVolume(ctx context.Context, pv *model.Volume) erro
 		_, err := r.Writer.RouteVolume(ctx, pv, names.RouteToAll)
 		return err
 	}
-	if pv.Reprieved() && !r.View.WouldDeleteCopy(pv.Name) {
+	if pv.NeedsFinalizerRemoved() && !r.View.WouldDeleteCopy(pv.Name) {
 		return client.SetFinalizer(ctx, r.Client.CoreV1(), pv, false)
 	}
 	return nil

@@ -60,9 +60,9 @@ type Chooser struct {
 	// Sources are those of the batch that is tied by owner too.
 	Sources []placement.Source
 	Running *RunningPods
-	// Placed and Promised count the choices that the view does not show yet.
-	Placed   func(*model.Claim) string
-	Promised func(node string) placement.Promised
+	// Placed and Assumed count the choices that the view does not show yet.
+	Placed  func(*model.Claim) string
+	Assumed func(node string) placement.Assumed
 	// Patient waits for an owner's node that is only out of service.
 	Patient bool
 }
@@ -77,7 +77,7 @@ func (v *View) Choose(c *model.Claim, with Chooser) Choice {
 	candidates := make([]placement.Candidate, len(nodes))
 	for i, node := range nodes {
 		candidates[i] = v.Candidate(node)
-		candidates[i].Promised = with.Promised(node.Name)
+		candidates[i].Assumed = with.Assumed(node.Name)
 	}
 
 	wide, narrow := v.Batch(c, true, with.Placed), v.Batch(c, false, with.Placed)

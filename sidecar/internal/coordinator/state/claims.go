@@ -43,17 +43,17 @@ func (v *View) Immediate(c *model.Claim) bool {
 	return class != nil && class.Immediate()
 }
 
-// Mates returns the claims of a pod that are made in the same round as c, with c.
+// Siblings returns the claims of a pod that are made in the same round as c, with c.
 // Immediate claims come before the others, and a clone comes after its source.
-func (v *View) Mates(c *model.Claim, pod *model.Pod) []*model.Claim {
-	mates := slices.DeleteFunc(v.Mounted(pod), func(mate *model.Claim) bool {
-		return !v.wants(mate) || v.Immediate(mate) != v.Immediate(c)
+func (v *View) Siblings(c *model.Claim, pod *model.Pod) []*model.Claim {
+	siblings := slices.DeleteFunc(v.Mounted(pod), func(sibling *model.Claim) bool {
+		return !v.wants(sibling) || v.Immediate(sibling) != v.Immediate(c)
 	})
-	mates = firstRound(mates)
-	if !slices.ContainsFunc(mates, func(mate *model.Claim) bool { return mate.UID == c.UID }) {
+	siblings = firstRound(siblings)
+	if !slices.ContainsFunc(siblings, func(sibling *model.Claim) bool { return sibling.UID == c.UID }) {
 		return []*model.Claim{c}
 	}
-	return mates
+	return siblings
 }
 
 // firstRound returns the pending claims that are not clones of one another.

@@ -12,8 +12,8 @@ import (
 // Heartbeat returns a node's last heartbeat, or nil if it never sent one.
 func (v *View) Heartbeat(node string) *model.Heartbeat { return v.heartbeatOf.Any(node) }
 
-// Service says how the driver is served on a node.
-func (v *View) Service(node string) placement.Service {
+// NodeState says how the driver is served on a node.
+func (v *View) NodeState(node string) placement.NodeState {
 	h := v.Heartbeat(node)
 	switch {
 	case v.Nodes.Get(node) == nil:
@@ -36,7 +36,7 @@ func (v *View) Service(node string) placement.Service {
 
 // Candidate returns what placement needs to know about a node.
 func (v *View) Candidate(node *model.Node) placement.Candidate {
-	c := placement.Candidate{Node: node, Service: v.Service(node.Name)}
+	c := placement.Candidate{Node: node, NodeState: v.NodeState(node.Name)}
 	if h := v.Heartbeat(node.Name); h != nil {
 		c.Report = h.Report
 	}

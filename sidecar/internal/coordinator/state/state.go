@@ -105,7 +105,10 @@ func (v *View) Caches() cache.Set {
 
 func (v *View) trimHeartbeat(lease *coordinationv1.Lease) *model.Heartbeat {
 	h := model.HeartbeatOf(lease)
-	if h != nil && v.TrustClocks {
+	if h == nil {
+		return nil
+	}
+	if h.Seen = time.Now(); v.TrustClocks {
 		h.Seen = h.Renewed
 	}
 	return h
@@ -240,7 +243,7 @@ func (v *View) WouldDeleteCopy(pv string) bool { return v.holding.Count(pv) > 0 
 // LifeLeft returns how much longer a sidecar counts as alive without another heartbeat.
 func (v *View) LifeLeft(h *model.Heartbeat) time.Duration {
 	if h.Node == v.CoordinatorNode {
-		return h.Patience
+		return h.LeaseDuration
 	}
-	return h.Patience - time.Since(h.Seen)
+	return h.LeaseDuration - time.Since(h.Seen)
 }

@@ -11,7 +11,7 @@ import (
 // WaitsFor says what an unbound claim of the driver's is waiting for. It returns ""
 // for any other, and for one that may rightly wait for ever, as for its first pod.
 func (v *View) WaitsFor(c *model.Claim) string {
-	service := v.Service(c.Selected)
+	service := v.NodeState(c.Selected)
 	pods := slices.DeleteFunc(v.PodsMounting(c.Key()), func(pod *model.Pod) bool { return pod.Gated })
 	switch {
 	case c.Bound, c.Terminating, c.Provisioner != v.Driver && v.Class(c.Class) == nil:

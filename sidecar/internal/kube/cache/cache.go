@@ -16,8 +16,8 @@ import (
 // A Cache holds a *T for each object that its trim function keeps, under the
 // object's "namespace/name" or "name". Values are shared: never change one.
 type Cache[T any] struct {
-	feed   feed[T]
-	synced chan struct{}
+	storeAdapter storeAdapter[T]
+	synced       chan struct{}
 
 	mu        sync.RWMutex
 	items     map[string]*T

@@ -46,7 +46,7 @@ func TestListIsPagedTrimmedAndReplaced(t *testing.T) {
 	}
 
 	// What a fresh list lacks was deleted while the watch was down.
-	err := m.feed.Replace([]any{&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "apple"}}}, "")
+	err := m.storeAdapter.Replace([]any{&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "apple"}}}, "")
 	slices.Sort(removed)
 	if err != nil || !slices.Equal(removed, []string{"avocado", "banana"}) || !slices.Equal(byInitial.Terms(), []string{"a"}) || byInitial.Count("a") != 1 {
 		t.Errorf("removed %v, with terms %v and error %v", removed, byInitial.Terms(), err)

@@ -26,21 +26,6 @@ const quietTime = 30 * time.Minute
 // A Subject is the object that an event is about.
 type Subject = *corev1.ObjectReference
 
-// Claim returns the subject for a PersistentVolumeClaim.
-func Claim(namespace, name string, uid types.UID) Subject {
-	return &corev1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: namespace, Name: name, UID: uid}
-}
-
-// Volume returns the subject for a PersistentVolume.
-func Volume(name string, uid types.UID) Subject {
-	return &corev1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolume", Name: name, UID: uid}
-}
-
-// Class returns the subject for a StorageClass.
-func Class(name string, uid types.UID) Subject {
-	return &corev1.ObjectReference{APIVersion: "storage.k8s.io/v1", Kind: "StorageClass", Name: name, UID: uid}
-}
-
 // Node returns the subject for a Node. Kubelet gives the name as the UID, and
 // kubectl describe looks for that.
 func Node(name string) Subject {

@@ -32,8 +32,8 @@ const watchLag = 5 * time.Second
 
 // PublisherOptions are a Publisher's dependencies.
 type PublisherOptions struct {
-	Local *state.View
-	Meter *Meter
+	Local  *state.View
+	Poller *Poller
 	// API serves writes, and Watch the long-lived watch.
 	API, Watch typed.CSIStorageCapacityInterface
 	// Owners are set on each object, so that it goes when they do.
@@ -69,9 +69,9 @@ func NewPublisher(o PublisherOptions) *Publisher {
 	p.Objects = cache.New(o.Watch, cache.Selector{Labels: p.labels.String()}, cache.Whole[object])
 	p.byClass = p.Objects.IndexBy(func(c *object) string { return c.StorageClassName })
 	p.classes = loop.New(p.sync, loop.Options{Name: "csistoragecapacity", Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax})
-	p.classes.Resync(func() []string { return o.Meter.readings.Keys() })
+	p.classes.Resync(func() []string { return o.Poller.readings.Keys() })
 	p.Objects.OnEach(func(c *object) { p.classes.Add(c.StorageClassName) })
-	o.Meter.OnReading(func(class string, _ bool) { p.classes.Add(class) })
+	o.Poller.OnMeasured(func(class string, _ bool) { p.classes.Add(class) })
 	o.Local.OnNodeChange(func() {
 		for _, class := range o.Local.OwnClasses() {
 			p.classes.Add(class.Name)
@@ -98,7 +98,7 @@ func (p *Publisher) Gauges() metrics.Capacity {
 }
 
 func (p *Publisher) wanted() []*model.Class {
-	return slices.DeleteFunc(p.Local.OwnClasses(), func(c *model.Class) bool { return !p.Meter.Published(c) })
+	return slices.DeleteFunc(p.Local.OwnClasses(), func(c *model.Class) bool { return !p.Poller.Published(c) })
 }
 
 func (p *Publisher) goal() int { return len(p.wanted()) }
@@ -111,10 +111,10 @@ func (p *Publisher) sync(ctx context.Context, name string) (again time.Duration,
 	defer p.locks.Lock(name)()
 	existing, again := p.existing(name)
 	class, node := p.Local.Class(name), p.Local.Node()
-	if class == nil || node == nil || !p.Meter.Published(class) {
+	if class == nil || node == nil || !p.Poller.Published(class) {
 		return again, p.delete(ctx, existing)
 	}
-	space, _ := p.Meter.Space(name)
+	space, _ := p.Poller.Space(name)
 	if space.Free == nil {
 		return again, nil // Until there is a figure, an inherited one is better than none.
 	}

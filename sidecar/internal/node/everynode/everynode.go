@@ -115,7 +115,7 @@ func (k *Keeper) sync(ctx context.Context, name string) (time.Duration, error) {
 	k.witness(name)
 	record, open := k.Journal.Get(name)
 	if open && record.State != journal.Copy {
-		return k.Poll, nil // The claim was ordinary a moment ago, and that attempt is being settled.
+		return k.Poll, nil // The claim was ordinary a moment ago, and that attempt is being reconciled.
 	}
 	// The policy is recorded even while the driver is away: the coordinator waits for it.
 	if policy, seen := k.policies.Get(name); seen {
@@ -131,9 +131,9 @@ func (k *Keeper) sync(ctx context.Context, name string) (time.Duration, error) {
 	switch {
 	case pv == nil || !pv.EveryNode:
 		return k.syncWithoutPV(ctx, name)
-	case pv.Doomed():
+	case pv.NeedsDelete():
 		return 0, k.reclaim(ctx, pv)
-	case pv.Unprotected(), pv.Reprieved() && !k.Local.Routed:
+	case pv.NeedsFinalizer(), pv.NeedsFinalizerRemoved() && !k.Local.Routed:
 		return time.Second, client.SetFinalizer(ctx, k.Local.API.CoreV1(), pv.Volume, pv.Deletable)
 	case pv.Released || pv.Object.Spec.ClaimRef == nil:
 		return 0, nil
@@ -148,7 +148,7 @@ func (k *Keeper) syncWithoutPV(ctx context.Context, name string) (time.Duration,
 		return k.found(ctx, c)
 	}
 	if _, held := k.Journal.Get(name); held {
-		if fate, err := k.settle(ctx, name); err != nil || fate == journal.Unsettled {
+		if result, err := k.reconcile(ctx, name); err != nil || result == journal.StillOpen {
 			if _, searching := k.unexplained.Get(name); searching {
 				return witnessRecheck, err
 			}

@@ -9,6 +9,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -22,7 +23,7 @@ import (
 func (k *Keeper) found(ctx context.Context, c *state.Claim) (time.Duration, error) {
 	class := k.Local.Class(c.Class)
 	if !k.Local.Routed && c.Selected == "" {
-		c.Announce(k.Events, k.Local.Driver.Name, class)
+		findings.AnnounceClaim(k.Events, c.Claim, k.Local.Driver.Name, class)
 	}
 	if class == nil || class.EveryNodeRefusal(c.Claim) != "" || !k.eligible(class) {
 		return 0, nil
@@ -52,7 +53,7 @@ func (k *Keeper) join(ctx context.Context, pv *state.Volume) (time.Duration, err
 		return 0, nil
 	}
 	ref := pv.Object.Spec.ClaimRef
-	claim := events.Claim(ref.Namespace, ref.Name, ref.UID)
+	claim := model.ClaimRef(ref.Namespace, ref.Name, ref.UID)
 	made, again, err := k.make(ctx, pv.Name, claim, func() (volume.Plan, error) {
 		plan, err := k.plan(ctx, ref.Namespace, ref.Name, pv.Name, func(live *state.Claim) bool { return live.UID == ref.UID })
 		if err == nil {
@@ -64,7 +65,7 @@ func (k *Keeper) join(ctx context.Context, pv *state.Volume) (time.Duration, err
 		return again, err
 	}
 
-	if fate, err := k.settle(ctx, pv.Name); err != nil || fate == journal.Unsettled {
+	if result, err := k.reconcile(ctx, pv.Name); err != nil || result == journal.StillOpen {
 		return again, err
 	}
 	k.strays.Set(pv.Name, true)
@@ -103,7 +104,7 @@ func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, ne
 	case err == nil && !held:
 		k.Changed()
 	}
-	if err != nil && !errors.Is(err, journal.ErrNoRoom) {
+	if err != nil && !errors.Is(err, journal.ErrNoCapacity) {
 		return journal.Entry{}, 0, err
 	}
 	k.checked.Set(name, time.Now())

@@ -23,8 +23,8 @@ const (
 // reclaim deletes this node's copy of a released PV, and then the PV. The other
 // nodes do not need it: they see it go, or hear of that from this one.
 func (k *Keeper) reclaim(ctx context.Context, seen *state.Volume) error {
-	switch fate, err := k.settle(ctx, seen.Name); {
-	case fate == journal.Discarded:
+	switch result, err := k.reconcile(ctx, seen.Name); {
+	case result == journal.Discarded:
 		k.genuine.Set(seen.Name, seen.UID)
 	case err != nil:
 		k.Events.WarnOnce(seen.Subject(), names.VolumeFailedDelete, "Node %s: %v", k.Local.NodeName, err)
@@ -36,28 +36,28 @@ func (k *Keeper) reclaim(ctx context.Context, seen *state.Volume) error {
 		return err
 	}
 	pv := model.VolumeOf(object)
-	if _, held := k.Journal.Get(pv.Name); held || !pv.Doomed() {
+	if _, held := k.Journal.Get(pv.Name); held || !pv.NeedsDelete() {
 		return nil
 	}
 	_, err = client.RemovePV(ctx, k.Local.API.CoreV1(), pv)
 	return err
 }
 
-// settle has the journal decide about a copy, and says what became of it.
-func (k *Keeper) settle(ctx context.Context, name string) (journal.Fate, error) {
+// reconcile has the journal decide about a copy, and says what became of it.
+func (k *Keeper) reconcile(ctx context.Context, name string) (journal.Result, error) {
 	record, _ := k.Journal.Get(name)
-	fate, err := k.Journal.SettleCopy(ctx, name, func(e journal.Entry) (journal.Testimony, error) { return k.ending(ctx, e) })
+	result, err := k.Journal.ReconcileCopy(ctx, name, func(e journal.Entry) (journal.Testimony, error) { return k.ending(ctx, e) })
 	switch {
 	case err != nil:
-	case fate == journal.Discarded:
+	case result == journal.Discarded:
 		k.Changed()
-	case fate == journal.Kept && record.Deletable():
+	case result == journal.Kept && record.Deletable():
 		k.Events.Warn(events.Node(k.Local.NodeName), names.VolumeKept, "The copy of %s, made for claim %s, is kept: this node did not see its PV go, "+
 			"and cannot rule out that its policy was Retain by then. If nobody wants the data, delete it with the driver's tools.", name, record.ClaimKey())
-	case fate == journal.Kept:
+	case result == journal.Kept:
 		k.Events.Normal(events.Node(k.Local.NodeName), names.VolumeKept, "The copy of %s, made for claim %s, is kept under the Retain policy.", name, record.ClaimKey())
 	}
-	return fate, err
+	return result, err
 }
 
 // noteEnding notes the last state of a PV. One that only lost its label was not terminating.

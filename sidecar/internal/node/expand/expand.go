@@ -76,28 +76,28 @@ func (e *Expander) Run(ctx context.Context) { e.claims.Run(ctx) }
 func (e *Expander) due(c *state.Claim) bool {
 	refused, _ := e.refusals.Get(c.UID)
 	_, due := nextStep(c.Object, refused.size)
-	return c.Growing && due && time.Now().After(refused.notBefore)
+	return c.NeedsResize() && due && time.Now().After(refused.notBefore)
 }
 
 func (e *Expander) queue(c *state.Claim) {
-	if c != nil && c.Growing {
+	if c != nil && c.NeedsResize() {
 		e.claims.Add(c.Key())
 	}
 }
 
 func (e *Expander) claimChanged(old, current *state.Claim) {
-	if old != nil && (current == nil || !current.Growing) {
+	if old != nil && (current == nil || !current.NeedsResize()) {
 		e.refusals.Delete(old.UID)
 	}
 	// Our own writes must not cut a retry's delay short; kubelet's may clear the way.
-	if old == nil || current == nil || !old.Growing || old.Bytes != current.Bytes || (withKubelet(old.Object) && !withKubelet(current.Object)) {
+	if old == nil || current == nil || !old.NeedsResize() || old.Bytes != current.Bytes || (withKubelet(old.Object) && !withKubelet(current.Object)) {
 		e.queue(current)
 	}
 }
 
 func (e *Expander) sync(ctx context.Context, key string) (time.Duration, error) {
 	c := e.Local.Claims.Get(key)
-	if c == nil || !c.Growing || !e.Local.Driver.Up() {
+	if c == nil || !c.NeedsResize() || !e.Local.Driver.Up() {
 		return 0, nil
 	}
 	pv := e.Local.Volumes.Get(c.Volume)
@@ -109,7 +109,7 @@ func (e *Expander) sync(ctx context.Context, key string) (time.Duration, error) 
 	}
 	// The protocol turns on our own last write, which the cache may not show yet.
 	pvc, err := client.ReadClaim(ctx, e.Local.API.CoreV1(), c.Namespace, c.Name)
-	if pvc == nil || pvc.UID != c.UID || !state.ClaimOf(pvc).Growing {
+	if pvc == nil || pvc.UID != c.UID || !state.ClaimOf(pvc).NeedsResize() {
 		return 0, err
 	}
 

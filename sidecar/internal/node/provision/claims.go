@@ -20,17 +20,13 @@ const gangRecheck = 2 * time.Second
 
 func (p *Provisioner) claimChanged(old, current *state.Claim) {
 	if p.Local.Assigned(old) && (!p.Local.Assigned(current) || old.UID != current.UID) {
-		p.resting.Delete(old.UID)
-		p.gathering.Delete(old.UID)
+		p.backoffUntil.Delete(old.UID)
+		p.siblingWait.Delete(old.UID)
 		p.failing.Delete(old.UID)
-		p.withLibrary.Delete(old.UID)
 		p.wakeGang(old)
 		p.records.Add(p.Local.Planner.Name(old.UID))
 	}
 	if !p.Local.Assigned(current) {
-		if current != nil && !p.Local.Routed && current.Selected == p.Local.NodeName && current.Pending() {
-			current.Announce(p.Events, p.Local.Driver.Name, p.Local.Class(current.Class))
-		}
 		return
 	}
 	// Other updates change nothing, and must not cut a retry's delay short.
@@ -54,24 +50,23 @@ func (p *Provisioner) queueGang(c *state.Claim) {
 // wakeGang tries the rest of a gang at once, now that c holds it up no longer.
 func (p *Provisioner) wakeGang(c *state.Claim) {
 	for _, name := range c.Gang {
-		if mate := p.Local.Claims.Get(cache.Key(c.Namespace, name)); p.Local.Assigned(mate) && !p.published(mate) {
-			p.resting.Delete(mate.UID)
-			p.claims.Add(mate.Key())
+		if sibling := p.Local.Claims.Get(cache.Key(c.Namespace, name)); p.Local.Assigned(sibling) && !p.hasPV(sibling) {
+			p.backoffUntil.Delete(sibling.UID)
+			p.claims.Add(sibling.Key())
 		}
 	}
 }
 
 // unattended reports whether a claim waits for this node, and the library is not going to try it.
 func (p *Provisioner) unattended(c *state.Claim) bool {
-	_, attended := p.withLibrary.Get(c.UID)
-	return !attended && p.Local.Assigned(c) && !p.published(c)
+	return !p.library.Tracks(c.UID) && p.Local.Assigned(c) && !p.hasPV(c)
 }
 
 // retryClaims tries every waiting claim again, as something has changed for all of them.
 func (p *Provisioner) retryClaims() {
 	for _, c := range p.Local.Claims.List() {
 		if p.Local.Assigned(c) {
-			p.resting.Delete(c.UID)
+			p.backoffUntil.Delete(c.UID)
 			p.claims.Add(c.Key())
 		}
 	}
@@ -85,8 +80,8 @@ func (p *Provisioner) recordOf(c *state.Claim) (_ journal.Entry, open bool) {
 	return journal.Entry{}, false
 }
 
-// published reports whether a claim's PV exists or may.
-func (p *Provisioner) published(c *state.Claim) bool {
+// hasPV reports whether a claim's PV exists or may.
+func (p *Provisioner) hasPV(c *state.Claim) bool {
 	if record, _ := p.recordOf(c); record.Sent {
 		return true
 	}
@@ -94,79 +89,66 @@ func (p *Provisioner) published(c *state.Claim) bool {
 	return pv != nil && storagehelpers.IsVolumeBoundToClaim(pv.Object, c.Object)
 }
 
-// binding reports whether a claim has its PV from this node, and is not bound to it yet.
-func (p *Provisioner) binding() bool {
-	return slices.ContainsFunc(p.Local.Claims.List(), func(c *state.Claim) bool { return p.Local.Assigned(c) && p.published(c) })
-}
-
-// syncClaim offers a claim to the library once nothing stands in its way.
+// syncClaim enqueues a claim for the library once nothing stands in its way.
 func (p *Provisioner) syncClaim(ctx context.Context, key string) (time.Duration, error) {
 	c := p.Local.Claims.Get(key)
 	if !p.Local.Assigned(c) {
 		return 0, nil
 	}
-	if !p.Local.Routed {
-		c.Announce(p.Events, p.Local.Driver.Name, p.Local.Class(c.Class))
-	}
-	if until, _ := p.resting.Get(c.UID); time.Until(until) > 0 {
+	if until, _ := p.backoffUntil.Get(c.UID); time.Until(until) > 0 {
 		return time.Until(until), nil
 	}
 	// A gang is routed claim by claim. Reading the rest live at each arrival would take cubic time.
 	absent := func(name string) bool { return p.Local.Claims.Get(cache.Key(c.Namespace, name)) == nil }
-	if p.Local.Routed && slices.ContainsFunc(c.Gang, absent) {
-		if left := p.gathering.Left(c.UID, gangRecheck); left > 0 {
+	if slices.ContainsFunc(c.Gang, absent) {
+		if left := p.siblingWait.Left(c.UID, gangRecheck); left > 0 {
 			return left, nil
 		}
 	}
 	if _, complete, err := p.gangOf(ctx, c); err != nil || !complete {
 		return gangRecheck, err
 	}
-	p.library.claims.offer(c.Object)
+	p.library.EnqueueClaim(c)
 	return 0, nil
 }
 
 // ShouldProvision turns claims away before the library has made any event,
 // request or metric of them. It goes by the latest version of the claim, and not
 // by the one that the library may have kept from an earlier attempt.
-func (p *Provisioner) ShouldProvision(_ context.Context, pvc *corev1.PersistentVolumeClaim) bool {
+func (p *Provisioner) ShouldProvision(pvc *corev1.PersistentVolumeClaim) bool {
 	c := p.Local.Claims.Get(cache.Key(pvc.Namespace, pvc.Name))
 	if !p.Local.Assigned(c) || c.UID != pvc.UID {
 		return false
 	}
-	p.withLibrary.Delete(c.UID) // If it is turned away here, the library forgets it.
-	until, _ := p.resting.Get(c.UID)
-	return !p.draining.Load() && p.Local.Driver.Up() && p.Local.Node() != nil && p.Local.Class(c.Class) != nil &&
-		!p.published(c) && time.Until(until) <= 0
+	until, _ := p.backoffUntil.Get(c.UID)
+	return p.Local.Driver.Up() && p.Local.Node() != nil && p.Local.Class(c.Class) != nil &&
+		!p.hasPV(c) && time.Until(until) <= 0
 }
-
-// SupportsBlock leaves block volumes to the driver: CSI has no capability for them.
-func (*Provisioner) SupportsBlock(context.Context) bool { return true }
 
 // gangOf returns the claims whose volumes must exist before c gets its PV, with c.
 // It is incomplete while one of them is selected for another node, or for none.
 func (p *Provisioner) gangOf(ctx context.Context, c *state.Claim) (gang []*state.Claim, complete bool, err error) {
 	gang = []*state.Claim{c}
 	for _, name := range slices.Compact(slices.Sorted(slices.Values(c.Gang))) {
-		// Without a coordinator, nobody would correct a stale list.
-		if name == c.Name || !p.Local.Routed {
+		if name == c.Name {
 			continue
 		}
-		mate, err := p.mate(ctx, c.Namespace, name)
+		sibling, err := p.sibling(ctx, c.Namespace, name)
 		switch {
 		case err != nil:
 			return nil, false, err
-		case mate == nil || !mate.Pending() || !mate.Ordinary() || p.Local.Class(mate.Class) == nil:
-		case mate.Selected != p.Local.NodeName:
+		case sibling == nil || !sibling.Pending() || !sibling.Ordinary() || p.Local.Class(sibling.Class) == nil:
+		case sibling.Selected != p.Local.NodeName:
 			return nil, false, nil
 		default:
-			gang = append(gang, mate)
+			gang = append(gang, sibling)
 		}
 	}
 	return gang, true, nil
 }
 
-// mate returns a claim that may not have been routed here yet, or nil.
-func (p *Provisioner) mate(ctx context.Context, namespace, name string) (*state.Claim, error) {
+// sibling returns a claim that may not have been routed here yet, or nil.
+func (p *Provisioner) sibling(ctx context.Context, namespace, name string) (*state.Claim, error) {
 	if c := p.Local.Claims.Get(cache.Key(namespace, name)); c != nil || len(validation.IsDNS1123Subdomain(name)) > 0 {
 		return c, nil
 	}

@@ -7,40 +7,27 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	corev1 "k8s.io/api/core/v1"
-	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision/library"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
-// errSettled ends an attempt that needs neither a retry nor an event of the library's.
-var errSettled = errors.New("nothing more to do for this claim")
-
 // Provision makes the volumes of a claim's gang, and then the claim's PV.
-func (p *Provisioner) Provision(ctx context.Context, o controller.ProvisionOptions) (*corev1.PersistentVolume, controller.ProvisioningState, error) {
-	defer p.begin()()
-	p.rush.note()
-	p.withLibrary.Set(o.PVC.UID, true)
-	pv, err := p.provision(ctx, p.Local.Claims.Get(cache.Key(o.PVC.Namespace, o.PVC.Name)))
-	switch {
-	case err == nil:
-		p.withLibrary.Delete(o.PVC.UID)
-		return pv.DeepCopy(), controller.ProvisioningFinished, nil
-	case errors.Is(err, errSettled), errors.Is(err, journal.ErrUnwanted), errors.Is(err, journal.ErrPublished):
-		p.withLibrary.Delete(o.PVC.UID)
-		return nil, controller.ProvisioningFinished, &controller.IgnoredError{Reason: err.Error()} // It must not be wrapped.
+func (p *Provisioner) Provision(ctx context.Context, pvc *corev1.PersistentVolumeClaim) (*corev1.PersistentVolume, error) {
+	pv, err := p.provision(ctx, p.Local.Claims.Get(cache.Key(pvc.Namespace, pvc.Name)))
+	if errors.Is(err, journal.ErrUnwanted) || errors.Is(err, journal.ErrPublished) {
+		return nil, fmt.Errorf("%w: %w", library.ErrDone, err)
 	}
-	// This state has the library keep the claim for its retry. Otherwise it would
-	// log an error if the claim had left the node by then.
-	return nil, controller.ProvisioningInBackground, err
+	return pv, err
 }
 
 func (p *Provisioner) provision(ctx context.Context, c *state.Claim) (*corev1.PersistentVolume, error) {
 	if !p.Local.Assigned(c) {
-		return nil, errSettled
+		return nil, library.ErrDone
 	}
 	gang, complete, err := p.gangOf(ctx, c)
 	if err != nil {
@@ -48,7 +35,7 @@ func (p *Provisioner) provision(ctx context.Context, c *state.Claim) (*corev1.Pe
 	}
 	if !complete {
 		p.claims.AddAfter(c.Key(), gangRecheck)
-		return nil, errSettled
+		return nil, library.ErrDone
 	}
 
 	keys := make([]string, len(gang))
@@ -56,10 +43,10 @@ func (p *Provisioner) provision(ctx context.Context, c *state.Claim) (*corev1.Pe
 		keys[i] = member.Key()
 	}
 	defer p.gangs.Lock(keys...)()
-	if culprit, err := p.createGang(ctx, c, gang); err != nil {
-		return nil, p.failed(ctx, c, culprit, gang, err)
+	if failedClaim, err := p.createGang(ctx, c, gang); err != nil {
+		return nil, p.failed(ctx, c, failedClaim, gang, err)
 	}
-	pv, err := p.publish(ctx, c)
+	pv, err := p.createPV(ctx, c)
 	if errors.As(err, new(journal.WriteError)) {
 		return nil, p.failed(ctx, c, c, gang, err)
 	}
@@ -101,22 +88,22 @@ func (p *Provisioner) revise(ctx context.Context, c *state.Claim) bool {
 	return revised && err == nil
 }
 
-func (p *Provisioner) publish(ctx context.Context, c *state.Claim) (*corev1.PersistentVolume, error) {
+func (p *Provisioner) createPV(ctx context.Context, c *state.Claim) (*corev1.PersistentVolume, error) {
 	name := p.Local.Planner.Name(c.UID)
 	record, _ := p.Journal.Get(name)
 	// The claim may have moved on while the driver worked.
 	if now := p.Local.Claims.Get(c.Key()); !p.Local.Assigned(now) || now.UID != c.UID || p.Local.Node() == nil {
 		p.records.Add(name)
-		return nil, errSettled
+		return nil, library.ErrDone
 	}
-	fate, err := p.Journal.Publish(ctx, name)
+	result, err := p.Journal.CreatePV(ctx, name)
 	if err != nil {
 		return nil, err
 	}
-	if p.concluded(record.Record, fate); fate != journal.Published {
-		return nil, errSettled
+	if p.concluded(record.Record, result); result != journal.Published {
+		return nil, library.ErrDone
 	}
-	p.queueGang(c) // Mates that waited for this volume need not sit out their retry's delay.
+	p.queueGang(c) // Siblings that waited for this volume need not sit out their retry's delay.
 	return record.PV, nil
 }
 

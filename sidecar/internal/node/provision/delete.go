@@ -8,48 +8,44 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
-	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision/library"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
-// A chore is what the library has to do about a PV.
-type chore struct{ delete, addFinalizer, removeFinalizer bool }
+// An action is what the library has to do about a PV.
+type action struct{ delete, addFinalizer, removeFinalizer bool }
 
-func choreOf(pv *state.Volume) chore {
+func actionFor(pv *state.Volume) action {
 	if pv == nil || pv.EveryNode {
-		return chore{}
+		return action{}
 	}
-	return chore{pv.Doomed(), pv.Unprotected(), pv.Reprieved()}
+	return action{pv.NeedsDelete(), pv.NeedsFinalizer(), pv.NeedsFinalizerRemoved()}
 }
 
 func (p *Provisioner) volumeChanged(old, current *state.Volume) {
 	if old != nil && (current == nil || current.UID != old.UID) {
-		p.admitted.Delete(old.Name)
-		p.withLibrary.Delete(old.UID)
-		p.unowned.Delete(old.UID)
 		old = nil
 	}
-	if choreOf(current) != (chore{}) && (choreOf(current) != choreOf(old) || old.Object.Annotations[names.Replaces] != current.Object.Annotations[names.Replaces]) {
+	if actionFor(current) != (action{}) && (actionFor(current) != actionFor(old) || old.Object.Annotations[names.Replaces] != current.Object.Annotations[names.Replaces]) {
 		p.volumes.Add(current.Name)
 	}
 }
 
 // unattendedVolume reports whether a PV needs something that the library is not going to try.
 func (p *Provisioner) unattendedVolume(pv *state.Volume) bool {
-	_, attended := p.withLibrary.Get(pv.UID)
-	return !attended && choreOf(pv) != (chore{})
+	return !p.library.Tracks(pv.UID) && actionFor(pv) != (action{})
 }
 
-// syncVolume admits a PV to the library if there is something to do and it is ours to do.
+// syncVolume enqueues a PV for the library if there is something to do and it is ours to do.
 func (p *Provisioner) syncVolume(ctx context.Context, name string) (time.Duration, error) {
 	pv := p.Local.Volumes.Get(name)
-	if choreOf(pv) == (chore{}) {
+	if actionFor(pv) == (action{}) {
 		return 0, nil
 	}
 	// The finalizer must outlast the record, which takes a PV's absence to mean that there never was one.
@@ -57,66 +53,33 @@ func (p *Provisioner) syncVolume(ctx context.Context, name string) (time.Duratio
 		p.records.Add(name)
 		return 0, nil
 	}
-	if holds, err := p.Local.Holds(ctx, pv.Volume); err != nil {
+	if holds, err := p.Local.Holds(ctx, pv.Volume); err != nil || !holds {
 		return 0, err
-	} else if !holds {
-		return p.warnIfUnowned(ctx, pv)
 	}
-	if pv.Doomed() && !pv.Provisioned {
+	if pv.NeedsDelete() && !pv.Provisioned {
 		p.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete,
 			"This PV was not made by a provisioner, so its data is kept. To have it deleted, annotate the PV with %s=%s.", names.ProvisionedBy, pv.Driver)
 		return 10 * time.Second, nil
 	}
-	p.admitted.Set(name, pv.UID)
-	p.library.volumes.offer(pv.Object)
+	p.library.EnqueueVolume(pv)
 	return 0, nil
 }
 
-// warnIfUnowned does the coordinator's job where there is none: it says so if no
-// node is going to delete a released volume. Its owner gets the grace to do that first.
-func (p *Provisioner) warnIfUnowned(ctx context.Context, pv *state.Volume) (time.Duration, error) {
-	if p.Local.Routed || !pv.Doomed() {
-		return 0, nil
-	}
-	if left := p.unowned.Left(pv.UID, p.Grace); left > 0 {
-		return left, nil
-	}
-	held, err := p.Local.Owner(ctx, pv.Volume)
-	if doubt := held.Doubt(pv.Volume); err == nil && doubt != "" {
-		p.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", doubt)
-	}
-	p.unowned.Set(pv.UID, time.Now().Add(10*time.Minute))
-	return 0, err
-}
-
-// admittedVolume is the library's view of the PVs.
-func (p *Provisioner) admittedVolume(name string) (any, bool) {
-	pv := p.Local.Volumes.Get(name)
-	if uid, admitted := p.admitted.Get(name); !admitted || pv == nil || pv.UID != uid {
-		return nil, false
-	}
-	return pv.Object, true
-}
-
-// ShouldDelete holds deletions back while the driver is away. Its return offers them again.
-func (p *Provisioner) ShouldDelete(_ context.Context, pv *corev1.PersistentVolume) bool {
-	p.withLibrary.Delete(pv.UID) // If it is turned away here, the library forgets it.
-	return !p.draining.Load() && p.Local.Driver.Up() && model.VolumeOf(pv).Provisioned
+// ShouldDelete holds deletions back while the driver is away. Its return enqueues them again.
+func (p *Provisioner) ShouldDelete(pv *corev1.PersistentVolume) bool {
+	return p.Local.Driver.Up() && model.VolumeOf(pv).Provisioned
 }
 
 // Delete deletes a PV's volume. The library then removes the PV.
 func (p *Provisioner) Delete(ctx context.Context, seen *corev1.PersistentVolume) error {
-	defer p.begin()()
-	p.withLibrary.Set(seen.UID, true)
 	defer p.Local.Locks.Lock(seen.Name)()
 	// The watch may not have brought a last-minute switch to Retain.
 	pv, err := p.Journal.Cluster.PV(ctx, seen.Name)
 	switch {
 	case err != nil:
 		return err
-	case pv == nil || pv.UID != seen.UID || !model.VolumeOf(pv).Doomed():
-		p.withLibrary.Delete(seen.UID)
-		return &controller.IgnoredError{Reason: "the PV is no longer due for deletion"}
+	case pv == nil || pv.UID != seen.UID || !model.VolumeOf(pv).NeedsDelete():
+		return fmt.Errorf("%w: the PV is no longer due for deletion", library.ErrDone)
 	}
 	if err := p.checkDetached(ctx, pv.Name); err != nil {
 		return err
@@ -134,7 +97,7 @@ func (p *Provisioner) Delete(ctx context.Context, seen *corev1.PersistentVolume)
 		}
 		return errors.Join(err, noSecret)
 	}
-	p.Room.Freed()
+	p.Capacity.Freed()
 	return nil
 }
 

@@ -23,74 +23,74 @@ const (
 	diskRecheck = 2 * time.Second
 )
 
-// failed decides what follows when the volume of culprit, in c's gang, was not made.
-func (p *Provisioner) failed(ctx context.Context, c, culprit *state.Claim, gang []*state.Claim, err error) error {
+// failed decides what follows when the volume of failedClaim, in c's gang, was not made.
+func (p *Provisioner) failed(ctx context.Context, c, failedClaim *state.Claim, gang []*state.Claim, err error) error {
 	if errors.Is(err, journal.ErrCleanup) {
-		p.warnOfCleanup(culprit.Subject(), err)
+		p.warnOfCleanup(failedClaim.Subject(), err)
 	}
 	var elsewhere sourceElsewhere
 	switch {
-	case errors.Is(err, journal.ErrNoRoom):
-		return p.turnAwayFull(ctx, gang, culprit, err)
+	case errors.Is(err, journal.ErrNoCapacity):
+		return p.rescheduleFull(ctx, gang, failedClaim, err)
 	case errors.Is(err, errNotAllowed):
-		return p.turnAway(ctx, gang, culprit, names.ProvisioningFailed, err, "")
+		return p.reschedule(ctx, gang, failedClaim, names.ProvisioningFailed, err, "")
 	case errors.As(err, &elsewhere) && !p.Local.Routed:
-		return p.sendToSource(ctx, culprit, elsewhere)
+		return p.sendToSource(ctx, failedClaim, elsewhere)
 	case errors.Is(err, journal.ErrUnwanted), errors.Is(err, journal.ErrPublished):
-		p.records.Add(p.Local.Planner.Name(culprit.UID))
-		if culprit != c {
+		p.records.Add(p.Local.Planner.Name(failedClaim.UID))
+		if failedClaim != c {
 			p.claims.AddAfter(c.Key(), gangRecheck)
 		}
 		return err
 	case csiclient.OutcomeOf(err) == csiclient.Invalid && csiclient.SymptomOf(err) == csiclient.BadRequest:
-		p.resting.Set(c.UID, time.Now().Add(p.RetryMax))
+		p.backoffUntil.Set(c.UID, time.Now().Add(p.RetryMax))
 		p.claims.AddAfter(c.Key(), p.RetryMax)
-	case p.giveUp(ctx, c, culprit, err):
-		return p.turnAway(ctx, gang, culprit, names.NodeFailing, err, p.repeatWarning(culprit.Class))
+	case p.giveUp(ctx, c, failedClaim, err):
+		return p.reschedule(ctx, gang, failedClaim, names.NodeFailing, err, p.repeatWarning(failedClaim.Class))
 	}
-	if culprit != c {
-		return fmt.Errorf("waiting for the volume of claim %s, which the same pod mounts: %w", culprit.Name, err)
+	if failedClaim != c {
+		return fmt.Errorf("waiting for the volume of claim %s, which the same pod mounts: %w", failedClaim.Name, err)
 	}
 	return err
 }
 
 // outOfSpace measures again after a final error, and reports whether what is left of
 // the gang no longer fits. Few drivers answer a full disk with ResourceExhausted.
-func (p *Provisioner) outOfSpace(ctx context.Context, culprit *state.Claim, gang []*state.Claim, err error) bool {
-	class := p.Local.Class(culprit.Class)
+func (p *Provisioner) outOfSpace(ctx context.Context, failedClaim *state.Claim, gang []*state.Claim, err error) bool {
+	class := p.Local.Class(failedClaim.Class)
 	failed, fromDriver := errors.AsType[journal.CreateError](err)
 	if !fromDriver || !failed.Final() || class == nil {
 		return false
 	}
-	space := p.Room.Available(ctx, class)
+	space := p.Capacity.Available(ctx, class)
 	limit, known := space.Limit()
 	if !known {
 		return csiclient.SymptomOf(err) == csiclient.WrongSize
 	}
 	left := *space.Free
 	for _, member := range gang {
-		if record, _ := p.recordOf(member); member.Class == class.Name && !record.Made && !p.published(member) {
+		if record, _ := p.recordOf(member); member.Class == class.Name && !record.Made && !p.hasPV(member) {
 			if left -= member.Bytes; left < 0 {
 				return true
 			}
 		}
 	}
-	return culprit.Bytes > limit
+	return failedClaim.Bytes > limit
 }
 
-// giveUp reports whether culprit should go to another node. If so, it has already
+// giveUp reports whether failedClaim should go to another node. If so, it has already
 // withdrawn whatever would bring the claim straight back.
-func (p *Provisioner) giveUp(ctx context.Context, c, culprit *state.Claim, err error) bool {
+func (p *Provisioner) giveUp(ctx context.Context, c, failedClaim *state.Claim, err error) bool {
 	f := failure{
-		err: err, node: p.Local.NodeName, failedOn: culprit.FailedOn,
-		copies: culprit.Source != nil, backingOff: p.Local.Backoff.Cause(culprit.Class) != "",
+		err: err, node: p.Local.NodeName, failedOn: failedClaim.FailedOn,
+		copies: failedClaim.Source != nil, backingOff: p.Local.Backoff.Cause(failedClaim.Class) != "",
 	}
 	if !f.mayBeTheNodes() {
-		p.failing.Delete(culprit.UID)
+		p.failing.Delete(failedClaim.UID)
 		return false
 	}
-	f.lasted = -p.failing.Left(culprit.UID, 0)
-	f.classWorks = p.madeWithin(culprit.Class, f.lasted)
+	f.lasted = -p.failing.Left(failedClaim.UID, 0)
+	f.classWorks = p.madeWithin(failedClaim.Class, f.lasted)
 
 	switch f.remedy(p.Grace) {
 	case retry:
@@ -99,9 +99,9 @@ func (p *Provisioner) giveUp(ctx context.Context, c, culprit *state.Claim, err e
 		p.claims.AddAfter(c.Key(), f.patience(p.Grace)-f.lasted)
 		return false
 	case sidestep:
-		p.startBackoff(ctx, culprit.Class, f, true)
+		p.startBackoff(ctx, failedClaim.Class, f, true)
 	case backOff:
-		p.startBackoff(ctx, p.scopeOf(f, culprit.Class), f, false)
+		p.startBackoff(ctx, p.scopeOf(f, failedClaim.Class), f, false)
 	case reschedule:
 	}
 	return true
@@ -133,7 +133,7 @@ func (p *Provisioner) scopeOf(f failure, name string) string {
 
 // steerable reports whether withdrawing a class's capacity and label keeps its claims away.
 func (p *Provisioner) steerable(class *model.Class) bool {
-	return class.Immediate() || class.NamesClassLabel() || p.Room.Published(class)
+	return class.Immediate() || class.NamesClassLabel() || p.Capacity.Published(class)
 }
 
 // A backoffTerm is the latest backoff of a class or of the node.
@@ -157,7 +157,7 @@ func (p *Provisioner) startBackoff(ctx context.Context, scope string, f failure,
 		return backoffTerm{length: length, end: time.Now().Add(length), unwritable: f.unwritable()}
 	})
 	p.Local.Backoff.Set(scope, fmt.Sprintf("%.300s", f.err))
-	p.Room.Withdraw(ctx)
+	p.Capacity.Withdraw(ctx)
 	p.backoffs.Add(scope)
 	if !started || brief {
 		return
@@ -203,5 +203,5 @@ func (p *Provisioner) made(ctx context.Context, c *state.Claim) {
 		p.endBackoff(ctx, scope)
 		p.terms.Delete(scope)
 	}
-	p.Room.Changed()
+	p.Capacity.Changed()
 }

@@ -20,10 +20,10 @@ const maxTurns = 3
 //
 // Gangs that are made side by side can each get some of their volumes and fill the
 // pool between them, although some would fit whole. Those then take turns.
-func (p *Provisioner) createGang(ctx context.Context, c *state.Claim, gang []*state.Claim) (culprit *state.Claim, err error) {
+func (p *Provisioner) createGang(ctx context.Context, c *state.Claim, gang []*state.Claim) (failedClaim *state.Claim, err error) {
 	attempt := func() (contended bool) {
 		undone := p.undone.Load()
-		if culprit, err = p.createEach(ctx, c, gang); !errors.Is(err, journal.ErrNoRoom) {
+		if failedClaim, err = p.createEach(ctx, c, gang); !errors.Is(err, journal.ErrNoCapacity) {
 			return false
 		}
 		contended = p.othersUnderWay(gang) || p.undone.Load() != undone
@@ -35,18 +35,18 @@ func (p *Provisioner) createGang(ctx context.Context, c *state.Claim, gang []*st
 		again = attempt()
 		p.turns.Unlock()
 	}
-	return culprit, err
+	return failedClaim, err
 }
 
-func (p *Provisioner) createEach(ctx context.Context, c *state.Claim, gang []*state.Claim) (culprit *state.Claim, err error) {
+func (p *Provisioner) createEach(ctx context.Context, c *state.Claim, gang []*state.Claim) (failedClaim *state.Claim, err error) {
 	for _, member := range gang {
-		if member != c && p.published(member) {
+		if member != c && p.hasPV(member) {
 			continue
 		}
 		switch err := p.create(ctx, member); {
 		case err == nil, member != c && errors.Is(err, journal.ErrPublished):
-		case !errors.Is(err, journal.ErrNoRoom) && p.outOfSpace(ctx, member, gang, err):
-			return member, fmt.Errorf("%w: %w", journal.ErrNoRoom, err)
+		case !errors.Is(err, journal.ErrNoCapacity) && p.outOfSpace(ctx, member, gang, err):
+			return member, fmt.Errorf("%w: %w", journal.ErrNoCapacity, err)
 		default:
 			return member, err
 		}
@@ -66,7 +66,7 @@ func (p *Provisioner) othersUnderWay(gang []*state.Claim) bool {
 func (p *Provisioner) undo(ctx context.Context, gang []*state.Claim) {
 	for _, member := range gang {
 		record, open := p.recordOf(member)
-		if !open || p.published(member) {
+		if !open || p.hasPV(member) {
 			continue
 		}
 		p.undone.Add(1)

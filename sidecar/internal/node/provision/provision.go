@@ -1,9 +1,8 @@
 // Package provision creates and deletes the node's ordinary volumes.
 //
-// sig-storage-lib-external-provisioner drives both: it owns the queues, the
-// retries, the PV finalizer and the events and metrics that users know. It was
-// written for one process per cluster, so library.go fences it in: it sees only
-// what is this node's to do, and the journal writes the PVs.
+// A claim goes from syncClaim (claims.go), which waits until nothing stands in its way,
+// through the library's queue to Provision (create.go). What follows a failure is in
+// failure.go. A PV goes from syncVolume to Delete (delete.go) in the same way.
 package provision
 
 import (
@@ -25,18 +24,12 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision/library"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
-// After Run's context ends, calls under way get drainTime to finish, and then held
-// events get flushTime. That leaves room to sign off within a pod's default 30s.
-const (
-	drainTime = 20 * time.Second
-	flushTime = 5 * time.Second
-)
-
-// Room is the node's account of its free space.
-type Room interface {
+// Capacity is the node's account of its free space.
+type Capacity interface {
 	// Changed and Freed say that a volume was made or deleted.
 	Changed()
 	Freed()
@@ -53,11 +46,11 @@ type Room interface {
 
 // Options are a Provisioner's dependencies.
 type Options struct {
-	Local   *state.View
-	Journal *journal.Journal
-	Sources datasource.Client
-	Writer  *client.Writer
-	Room    Room
+	Local    *state.View
+	Journal  *journal.Journal
+	Sources  datasource.Client
+	Writer   *client.Writer
+	Capacity Capacity
 
 	Events *events.Recorder
 	// EventAPI receives the library's events.
@@ -75,12 +68,12 @@ type Options struct {
 	KeepVolumeMode bool
 }
 
-// A Provisioner is the library's controller, and all that surrounds it.
+// A Provisioner makes and deletes volumes, when the library asks it to.
 type Provisioner struct {
 	Options
-	library *library
+	library *library.Controller
 
-	// claims and volumes decide what the library gets to see, and records settles the journal.
+	// claims and volumes decide what the library gets to see, and records reconciles the journal.
 	claims, volumes, records *loop.Loop[string]
 	// backoffs ends the backoff of a class or of the node.
 	backoffs *loop.Loop[string]
@@ -90,16 +83,10 @@ type Provisioner struct {
 	// turns is held by a gang that is tried again, and undone counts the volumes that gangs have given back.
 	turns  sync.Mutex
 	undone atomic.Int64
-	// gathering times the wait for the rest of a claim's gang to be routed here.
-	gathering loop.Timers[types.UID]
-	// resting claims were refused as invalid, and are not retried before the given time.
-	resting loop.Map[types.UID, time.Time]
-	// admitted PVs have been found to be this node's.
-	admitted loop.Map[string, types.UID]
-	// unowned times the released PVs that are not this node's.
-	unowned loop.Timers[types.UID]
-	// withLibrary holds the claims and PVs that the library is working on, or will retry.
-	withLibrary loop.Map[types.UID, bool]
+	// siblingWait times the wait for the rest of a claim's gang to be routed here.
+	siblingWait loop.Timers[types.UID]
+	// backoffUntil holds the time before which a claim that was refused as invalid is not retried.
+	backoffUntil loop.Map[types.UID, time.Time]
 
 	// failing times the claims whose creates fail, and lastMade holds each class's last success.
 	failing  loop.Timers[types.UID]
@@ -109,20 +96,17 @@ type Provisioner struct {
 	refused *utilcache.Expiring
 	// cleanups paces the deletion of unfinished volumes that the driver fails at.
 	cleanups loop.Map[string, cleanup]
-
-	rush     *rush
-	busy     atomic.Int64
-	draining atomic.Bool
 }
 
 // New returns a provisioner that follows o.Local.
 func New(logger klog.Logger, o Options) *Provisioner {
 	p := &Provisioner{Options: o, refused: utilcache.NewExpiring()}
-	p.rush = newRush(o.EventAPI, p.binding)
-	p.library = newLibrary(logger, p)
+	p.library = library.New(logger, library.Options{
+		Provisioner: p, Local: o.Local, EventAPI: o.EventAPI, Registry: o.Registry, Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax,
+	})
 	p.claims = loop.New(p.syncClaim, loop.Options{})
 	p.volumes = loop.New(p.syncVolume, loop.Options{})
-	p.records = loop.New(p.syncRecord, loop.Options{Workers: min(o.Workers, 8), RetryStart: 500 * time.Millisecond, RetryMax: settleEvery})
+	p.records = loop.New(p.syncRecord, loop.Options{Workers: min(o.Workers, 8), RetryStart: 500 * time.Millisecond, RetryMax: reconcileEvery})
 	p.backoffs = loop.New(p.syncBackoff, loop.Options{})
 	p.outage = loop.NewTask(p.syncOutage, loop.Options{})
 	p.claims.Resync(func() []string { return o.Local.Claims.Keys(p.unattended) })
@@ -134,40 +118,13 @@ func New(logger klog.Logger, o Options) *Provisioner {
 	o.Local.OnNodeChange(p.retryClaims)
 	o.Local.Driver.OnChange(p.driverChanged)
 	o.Journal.OnChange(p.recordChanged)
-	p.settleAll()
+	p.reconcileAll()
 	return p
 }
 
 // Run provisions until ctx ends, and then lets the calls under way finish.
 func (p *Provisioner) Run(ctx context.Context) {
-	work, stop := context.WithCancel(context.WithoutCancel(ctx))
-	loop.All(work, p.library.Run, func(context.Context) {
-		defer stop()
-		loop.All(ctx, p.claims.Run, p.volumes.Run, p.records.Run, p.backoffs.Run, p.outage.Run, p.rush.task.Run)
-		p.draining.Store(true)
-		p.awaitIdle(drainTime)
-		last, cancel := context.WithTimeout(work, flushTime)
-		defer cancel()
-		_ = p.rush.send(last, 0) // What is lost is good news, which the claims' status tells as well.
-	})
-	p.awaitIdle(time.Second) // The library returns without waiting for the calls that it cancels.
-}
-
-// begin counts a call as under way until the returned function is called.
-func (p *Provisioner) begin() (end func()) {
-	p.busy.Add(1)
-	return func() { p.busy.Add(-1) }
-}
-
-// awaitIdle waits for two quiet ticks, as the library's steps follow each other with small gaps.
-func (p *Provisioner) awaitIdle(limit time.Duration) {
-	ctx, cancel := context.WithTimeout(context.Background(), limit)
-	defer cancel()
-	for quiet := 0; quiet < 2 && loop.Pause(ctx, 10*time.Millisecond); {
-		if quiet++; p.busy.Load() > 0 {
-			quiet = 0
-		}
-	}
+	loop.All(ctx, p.library.Run, p.claims.Run, p.volumes.Run, p.records.Run, p.backoffs.Run, p.outage.Run)
 }
 
 func (p *Provisioner) driverChanged() {
@@ -176,7 +133,7 @@ func (p *Provisioner) driverChanged() {
 		return
 	}
 	p.retryClaims()
-	p.settleAll()
+	p.reconcileAll()
 	for _, pv := range p.Local.Volumes.List() {
 		p.volumes.Add(pv.Name)
 	}

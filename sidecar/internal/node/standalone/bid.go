@@ -1,5 +1,3 @@
-// Package standalone lets sidecars share out Immediate claims where there is no
-// coordinator: each eligible node waits a random while, and the first to write wins.
 package standalone
 
 import (
@@ -10,8 +8,6 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
@@ -21,27 +17,16 @@ import (
 // recheck is the pace for claims that do not fit here at present.
 const recheck = 5 * time.Second
 
-// Options are a Bidder's dependencies.
-type Options struct {
-	Local   *state.View
-	Sources datasource.Client
-	Writer  *client.Writer
-	Spaces  func() map[string]model.Space
-	// The longest wait starts at BaseDelay, and doubles up to MaxDelay while bids collide.
-	BaseDelay, MaxDelay time.Duration
-}
-
-// A Bidder selects its own node for Immediate claims.
-type Bidder struct {
+// A bidder selects its own node for Immediate claims. Each eligible node waits a random while, and the first to write wins.
+type bidder struct {
 	Options
 	claims *loop.Loop[string]
 	due    loop.Map[types.UID, time.Time]
 	delay  atomic.Int64
 }
 
-// New returns a bidder that follows o.Local.
-func New(o Options) *Bidder {
-	b := &Bidder{Options: o}
+func newBidder(o Options) *bidder {
+	b := &bidder{Options: o}
 	b.delay.Store(int64(o.BaseDelay))
 	b.claims = loop.New(b.sync, loop.Options{})
 	b.claims.Resync(func() []string { return o.Local.Claims.Keys(b.open) })
@@ -56,13 +41,13 @@ func New(o Options) *Bidder {
 }
 
 // Run bids until ctx ends.
-func (b *Bidder) Run(ctx context.Context) { b.claims.Run(ctx) }
+func (b *bidder) Run(ctx context.Context) { b.claims.Run(ctx) }
 
-func (b *Bidder) open(c *state.Claim) bool {
+func (b *bidder) open(c *state.Claim) bool {
 	return c != nil && c.Selected == "" && c.Awaits(b.Local.Driver.Name)
 }
 
-func (b *Bidder) sync(ctx context.Context, key string) (time.Duration, error) {
+func (b *bidder) sync(ctx context.Context, key string) (time.Duration, error) {
 	c := b.Local.Claims.Get(key)
 	if !b.open(c) {
 		return 0, nil
@@ -93,7 +78,7 @@ func (b *Bidder) sync(ctx context.Context, key string) (time.Duration, error) {
 	return 0, err
 }
 
-func (b *Bidder) fits(ctx context.Context, c *state.Claim, class *model.Class) bool {
+func (b *bidder) fits(ctx context.Context, c *state.Claim, class *model.Class) bool {
 	node := b.Local.Node()
 	if node == nil || !b.Local.Serving() {
 		return false
@@ -108,6 +93,6 @@ func (b *Bidder) fits(ctx context.Context, c *state.Claim, class *model.Class) b
 		}
 	}
 	report := model.Report{Segment: b.Local.Driver.Segment, Space: b.Spaces()}
-	chosen, _ := placement.Choose(request, []placement.Candidate{{Node: node, Service: placement.Serving, Report: report}})
+	chosen, _ := placement.Choose(request, []placement.Candidate{{Node: node, NodeState: placement.Serving, Report: report}})
 	return chosen != ""
 }

@@ -99,7 +99,10 @@ func (v *View) trimClaim(pvc *corev1.PersistentVolumeClaim) *Claim {
 	ours := c.Provisioner == v.Driver.Name && (c.Selected == v.NodeName || (c.Pending() && (c.Selected == "" || c.EveryNode)))
 	// Without a coordinator, each sidecar also looks after the finalizers of sources.
 	guarded := !v.Routed && (c.CopiesFrom() != "" || (c.Protected && c.Terminating))
-	if ours || guarded || c.Growing {
+	if !v.Routed {
+		c.Gang = nil // Nobody would correct a stale list.
+	}
+	if ours || guarded || c.Needs != 0 {
 		return c
 	}
 	return nil
@@ -111,7 +114,7 @@ func (v *View) trimVolume(object *corev1.PersistentVolume) *Volume {
 	}
 	// The Node may not be known yet. Without a coordinator, it also falls to the sidecars to notice a PV that nobody will delete.
 	self := owner.Node{Name: v.NodeName, Labels: topology.Segment(v.Driver.Segment).Over(map[string]string{corev1.LabelHostname: v.NodeName})}
-	if pv := VolumeOf(object); v.Routed || pv.EveryNode || pv.Doomed() || owner.MayHold(pv.Volume, self) {
+	if pv := VolumeOf(object); v.Routed || pv.EveryNode || pv.NeedsDelete() || owner.MayHold(pv.Volume, self) {
 		return pv
 	}
 	return nil

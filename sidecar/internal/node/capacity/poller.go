@@ -26,8 +26,8 @@ const (
 	failureRetry = 2 * time.Second
 )
 
-// MeterOptions are a Meter's dependencies.
-type MeterOptions struct {
+// PollerOptions are a Poller's dependencies.
+type PollerOptions struct {
 	Local   *state.View
 	Poll    time.Duration
 	Workers int
@@ -38,9 +38,9 @@ type MeterOptions struct {
 	ForLate, ForImmediate bool
 }
 
-// A Meter knows what the node should advertise for each of its driver's classes.
-type Meter struct {
-	MeterOptions
+// A Poller knows what the node should advertise for each of its driver's classes.
+type Poller struct {
+	PollerOptions
 	classes *loop.Loop[string]
 	refresh loop.Task
 	pace    *rate.Limiter
@@ -50,9 +50,9 @@ type Meter struct {
 	listeners []func(class string, urgent bool)
 }
 
-// NewMeter returns a meter.
-func NewMeter(o MeterOptions) *Meter {
-	m := &Meter{MeterOptions: o, pace: rate.NewLimiter(rate.Every(refreshEvery), refreshBurst)}
+// NewPoller returns a poller.
+func NewPoller(o PollerOptions) *Poller {
+	m := &Poller{PollerOptions: o, pace: rate.NewLimiter(rate.Every(refreshEvery), refreshBurst)}
 	m.classes = loop.New(m.sync, loop.Options{Workers: o.Workers})
 	m.refresh = loop.Task{Loop: loop.New(m.pacedRefresh, loop.Options{})}
 	o.Local.OnOwnClass(m.classes.Add)
@@ -61,17 +61,17 @@ func NewMeter(o MeterOptions) *Meter {
 	return m
 }
 
-// OnReading has listen called after each measurement. It is urgent if others
-// place claims by it. listen must not block. Call OnReading before Run.
-func (m *Meter) OnReading(listen func(class string, urgent bool)) {
+// OnMeasured has listen called after each measurement. It is urgent if others
+// place claims by it. listen must not block. Call OnMeasured before Run.
+func (m *Poller) OnMeasured(listen func(class string, urgent bool)) {
 	m.listeners = append(m.listeners, listen)
 }
 
 // Run measures until ctx ends.
-func (m *Meter) Run(ctx context.Context) { loop.All(ctx, m.classes.Run, m.refresh.Run) }
+func (m *Poller) Run(ctx context.Context) { loop.All(ctx, m.classes.Run, m.refresh.Run) }
 
 // Published reports whether the scheduler is sent a class's capacity.
-func (m *Meter) Published(class *model.Class) bool {
+func (m *Poller) Published(class *model.Class) bool {
 	if class.Immediate() {
 		return m.ForImmediate
 	}
@@ -79,19 +79,19 @@ func (m *Meter) Published(class *model.Class) bool {
 }
 
 // Space returns what to advertise for a class, and whether it has been measured yet.
-func (m *Meter) Space(class string) (model.Space, bool) {
+func (m *Poller) Space(class string) (model.Space, bool) {
 	r, measured := m.readings.Get(class)
 	return r.advertised(), measured
 }
 
-// HasRoom reports whether a class's label should be set, and whether that is known yet.
-func (m *Meter) HasRoom(class string) (room, known bool) {
+// HasCapacity reports whether a class's label should be set, and whether that is known yet.
+func (m *Poller) HasCapacity(class string) (room, known bool) {
 	r, _ := m.readings.Get(class)
 	return r.room, r.decided
 }
 
 // Spaces returns what to advertise for every class that has been measured.
-func (m *Meter) Spaces() map[string]model.Space {
+func (m *Poller) Spaces() map[string]model.Space {
 	spaces := map[string]model.Space{}
 	for _, class := range m.readings.Keys() {
 		if space, measured := m.Space(class); measured {
@@ -102,10 +102,10 @@ func (m *Meter) Spaces() map[string]model.Space {
 }
 
 // Changed has every class measured again soon, as classes may share a pool.
-func (m *Meter) Changed() { m.refresh.KickAfter(refreshDelay) }
+func (m *Poller) Changed() { m.refresh.KickAfter(refreshDelay) }
 
 // Freed is Changed for a deleted volume, which may have ended the cause of a refusal.
-func (m *Meter) Freed() {
+func (m *Poller) Freed() {
 	for _, class := range m.readings.Keys() {
 		m.readings.Update(class, func(r reading, _ bool) reading { return r.forgiven() })
 	}
@@ -115,18 +115,18 @@ func (m *Meter) Freed() {
 // Refused lowers what a class advertises to below size, which the driver has
 // just had no room for. A claim that is refused again shows that the scheduler
 // does not go by capacity, so then the class label goes too.
-func (m *Meter) Refused(ctx context.Context, class string, size int64, again bool) {
+func (m *Poller) Refused(ctx context.Context, class string, size int64, again bool) {
 	m.classes.AddAfter(class, m.measure(ctx, class, refusal{size, again}))
 	m.Changed()
 }
 
 // Measure brings a class up to date before it returns.
-func (m *Meter) Measure(ctx context.Context, class string) {
+func (m *Poller) Measure(ctx context.Context, class string) {
 	m.classes.AddAfter(class, m.measure(ctx, class, refusal{}))
 }
 
 // Available asks the driver what there is to offer in a class now. Its limits are nil if it does not say.
-func (m *Meter) Available(ctx context.Context, class *model.Class) model.Space {
+func (m *Poller) Available(ctx context.Context, class *model.Class) model.Space {
 	return m.sample(ctx, class).space
 }
 
@@ -136,13 +136,13 @@ type refusal struct {
 	again bool
 }
 
-func (m *Meter) queueAll() {
+func (m *Poller) queueAll() {
 	for _, class := range m.Local.OwnClasses() {
 		m.classes.Add(class.Name)
 	}
 }
 
-func (m *Meter) pacedRefresh(context.Context, string) (time.Duration, error) {
+func (m *Poller) pacedRefresh(context.Context, string) (time.Duration, error) {
 	if !m.pace.Allow() {
 		return time.Duration((1-m.pace.Tokens())*float64(refreshEvery)) + time.Millisecond, nil
 	}
@@ -150,12 +150,12 @@ func (m *Meter) pacedRefresh(context.Context, string) (time.Duration, error) {
 	return 0, nil
 }
 
-func (m *Meter) sync(ctx context.Context, class string) (time.Duration, error) {
+func (m *Poller) sync(ctx context.Context, class string) (time.Duration, error) {
 	return m.measure(ctx, class, refusal{}), nil
 }
 
 // measure updates a class's reading, and returns when to do so again.
-func (m *Meter) measure(ctx context.Context, name string, refused refusal) (again time.Duration) {
+func (m *Poller) measure(ctx context.Context, name string, refused refusal) (again time.Duration) {
 	defer m.locks.Lock(name)()
 	class, urgent := m.Local.Class(name), true
 	defer func() {
@@ -184,7 +184,7 @@ func (m *Meter) measure(ctx context.Context, name string, refused refusal) (agai
 	return r.nextLook(time.Now(), m.Poll, m.Grace)
 }
 
-func (m *Meter) sample(ctx context.Context, class *model.Class) sample {
+func (m *Poller) sample(ctx context.Context, class *model.Class) sample {
 	driver := m.Local.Driver
 	switch {
 	case !driver.Up():
@@ -204,7 +204,7 @@ func (m *Meter) sample(ctx context.Context, class *model.Class) sample {
 }
 
 // used sums the node's volumes in a class's pool. Classes with the same parameters are taken to share one.
-func (m *Meter) used(class *model.Class) (bytes int64) {
+func (m *Poller) used(class *model.Class) (bytes int64) {
 	if m.Reserve.percent == 0 {
 		return 0
 	}

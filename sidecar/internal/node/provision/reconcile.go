@@ -8,13 +8,14 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
-// settleEvery is the longest that an open record goes without attention.
-const settleEvery = 4 * time.Second
+// reconcileEvery is the longest that an open record goes without attention.
+const reconcileEvery = 4 * time.Second
 
-// A cleanup is the backoff of a record that could not be settled. The driver's
+// A cleanup is the backoff of a record that could not be reconciled. The driver's
 // return does not cut it short, as the repeated request may be what crashes it.
 type cleanup struct {
 	delay time.Duration
@@ -23,14 +24,14 @@ type cleanup struct {
 
 const maxCleanupDelay = 5 * time.Minute
 
-func (p *Provisioner) settleAll() {
+func (p *Provisioner) reconcileAll() {
 	for _, record := range p.Journal.Unfinished() {
 		p.records.Add(record.Name())
 	}
 }
 
 func (p *Provisioner) recordChanged(record journal.Record) {
-	p.records.AddAfter(record.Name(), settleEvery)
+	p.records.AddAfter(record.Name(), reconcileEvery)
 	p.volumes.Add(record.Name())
 }
 
@@ -43,7 +44,7 @@ func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duratio
 	}
 	last, _ := p.cleanups.Get(name)
 	if left := time.Until(last.next); left > 0 || !p.Local.Driver.Up() {
-		return cmp.Or(max(left, 0), settleEvery), nil
+		return cmp.Or(max(left, 0), reconcileEvery), nil
 	}
 	c := p.Local.ClaimFor(name)
 	wanted := p.Local.Assigned(c) && !record.Sent && record.State != journal.Discarding
@@ -52,22 +53,22 @@ func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duratio
 		p.Journal.Idle(name, func() { p.claims.Add(c.Key()) })
 	}
 	if record.Sent && p.Local.Node() == nil {
-		return settleEvery, nil // Settling might write a PV for a node that does not exist.
+		return reconcileEvery, nil // Settling might write a PV for a node that does not exist.
 	}
 
-	fate, err := p.Journal.Settle(ctx, name)
+	result, err := p.Journal.Reconcile(ctx, name)
 	if errors.Is(err, journal.ErrCleanup) {
-		delay := min(max(2*last.delay, 500*time.Millisecond), max(settleEvery, min(p.RetryMax, maxCleanupDelay)))
+		delay := min(max(2*last.delay, 500*time.Millisecond), max(reconcileEvery, min(p.RetryMax, maxCleanupDelay)))
 		p.cleanups.Set(name, cleanup{delay, time.Now().Add(delay)})
 		p.warnOfCleanup(claimOf(record.Record), err)
 		return delay, nil
 	}
-	if err != nil || fate == journal.Unsettled {
-		return settleEvery, err
+	if err != nil || result == journal.StillOpen {
+		return reconcileEvery, err
 	}
 	p.cleanups.Delete(name)
-	p.concluded(record.Record, fate)
-	if p.Local.Assigned(c) && fate == journal.Discarded {
+	p.concluded(record.Record, result)
+	if p.Local.Assigned(c) && result == journal.Discarded {
 		p.claims.Add(c.Key())
 	}
 	return 0, nil
@@ -81,18 +82,18 @@ func (p *Provisioner) warnOfCleanup(claim events.Subject, err error) {
 }
 
 // concluded reports what became of a record.
-func (p *Provisioner) concluded(record journal.Record, fate journal.Fate) {
-	switch fate {
+func (p *Provisioner) concluded(record journal.Record, result journal.Result) {
+	switch result {
 	case journal.Discarded:
-		p.Room.Changed()
+		p.Capacity.Changed()
 	case journal.Kept:
 		p.Events.Warn(events.Node(p.Local.NodeName), names.VolumeKept,
 			"Volume %s, made for claim %s, has no PV of its own but may hold data, so it is kept. "+
 				"If nobody wants that data, delete it with the driver's tools.", record.Name(), record.ClaimKey())
-	case journal.Unsettled, journal.Published:
+	case journal.StillOpen, journal.Published:
 	}
 }
 
 func claimOf(record journal.Record) events.Subject {
-	return events.Claim(record.Claim().Namespace, record.Claim().Name, record.Claim().UID)
+	return model.ClaimRef(record.Claim().Namespace, record.Claim().Name, record.Claim().UID)
 }

@@ -53,7 +53,7 @@ func Whole[O any, P object[O]](obj P) *O {
 // argument, and returns nil to drop the object.
 func New[T, O any, P object[O], L runtime.Object](client Client[L], selector Selector, trim func(P) *T) *Cache[T] {
 	m := &Cache[T]{items: map[string]*T{}, synced: make(chan struct{})}
-	m.feed = feed[T]{
+	m.storeAdapter = storeAdapter[T]{
 		cache:    m,
 		selector: selector,
 		example:  P(new(O)),
@@ -75,14 +75,14 @@ func New[T, O any, P object[O], L runtime.Object](client Client[L], selector Sel
 // Run follows the API server until ctx ends.
 func (m *Cache[T]) Run(ctx context.Context) {
 	source := &toolscache.ListWatch{
-		ListWithContextFunc: m.feed.list,
+		ListWithContextFunc: m.storeAdapter.list,
 		WatchFuncWithContext: func(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
-			o.LabelSelector, o.FieldSelector = m.feed.selector.Labels, m.feed.selector.Fields
-			return m.feed.watch(ctx, o)
+			o.LabelSelector, o.FieldSelector = m.storeAdapter.selector.Labels, m.storeAdapter.selector.Fields
+			return m.storeAdapter.watch(ctx, o)
 		},
 	}
-	toolscache.NewReflectorWithOptions(source, m.feed.example, m.feed, toolscache.ReflectorOptions{
-		Name:            fmt.Sprintf("%T", m.feed.example),
+	toolscache.NewReflectorWithOptions(source, m.storeAdapter.example, m.storeAdapter, toolscache.ReflectorOptions{
+		Name:            fmt.Sprintf("%T", m.storeAdapter.example),
 		MinWatchTimeout: minWatchTime,
 		Backoff:         &wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Cap: 2 * time.Second, Steps: 3, Jitter: 1},
 	}).RunWithContext(ctx)
@@ -90,11 +90,11 @@ func (m *Cache[T]) Run(ctx context.Context) {
 
 // Load fills the cache once, in place of Run.
 func (m *Cache[T]) Load(ctx context.Context) error {
-	list, err := m.feed.list(ctx, metav1.ListOptions{})
+	list, err := m.storeAdapter.list(ctx, metav1.ListOptions{})
 	if err != nil {
 		return err
 	}
-	return meta.EachListItem(list, func(item runtime.Object) error { return m.feed.Add(item) })
+	return meta.EachListItem(list, func(item runtime.Object) error { return m.storeAdapter.Add(item) })
 }
 
 // Synced is closed once the cache holds a first full list.
@@ -145,8 +145,8 @@ type entry[T any] struct {
 func (*entry[T]) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
 func (e *entry[T]) DeepCopyObject() runtime.Object { return e }
 
-// A feed is the side of a cache that the reflector sees.
-type feed[T any] struct {
+// A storeAdapter is the side of a cache that the reflector sees.
+type storeAdapter[T any] struct {
 	cache    *Cache[T]
 	selector Selector
 	example  runtime.Object
@@ -157,7 +157,7 @@ type feed[T any] struct {
 
 // list trims page by page. It ignores the reflector's options, whose resource
 // version would make the server ignore the page size.
-func (f feed[T]) list(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
+func (f storeAdapter[T]) list(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
 	all := &internalversion.List{}
 	options := metav1.ListOptions{LabelSelector: f.selector.Labels, FieldSelector: f.selector.Fields, Limit: pageSize}
 	for {
@@ -183,19 +183,19 @@ func (f feed[T]) list(ctx context.Context, _ metav1.ListOptions) (runtime.Object
 }
 
 // Transformer makes the reflector trim a streamed list as it arrives.
-func (f feed[T]) Transformer() toolscache.TransformFunc {
+func (f storeAdapter[T]) Transformer() toolscache.TransformFunc {
 	return func(obj any) (any, error) { return f.trim(obj), nil }
 }
 
-func (f feed[T]) Add(obj any) error {
+func (f storeAdapter[T]) Add(obj any) error {
 	e := f.trim(obj)
 	f.cache.put(e.key, e.value)
 	return nil
 }
 
-func (f feed[T]) Update(obj any) error { return f.Add(obj) }
+func (f storeAdapter[T]) Update(obj any) error { return f.Add(obj) }
 
-func (f feed[T]) Delete(obj any) error {
+func (f storeAdapter[T]) Delete(obj any) error {
 	e := f.trim(obj)
 	for _, handle := range f.cache.witnesses {
 		if e.value != nil {
@@ -206,7 +206,7 @@ func (f feed[T]) Delete(obj any) error {
 	return nil
 }
 
-func (f feed[T]) Replace(objects []any, _ string) error {
+func (f storeAdapter[T]) Replace(objects []any, _ string) error {
 	f.cache.mu.RLock()
 	gone := maps.Clone(f.cache.items)
 	f.cache.mu.RUnlock()
@@ -227,4 +227,4 @@ func (f feed[T]) Replace(objects []any, _ string) error {
 	return nil
 }
 
-func (feed[T]) Resync() error { return nil }
+func (storeAdapter[T]) Resync() error { return nil }

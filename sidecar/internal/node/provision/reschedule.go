@@ -9,45 +9,46 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision/library"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
-// turnAwayFull releases a gang that does not fit, and stops advertising room for it.
-func (p *Provisioner) turnAwayFull(ctx context.Context, gang []*state.Claim, culprit *state.Claim, cause error) error {
-	gang = slices.DeleteFunc(slices.Clone(gang), p.published)
+// rescheduleFull releases a gang that does not fit, and stops advertising room for it.
+func (p *Provisioner) rescheduleFull(ctx context.Context, gang []*state.Claim, failedClaim *state.Claim, cause error) error {
+	gang = slices.DeleteFunc(slices.Clone(gang), p.hasPV)
 	advice := ""
-	if class := p.Local.Class(culprit.Class); class != nil {
-		_, again := p.refused.Get(culprit.UID)
-		p.refused.Set(culprit.UID, nil, refusalMemory)
-		p.Room.Refused(ctx, class.Name, largestIn(gang, class.Name), again)
+	if class := p.Local.Class(failedClaim.Class); class != nil {
+		_, again := p.refused.Get(failedClaim.UID)
+		p.refused.Set(failedClaim.UID, nil, refusalMemory)
+		p.Capacity.Refused(ctx, class.Name, largestIn(gang, class.Name), again)
 		if !p.steerable(class) {
 			advice = class.RepeatWarning()
 		}
 	}
-	return p.releaseGang(ctx, gang, culprit, names.ProvisioningFailed, cause, advice)
+	return p.releaseGang(ctx, gang, failedClaim, names.ProvisioningFailed, cause, advice)
 }
 
 // refusalMemory is how long a claim that comes back counts as having ignored its refusal.
 const refusalMemory = 20 * time.Minute
 
-// turnAway undoes a gang whose culprit cannot be made here, and releases it.
-func (p *Provisioner) turnAway(ctx context.Context, gang []*state.Claim, culprit *state.Claim, reason names.Reason, cause error, advice string) error {
+// reschedule undoes a gang of which failedClaim cannot be made here, and releases it.
+func (p *Provisioner) reschedule(ctx context.Context, gang []*state.Claim, failedClaim *state.Claim, reason names.Reason, cause error, advice string) error {
 	p.undo(ctx, gang)
-	return p.releaseGang(ctx, slices.DeleteFunc(slices.Clone(gang), p.published), culprit, reason, cause, advice)
+	return p.releaseGang(ctx, slices.DeleteFunc(slices.Clone(gang), p.hasPV), failedClaim, reason, cause, advice)
 }
 
 // releaseGang releases all of a gang: the scheduler does not notice if only a later claim of a pod is released.
-func (p *Provisioner) releaseGang(ctx context.Context, gang []*state.Claim, culprit *state.Claim, reason names.Reason, cause error, advice string) error {
+func (p *Provisioner) releaseGang(ctx context.Context, gang []*state.Claim, failedClaim *state.Claim, reason names.Reason, cause error, advice string) error {
 	what := "this claim"
 	if len(gang) > 1 {
-		what = fmt.Sprintf("claim %s together with the other claims of its pod", culprit.Name)
+		what = fmt.Sprintf("claim %s together with the other claims of its pod", failedClaim.Name)
 	}
 	for _, member := range gang {
 		if err := p.release(ctx, member, reason, fmt.Sprintf("Node %s cannot take %s: %v.", p.Local.NodeName, what, cause), advice); err != nil {
 			return err
 		}
 	}
-	return errSettled
+	return library.ErrDone
 }
 
 // repeatWarning is the advice for a class whose claims a withdrawn node still attracts.
@@ -73,7 +74,7 @@ func (p *Provisioner) release(ctx context.Context, c *state.Claim, reason names.
 	if latest := p.Local.Claims.Get(c.Key()); p.Local.Assigned(latest) && latest.UID == c.UID {
 		c = latest // What was found holds for the claim, and not just for the version that we began with.
 	}
-	release := p.Writer.Release
+	release := p.Writer.Reschedule
 	if reason == names.NodeFailing {
 		release = p.Writer.ReleaseFailed
 	}
@@ -96,7 +97,7 @@ func (p *Provisioner) sendToSource(ctx context.Context, c *state.Claim, at sourc
 	if !moved {
 		return errors.Join(at, err)
 	}
-	return errSettled
+	return library.ErrDone
 }
 
 // syncOutage releases the node's claims once the driver has been away for the grace period.
@@ -108,10 +109,10 @@ func (p *Provisioner) syncOutage(ctx context.Context) (again time.Duration, errs
 	if left := p.Grace - p.Local.Driver.AwayFor(); left > 0 {
 		return left, nil
 	}
-	p.Room.Withdraw(ctx)
+	p.Capacity.Withdraw(ctx)
 	cause := fmt.Sprintf("The driver on node %s has not answered for %s.", p.Local.NodeName, p.Grace)
 	for _, c := range p.Local.Claims.List() {
-		if !p.Local.Assigned(c) || p.published(c) {
+		if !p.Local.Assigned(c) || p.hasPV(c) {
 			continue
 		}
 		// A driver that is too busy with this very claim to answer probes gets to finish.

@@ -11,12 +11,12 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
 
-// A Fate is what became of a record.
-type Fate int
+// A Result is what became of a record.
+type Result int
 
 const (
-	// Unsettled records are still open: their claim is waiting for them, or a call is under way.
-	Unsettled Fate = iota
+	// StillOpen records are still open: their claim is waiting for them, or a call is under way.
+	StillOpen Result = iota
 	// Published volumes have their PV.
 	Published
 	// Discarded volumes do not exist.
@@ -25,27 +25,27 @@ const (
 	Kept
 )
 
-// Publish writes the PV of a volume that Create has made. From here on the
+// CreatePV writes the PV of a volume that Create has made. From here on the
 // volume may be in use, and is deleted only once that is ruled out.
-func (j *Journal) Publish(ctx context.Context, name string) (Fate, error) {
+func (j *Journal) CreatePV(ctx context.Context, name string) (Result, error) {
 	defer j.Locks.Lock(name)()
 	e, open := j.open.Get(name)
 	switch {
 	case !open || !e.Made:
-		return Unsettled, ErrUnwanted
+		return StillOpen, ErrUnwanted
 	case e.Sent:
-		return j.settle(ctx, e)
+		return j.reconcile(ctx, e)
 	}
 	e.promised = true
 	j.open.Set(name, e)
 	e.State = Publishing
 	if err := j.put(e); err != nil {
-		return Unsettled, err
+		return StillOpen, err
 	}
 	return j.send(ctx, e)
 }
 
-func (j *Journal) send(ctx context.Context, e Entry) (Fate, error) {
+func (j *Journal) send(ctx context.Context, e Entry) (Result, error) {
 	created, err := j.Cluster.CreatePV(ctx, e.PV)
 	if !client.Rejected(err) {
 		e.Sent = true
@@ -60,12 +60,12 @@ func (j *Journal) send(ctx context.Context, e Entry) (Fate, error) {
 			return j.yield(ctx, e, pv)
 		}
 	}
-	return Unsettled, fmt.Errorf("create PV %s: %w", e.Name(), err)
+	return StillOpen, fmt.Errorf("create PV %s: %w", e.Name(), err)
 }
 
 // published hands a volume over from its record to the inventory, so that one of them always has it.
 // A full disk does not hold that up: the inventory is written again from the PV.
-func (j *Journal) published(e Entry, pv *corev1.PersistentVolume) (Fate, error) {
+func (j *Journal) published(e Entry, pv *corev1.PersistentVolume) (Result, error) {
 	for _, namesake := range j.Inventory.NamesOf(e.VolumeID) {
 		if namesake != e.Name() && !e.Stale {
 			_ = j.Inventory.Forget(namesake) // The driver has given the ID out again, so that volume is gone.
@@ -75,30 +75,30 @@ func (j *Journal) published(e Entry, pv *corev1.PersistentVolume) (Fate, error) 
 	return Published, j.close(e)
 }
 
-// Settle takes a record as far as it can go without its claim's turn. It does
+// Reconcile takes a record as far as it can go without its claim's turn. It does
 // not wait for a call that is under way.
-func (j *Journal) Settle(ctx context.Context, name string) (Fate, error) {
+func (j *Journal) Reconcile(ctx context.Context, name string) (Result, error) {
 	unlock, free := j.Locks.TryLock(name)
 	if !free {
-		return Unsettled, nil
+		return StillOpen, nil
 	}
 	defer unlock()
 	e, open := j.open.Get(name)
 	if !open || e.State == Copy {
-		return Unsettled, nil
+		return StillOpen, nil
 	}
-	return j.settle(ctx, e)
+	return j.reconcile(ctx, e)
 }
 
-func (j *Journal) settle(ctx context.Context, e Entry) (Fate, error) {
+func (j *Journal) reconcile(ctx context.Context, e Entry) (Result, error) {
 	// The claim is read first: once it is gone, no PV that appears can come into use.
 	claim, err := j.Cluster.Claim(ctx, e.Claim())
 	if err != nil {
-		return Unsettled, err
+		return StillOpen, err
 	}
 	pv, err := j.Cluster.PV(ctx, e.Name())
 	if err != nil {
-		return Unsettled, err
+		return StillOpen, err
 	}
 	switch {
 	case pv != nil:
@@ -118,26 +118,26 @@ func (j *Journal) settle(ctx context.Context, e Entry) (Fate, error) {
 		// The PV may have come and gone. Under Delete, its finalizer would have held it for us.
 		return Kept, j.close(e)
 	case j.wants(claim):
-		return Unsettled, nil
+		return StillOpen, nil
 	}
 	return j.discard(ctx, e, nil, neverPublished)
 }
 
-// keepBound settles a record whose claim was bound to a PV that is gone. Either
+// keepBound reconciles a record whose claim was bound to a PV that is gone. Either
 // someone forced the PV out, or claim and PV both went between the two reads.
-func (j *Journal) keepBound(ctx context.Context, e Entry) (Fate, error) {
+func (j *Journal) keepBound(ctx context.Context, e Entry) (Result, error) {
 	claim, err := j.Cluster.Claim(ctx, e.Claim())
 	switch {
 	case err != nil:
-		return Unsettled, err
+		return StillOpen, err
 	case claim == nil:
-		return j.settle(ctx, e)
+		return j.reconcile(ctx, e)
 	}
 	return Kept, j.close(e)
 }
 
-// yield settles a record whose name a PV has taken.
-func (j *Journal) yield(ctx context.Context, e Entry, pv *corev1.PersistentVolume) (Fate, error) {
+// yield reconciles a record whose name a PV has taken.
+func (j *Journal) yield(ctx context.Context, e Entry, pv *corev1.PersistentVolume) (Result, error) {
 	if creator := model.VolumeOf(pv).Creator; (creator == e.Node || creator == j.Node) && (e.VolumeID == "" || e.VolumeID == pv.Spec.CSI.VolumeHandle) {
 		return j.published(e, pv)
 	}
@@ -153,7 +153,7 @@ func (j *Journal) Abandon(ctx context.Context, name string) error {
 	}
 	e.State, e.Made = Discarding, false
 	j.open.Set(name, e)
-	_, err := j.settle(ctx, e)
+	_, err := j.reconcile(ctx, e)
 	return err
 }
 

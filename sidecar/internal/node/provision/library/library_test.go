@@ -1,4 +1,4 @@
-package provision
+package library
 
 import (
 	"sync"
@@ -16,7 +16,10 @@ import (
 func TestBuildingTheLibraryLeavesTheSchemeAlone(t *testing.T) {
 	client := kubernetes.NewForConfigOrDie(&rest.Config{Host: "127.0.0.1:1"}) // It is never called.
 	var building sync.WaitGroup
-	building.Go(func() { controller.NewProvisionController(klog.Background(), client, "driver", &Provisioner{}) })
+	building.Go(func() {
+		defer protectScheme()()
+		controller.NewProvisionController(klog.Background(), client, "driver", adapter{})
+	})
 	if _, _, err := scheme.Scheme.ObjectKinds(&corev1.Event{}); err != nil {
 		t.Error(err)
 	}

@@ -1,0 +1,37 @@
+package findings
+
+import (
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+)
+
+// AnnounceClaim tells the owner of a pending claim of driver's what we will not do for
+// it, and why. class is nil if it is missing or another driver's.
+func AnnounceClaim(recorder *events.Recorder, c *model.Claim, driver string, class *model.Class) {
+	if c.Provisioner != driver {
+		return
+	}
+	for _, problem := range c.Problems {
+		recorder.WarnOnce(c.Subject(), names.InvalidAnnotation, "The claim's %s.", problem)
+	}
+	switch {
+	case class == nil:
+		recorder.WarnOnce(c.Subject(), names.ProvisioningFailed, "Class %s does not exist, or is not for driver %s.", c.Class, c.Provisioner)
+	case c.Unclear:
+		recorder.WarnOnce(c.Subject(), names.EveryNodeRefused, "No volume is made until annotation %s is corrected.", names.EveryNode)
+	case c.EveryNode && class.EveryNodeRefusal(c) != "":
+		recorder.WarnOnce(c.Subject(), names.EveryNodeRefused, "%s", class.EveryNodeRefusal(c))
+	case c.Unsupported != "" && c.Selected == "": // The node that it selects would say so.
+		recorder.WarnOnce(c.Subject(), names.ProvisioningFailed, "No node is chosen: %s.", c.Unsupported)
+	case c.Populated && recorder.First(c.Subject(), "populated"):
+		recorder.Normal(c.Subject(), names.Provisioning, "Assuming an external populator will provision the volume")
+	}
+}
+
+// AnnounceClass warns of a class's annotations that make no sense.
+func AnnounceClass(recorder *events.Recorder, c *model.Class) {
+	for _, problem := range c.Problems {
+		recorder.WarnOnce(c.Subject(), names.InvalidAnnotation, "The class's %s.", problem)
+	}
+}

@@ -1,0 +1,45 @@
+package capacity
+
+import (
+	"context"
+	"errors"
+
+	"k8s.io/klog/v2"
+)
+
+// An Advertiser is all that a node tells the scheduler about its capacity.
+type Advertiser struct {
+	*Poller
+	// Publisher is nil unless capacity objects are published, and Label unless the Node is labelled.
+	Publisher *Publisher
+	Label     func(context.Context) error
+}
+
+// Refused lowers a class's figure, and announces that before it returns.
+func (a *Advertiser) Refused(ctx context.Context, class string, size int64, again bool) {
+	a.Poller.Refused(ctx, class, size, again)
+	a.announce(ctx, class)
+}
+
+// Withdraw brings every class up to date before it returns.
+func (a *Advertiser) Withdraw(ctx context.Context) {
+	for _, class := range a.Local.OwnClasses() {
+		a.Measure(ctx, class.Name)
+		a.announce(ctx, class.Name)
+	}
+}
+
+// announce only logs a failure: the loops will try again, and a claim is
+// better off released than held for that.
+func (a *Advertiser) announce(ctx context.Context, class string) {
+	var err error
+	if a.Publisher != nil {
+		err = a.Publisher.Publish(ctx, class)
+	}
+	if a.Label != nil {
+		err = errors.Join(err, a.Label(ctx))
+	}
+	if err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot announce the node's capacity, will retry", "class", class)
+	}
+}

@@ -1,0 +1,219 @@
+// Package standalone is what a sidecar can do of the coordinator's work where there is none.
+// It sees every claim and PV of the cluster go by, but no pod and no other node's heartbeat.
+package standalone
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/nudge"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/stall"
+)
+
+// Options are a Sidecar's dependencies.
+type Options struct {
+	Local   *state.View
+	Journal *journal.Journal
+	Sources datasource.Client
+	Writer  *client.Writer
+	Events  *events.Recorder
+	Metrics *metrics.Cluster
+	// Report is what the node's heartbeat would say, and Spaces the part of it about capacity.
+	Report func() model.Report
+	Spaces func() map[string]model.Space
+	// Bid turns on bidding for Immediate claims. The longest wait before a bid
+	// starts at BaseDelay, and doubles up to MaxDelay while bids collide.
+	Bid                 bool
+	BaseDelay, MaxDelay time.Duration
+	// Grace is how long a claim or a released PV may wait before that is worth a warning.
+	Grace         time.Duration
+	SweepWorkers  int
+	SweepInterval time.Duration
+}
+
+// A Sidecar stands in for the coordinator on one node.
+type Sidecar struct {
+	Options
+	// Findings is to be kicked when Report has news of orphaned or missing volumes.
+	Findings loop.Task
+	// unowned times the released PVs that still exist.
+	unowned loop.Timers[types.UID]
+	runs    []func(context.Context)
+}
+
+// New returns a stand-in that follows o.Local.
+func New(o Options) *Sidecar {
+	s := &Sidecar{Options: o}
+	s.Findings = loop.NewTask(s.announceFindings, loop.Options{})
+	stalls := stall.New(stall.Options{Grace: o.Grace, Events: o.Events, Count: o.Metrics.WaitingClaims.Set, WaitsFor: s.waitsFor, Claims: s.claims})
+	s.runs = append(s.runs, s.Findings.Run, stalls.Run, s.sweeper().Run, s.nudger().Run, s.releasedVolumes().Run)
+	if o.Bid {
+		s.runs = append(s.runs, newBidder(o).Run)
+	}
+	s.runs = append(s.runs, s.announcements().Run)
+	return s
+}
+
+// Run works until ctx ends.
+func (s *Sidecar) Run(ctx context.Context) { loop.All(ctx, s.runs...) }
+
+func modelOf(c *state.Claim) *model.Claim {
+	if c == nil {
+		return nil
+	}
+	return c.Claim
+}
+
+func (s *Sidecar) claims() (all []*model.Claim) {
+	for _, c := range s.Local.Claims.List() {
+		all = append(all, c.Claim)
+	}
+	return all
+}
+
+// announcements warns of classes, and of this node's claims, that make no sense.
+func (s *Sidecar) announcements() *loop.Loop[string] {
+	ours := func(c *state.Claim) bool { return c != nil && c.Selected == s.Local.NodeName && c.Pending() }
+	claims := loop.New(func(_ context.Context, key string) (time.Duration, error) {
+		if c := s.Local.Claims.Get(key); c != nil {
+			findings.AnnounceClaim(s.Events, c.Claim, s.Local.Driver.Name, s.Local.Class(c.Class))
+		}
+		return 0, nil
+	}, loop.Options{})
+	claims.Resync(func() []string { return s.Local.Claims.Keys(ours) })
+	s.Local.Claims.OnChange(func(_, current *state.Claim) {
+		if ours(current) {
+			claims.Add(current.Key())
+		}
+	})
+	s.Local.OnOwnClass(func(name string) {
+		if class := s.Local.Class(name); class != nil {
+			findings.AnnounceClass(s.Events, class)
+		}
+	})
+	return claims
+}
+
+// releasedVolumes says so if no node is going to delete a released volume. Its owner gets the grace to do that first.
+func (s *Sidecar) releasedVolumes() *loop.Loop[string] {
+	due := func(pv *state.Volume) bool { return pv != nil && pv.NeedsDelete() && !pv.EveryNode }
+	volumes := loop.New(func(ctx context.Context, name string) (time.Duration, error) {
+		pv := s.Local.Volumes.Get(name)
+		if !due(pv) {
+			return 0, nil
+		}
+		if left := s.unowned.Left(pv.UID, s.Grace); left > 0 {
+			return left, nil
+		}
+		held, err := s.Local.Owner(ctx, pv.Volume)
+		if doubt := held.Doubt(pv.Volume); err == nil && doubt != "" {
+			s.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", doubt)
+		}
+		return 10 * time.Minute, err
+	}, loop.Options{})
+	s.Local.Volumes.OnChange(func(old, current *state.Volume) {
+		if due(current) {
+			volumes.Add(current.Name)
+		} else if old != nil {
+			s.unowned.Delete(old.UID)
+		}
+	})
+	return volumes
+}
+
+func (s *Sidecar) sweeper() *datasource.Sweeper {
+	copying := s.Local.Claims.IndexBy(func(c *state.Claim) string { return c.CopiesFrom() })
+	sweeper := datasource.NewSweeper(datasource.SweeperOptions{
+		Client: s.Sources, Driver: s.Local.Driver.Name, Workers: s.SweepWorkers, Interval: s.SweepInterval,
+		InUse: func(source model.Source) bool {
+			return copying.Count(source.String()) > 0 ||
+				slices.ContainsFunc(s.Journal.Entries(), func(e journal.Entry) bool { return e.Source != nil && *e.Source == source })
+		},
+	})
+	s.Local.Claims.OnChange(func(old, current *state.Claim) { sweeper.ClaimChanged(modelOf(old), modelOf(current)) })
+	return sweeper
+}
+
+func (s *Sidecar) nudger() *nudge.Nudger {
+	// No pods are in view, so any claim that stays without a node is taken to have one waiting.
+	nudger := nudge.New(nudge.Options{
+		Claim: func(key string) *model.Claim { return modelOf(s.Local.Claims.Get(key)) }, Write: s.Writer.Nudge, Backlog: func() time.Duration { return 0 },
+		Status: func(c *model.Claim) nudge.Status {
+			if class := s.Local.Class(c.Class); class != nil && !class.Immediate() && c.Pending() && c.Selected == "" {
+				return nudge.SetAside
+			}
+			return nudge.Done
+		},
+	})
+	s.Local.Claims.OnChange(func(old, current *state.Claim) {
+		if s.Local.Assigned(old) && current != nil && current.Selected == "" {
+			nudger.Follow(current.Claim)
+		}
+	})
+	return nudger
+}
+
+// waitsFor is what a sidecar can tell of a pending claim.
+func (s *Sidecar) waitsFor(c *model.Claim) string {
+	switch class := s.Local.Class(c.Class); {
+	case c.Provisioner != s.Local.Driver.Name || !c.Pending() || c.Populated:
+		return ""
+	case c.Selected == s.Local.NodeName:
+		return "node " + c.Selected + " to make its volume, and Kubernetes to bind it"
+	case class != nil && class.Immediate():
+		return "a node that has room for it"
+	}
+	return ""
+}
+
+// announceFindings warns of orphaned and missing volumes. The sidecar has dropped the PVs of other nodes,
+// so it reads them again if it has a volume that one of them may be about.
+func (s *Sidecar) announceFindings(ctx context.Context) (time.Duration, error) {
+	report := s.Report()
+	strays := sets.New(report.Strays()...)
+	matching := cache.New(s.Local.API.CoreV1().PersistentVolumes(), cache.Selector{}, func(object *corev1.PersistentVolume) *model.Volume {
+		if pv := model.VolumeOf(object); pv.Driver == s.Local.Driver.Name && strays.Has(pv.Handle) {
+			return pv
+		}
+		return nil
+	})
+	if strays.Len() > 0 {
+		if err := matching.Load(ctx); err != nil {
+			return 0, fmt.Errorf("list PVs: %w", err)
+		}
+	}
+	var found findings.Findings
+	for _, pv := range matching.List() {
+		held, err := s.Local.Owner(ctx, pv)
+		if err != nil {
+			return 0, err
+		}
+		found.Match(s.Local.NodeName, pv, held.SeenOn([]string{s.Local.NodeName}), strays)
+	}
+	found.Orphans = sets.List(strays)
+	for _, name := range ptr.Deref(report.Audit, model.Audit{}).Missing {
+		if pv := s.Local.Volumes.Get(name); pv != nil {
+			found.Missing = append(found.Missing, pv.Volume)
+		}
+	}
+	found.Announce(s.Local.NodeName, s.Events, s.Metrics)
+	return 0, nil
+}
