@@ -95,8 +95,9 @@ func TestStoppedSidecarThatDoesNotReturnIsWithdrawn(t *testing.T) {
 }
 
 // This runs with the default timers.
-func TestTwoMinuteAPIOutageReleasesNothing(t *testing.T) {
-	w := newWorld(t, "--timeout=10m")
+func TestAPIOutageReleasesNothing(t *testing.T) {
+	// A node counts as dead after 15s of silence. The outage is longer than that, and than the grace.
+	w := newWorld(t, "--timeout=10m", "--heartbeat-interval=5s", "--rescue-grace=15s")
 	w.class()
 	nodes := []*node{w.node("a", "10Gi"), w.node("b", "10Gi")}
 	var releases []func()
@@ -114,10 +115,10 @@ func TestTwoMinuteAPIOutageReleasesNothing(t *testing.T) {
 	for _, n := range nodes {
 		n.proxy.Cut()
 	}
-	w.slowly(2*time.Minute, "nothing changes in the outage", untouched)
+	w.slowly(20*time.Second, "nothing changes in the outage", untouched)
 	// The coordinator is back well before the other node.
 	w.check(nodes[0].proxy.Restore())
-	w.slowly(15*time.Second, "the coordinator waits for the node", untouched)
+	w.slowly(5*time.Second, "the coordinator waits for the node", untouched)
 	w.check(nodes[1].proxy.Restore())
 
 	for i, n := range nodes {
