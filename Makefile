@@ -4,7 +4,7 @@ export CGO_ENABLED := 0
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 UNIT := ./cmd/... ./csiclient/... ./topology/... ./sidecar/... ./test/driver/... ./test/cluster/... ./test/bench/...
 
-.PHONY: build demo test test-unit test-e2e test-nodes chaos bench bench-recovery fuzz lint manifests
+.PHONY: build demo test test-unit test-e2e test-nodes chaos bench bench-recovery fuzz lint apidiff manifests
 
 build: ## bin/csi-node-provisioner
 	go build -ldflags "-X main.version=$(VERSION)" -o bin/ ./cmd/csi-node-provisioner
@@ -18,8 +18,10 @@ test-unit: ## Unit and property tests, and csi-sanity.
 	CGO_ENABLED=1 go test -race $(UNIT)
 
 # One control plane at a time. The test cache cannot see the binaries that these build.
-test-e2e: ## End-to-end, chart and short chaos tests. PEER=path adds those with external-provisioner.
-	PEER_SIDECAR=$(PEER) go test -count=1 -p 1 -timeout 20m ./test/e2e ./test/deploy ./test/chaos
+test-e2e: ## End-to-end, chart and short chaos tests. PEER=path adds those with external-provisioner, and RACE=1 the race detector.
+	$(if $(RACE),CGO_ENABLED=1 go build -race -o bin/race/ ./cmd/csi-node-provisioner)
+	PEER_SIDECAR=$(PEER) go test -count=1 -timeout 20m ./test/e2e $(if $(RACE),-sidecar $(CURDIR)/bin/race/csi-node-provisioner)
+	PEER_SIDECAR=$(PEER) go test -count=1 -p 1 -timeout 20m ./test/deploy ./test/chaos
 
 test-nodes: ## The chart on two real kubelets. Needs root.
 	go test -tags nodes -count=1 -timeout 20m ./test/nodes
@@ -44,6 +46,10 @@ fuzz: ## Fuzz each parser.
 lint:
 	golangci-lint run ./...
 	go vet -tags nodes ./...
+
+RELEASE := 7dd235e
+apidiff: ## Check the exported Go API against the last release.
+	tools/apidiff/check $(RELEASE)
 
 manifests: ## Render deploy/manifests from the chart.
 	go test -count=1 ./test/deploy -run TestManifests -update

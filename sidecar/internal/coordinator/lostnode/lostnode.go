@@ -6,7 +6,6 @@ package lostnode
 import (
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -19,7 +18,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
@@ -147,14 +145,11 @@ func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked 
 	for _, pv := range volumes {
 		switch {
 		case !expendable(pv, r.View.Class(pv.Class)):
-			r.warn(pv, names.NodeLost, "Its data is out of reach until that node returns, or its disk does under another name. To start afresh, delete the claim, its pod and the PV, "+
-				"and remove the PV's finalizer %s. A class annotated %s=delete has that done for volumes with the Delete policy.",
-				names.VolumeFinalizer, names.OnNodeLoss)
+			r.warnLost(pv)
 		case !r.MayDelete:
-			r.warn(pv, names.NodeLost, "The class asks for the claim to be deleted, but the coordinator's RBAC does not allow deleting claims, PVs and pods.")
+			r.warnForbidden(pv)
 		case braked > 0 && !pv.Released:
-			r.warn(pv, names.LostNodeBrake, "So many nodes are lost at once that nothing is deleted. "+
-				"If they are gone for good, delete the claims or raise --lost-node-max-percent.")
+			r.warnTooManyLost(pv)
 		default:
 			expendables = append(expendables, pv)
 		}
@@ -165,26 +160,9 @@ func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked 
 	return r.remove(ctx, expendables)
 }
 
-// warn speaks on the claim, where its owner will look, or on the PV if there is none.
-func (r *Recoverer) warn(pv *model.Volume, reason names.Reason, format string, args ...any) {
-	about := pv.Subject()
-	if c := r.claimOf(pv); c != nil {
-		about = c.Subject()
-	}
-	r.Events.WarnOnce(about, reason, "%s "+format, append([]any{r.loss(pv)}, args...)...)
-}
-
 func (r *Recoverer) claimOf(pv *model.Volume) *model.Claim {
 	if c := r.View.Claims.Get(pv.Claim); c != nil && c.Volume == pv.Name && !pv.Released {
 		return c
 	}
 	return nil
-}
-
-func (r *Recoverer) loss(pv *model.Volume) string {
-	node := "The node"
-	if pv.Creator != "" {
-		node = "Node " + pv.Creator
-	}
-	return fmt.Sprintf("%s, which held volume %s, has not existed for %s.", node, pv.Name, r.Grace)
 }

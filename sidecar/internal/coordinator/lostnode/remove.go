@@ -12,7 +12,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
@@ -66,7 +65,7 @@ func (r *Recoverer) removeClaim(ctx context.Context, pv *model.Volume) error {
 		r.scan.KickAfter(gather)
 	}
 	if err == nil {
-		r.Events.Warn(c.Subject(), names.LostNodeCleanup, "%s The claim and the PV are deleted, as class %s asks.", r.loss(pv), pv.Class)
+		r.warnClaimDeleted(c, pv)
 	}
 	return client.Failure(err, "delete claim "+c.Key())
 }
@@ -81,7 +80,7 @@ func (r *Recoverer) removeVolume(ctx context.Context, pv *model.Volume) error {
 	landed, err := client.RemovePV(ctx, r.Client.CoreV1(), pv)
 	if landed && r.Events.First(pv.Subject(), "removed") {
 		r.Metrics.LostVolumes.Inc()
-		r.Events.Warn(pv.Subject(), names.LostNodeCleanup, "%s The PV is removed without deleting the data.", r.loss(pv))
+		r.warnPVRemoved(pv)
 	}
 	return err
 }

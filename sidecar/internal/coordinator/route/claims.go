@@ -71,8 +71,7 @@ func (r *Router) releaseTarget(ctx context.Context, c *model.Claim) error {
 	released, err := r.Writer.Reschedule(ctx, c)
 	if released {
 		r.deserted.Delete(c.UID)
-		r.Events.Warn(c.Subject(), names.HelperReleased,
-			"The populator's claim for this one was released from node %s. This one is released too, so that another node can be chosen.", c.Selected)
+		r.warnHelperReleased(c)
 	}
 	return err
 }
@@ -170,8 +169,7 @@ func (r *Router) releaseIncomplete(ctx context.Context, c *model.Claim) error {
 	if released {
 		r.incomplete.Delete(c.UID)
 		r.Metrics.Rescued(names.PodIncomplete)
-		r.Events.Warn(c.Subject(), names.PodIncomplete,
-			"Node %s was selected for this claim but not for the other claims of its pod. It is released so that all can be placed together.", c.Selected)
+		r.warnPodIncomplete(c)
 	}
 	return err
 }
@@ -184,7 +182,7 @@ func (r *Router) routeBound(ctx context.Context, c *model.Claim) error {
 		return nil
 	case pv.EveryNode:
 		if c.NeedsResize() {
-			r.Events.WarnOnce(c.Subject(), names.VolumeResizeFailed, "A volume on every node cannot be expanded. Create a larger claim in its place.")
+			r.warnCopiesCannotGrow(c)
 		}
 		return nil
 	}

@@ -28,7 +28,7 @@ func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model
 	case err != nil && c.Route == names.Route(c.Selected):
 		return blockedRecheck, false, nil // The node has it, and may be copying already.
 	case err != nil:
-		r.Events.WarnOnce(c.Subject(), names.WaitingForSource, "Waiting for %v.", err)
+		r.warnWaitingForSource(c, err)
 		return recheck, true, nil
 	}
 	elsewhere := slices.IndexFunc(sources, func(s placement.Source) bool { return s.Node != c.Selected })
@@ -51,9 +51,7 @@ func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model
 	}
 	if obstacle != "" {
 		if r.Events.First(c.Subject(), "blocked at "+source.Node) {
-			r.Events.Warn(c.Subject(), names.SourceUnreachable,
-				"%s can only be copied on node %s, which cannot be used: %s. Nothing is created until that changes. "+
-					"If the driver copies between nodes, annotate the class with %s=any.", source.Source, source.Node, obstacle, names.SourcePlacement)
+			r.warnSourceUnreachable(c, source.Source, source.Node, obstacle)
 		}
 		return blockedRecheck, true, nil
 	}

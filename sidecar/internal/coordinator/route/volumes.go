@@ -34,7 +34,7 @@ func (r *Router) syncVolume(ctx context.Context, name string) (time.Duration, er
 	home := held.Node
 	// A node that has only just gone may return, and package lostnode speaks once it has not.
 	if awaited := held.Status == owner.Lost && r.View.Nodes.Get(pv.Creator) == nil; home == "" && pv.NeedsDelete() && !awaited {
-		r.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", held.Doubt(pv))
+		r.warnNoOwner(pv, held)
 	}
 	if r.View.Heartbeat(home) == nil || pv.Route == names.Route(home) {
 		return 0, nil

@@ -13,7 +13,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
@@ -37,9 +36,9 @@ func (k *Keeper) found(ctx context.Context, c *state.Claim) (time.Duration, erro
 	}
 	switch _, err := k.Journal.Cluster.CreatePV(ctx, made.PV); {
 	case err == nil:
-		k.Events.Normal(c.Subject(), names.ProvisioningSucceeded, "Successfully provisioned volume %s; each eligible node makes its own copy", name)
+		k.sayProvisioned(c, name)
 	case !apierrors.IsAlreadyExists(err):
-		k.Events.WarnOnce(c.Subject(), names.ProvisioningFailed, "Cannot create PV %s: %v", name, err)
+		k.warnNoPV(c, name, err)
 		return 0, fmt.Errorf("create PV %s: %w", name, err)
 	}
 	return again, nil
@@ -69,9 +68,7 @@ func (k *Keeper) join(ctx context.Context, pv *state.Volume) (time.Duration, err
 		return again, err
 	}
 	k.strays.Set(pv.Name, true)
-	k.Events.Warn(claim, names.CopyIDMismatch,
-		"The driver on node %s gave the volume the ID %s, but the PV has %s, so that copy was deleted and pods cannot use the claim there. "+
-			"A volume on every node needs a driver that gives the same ID to the same name on each node.", k.Local.NodeName, made.VolumeID, pv.Handle)
+	k.warnIDMismatch(claim, made.VolumeID, pv.Handle)
 	return 0, nil
 }
 
@@ -100,7 +97,7 @@ func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, ne
 	case errors.Is(err, errUnwanted):
 		return journal.Entry{}, 0, nil
 	case err != nil && k.Events.First(claim, "no copy"):
-		k.Events.Warn(claim, names.CopyFailed, "Node %s has no copy of this volume: %v. Other nodes are not held up, and this one will try again.", k.Local.NodeName, err)
+		k.warnCopyFailed(claim, err)
 	case err == nil && !held:
 		k.Changed()
 	}

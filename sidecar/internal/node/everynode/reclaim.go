@@ -7,9 +7,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
@@ -27,7 +25,7 @@ func (k *Keeper) reclaim(ctx context.Context, seen *state.Volume) error {
 	case result == journal.Discarded:
 		k.genuine.Set(seen.Name, seen.UID)
 	case err != nil:
-		k.Events.WarnOnce(seen.Subject(), names.VolumeFailedDelete, "Node %s: %v", k.Local.NodeName, err)
+		k.warnDeleteFailed(seen, err)
 		return err
 	}
 	// The watch may not have brought a last-minute switch to Retain.
@@ -52,10 +50,9 @@ func (k *Keeper) reconcile(ctx context.Context, name string) (journal.Result, er
 	case result == journal.Discarded:
 		k.Changed()
 	case result == journal.Kept && record.Deletable():
-		k.Events.Warn(events.Node(k.Local.NodeName), names.VolumeKept, "The copy of %s, made for claim %s, is kept: this node did not see its PV go, "+
-			"and cannot rule out that its policy was Retain by then. If nobody wants the data, delete it with the driver's tools.", name, record.ClaimKey())
+		k.warnKeptInDoubt(record)
 	case result == journal.Kept:
-		k.Events.Normal(events.Node(k.Local.NodeName), names.VolumeKept, "The copy of %s, made for claim %s, is kept under the Retain policy.", name, record.ClaimKey())
+		k.sayRetained(record)
 	}
 	return result, err
 }

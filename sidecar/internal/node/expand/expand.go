@@ -20,8 +20,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
@@ -129,7 +127,7 @@ func (e *Expander) grow(ctx context.Context, c *state.Claim, pv *corev1.Persiste
 		return 0, err
 	}
 	e.refusals.Delete(c.UID)
-	e.Events.Normal(c.Subject(), names.Resizing, "External resizer is resizing volume %s", pv.Name)
+	e.sayResizing(c)
 
 	size, onNode, err := e.expand(ctx, pv, s)
 	if err != nil {
@@ -140,10 +138,10 @@ func (e *Expander) grow(ctx context.Context, c *state.Claim, pv *corev1.Persiste
 		return 0, err
 	}
 	if onNode {
-		e.Events.Normal(c.Subject(), names.FileSystemResizeRequired, "Require file system resize of volume on node")
+		e.sayFileSystemPending(c)
 		return 0, e.markNodePending(ctx, c)
 	}
-	e.Events.Normal(c.Subject(), names.VolumeResizeSuccessful, "Resize volume succeeded")
+	e.sayResized(c)
 	// The request may have been raised again meanwhile.
 	return time.Millisecond, e.markDone(ctx, c, size)
 }
@@ -186,10 +184,10 @@ func (e *Expander) failed(ctx context.Context, c *state.Claim, size int64, cause
 	outcome := csiclient.OutcomeOf(cause)
 	if outcome == csiclient.Invalid || outcome == csiclient.Missing || errors.Is(cause, errCannotExpand) || errors.Is(cause, errTooLarge) {
 		e.refusals.Set(c.UID, refusal{size, time.Now().Add(e.RetryMax)})
-		e.Events.Warn(c.Subject(), names.VolumeResizeFailed, "Volume %s cannot grow to %s: %v. Lower the request to try another size.", c.Volume, model.Size(size), cause)
+		e.warnInfeasible(c, size, cause)
 		return e.RetryMax, e.markFailed(ctx, c, cause, true)
 	}
-	e.Events.Warn(c.Subject(), names.VolumeResizeFailed, "Volume %s did not grow to %s: %v. It will be tried again.", c.Volume, model.Size(size), cause)
+	e.warnFailed(c, size, cause)
 	if outcome != csiclient.Failed {
 		return 0, cause // It may have grown, in part or in full, so the target must stand.
 	}

@@ -57,8 +57,7 @@ func (p *Provisioner) syncVolume(ctx context.Context, name string) (time.Duratio
 		return 0, err
 	}
 	if pv.NeedsDelete() && !pv.Provisioned {
-		p.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete,
-			"This PV was not made by a provisioner, so its data is kept. To have it deleted, annotate the PV with %s=%s.", names.ProvisionedBy, pv.Driver)
+		p.warnNotProvisioned(pv)
 		return 10 * time.Second, nil
 	}
 	p.library.EnqueueVolume(pv)

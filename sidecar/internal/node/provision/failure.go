@@ -10,7 +10,6 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
@@ -169,7 +168,7 @@ func (p *Provisioner) startBackoff(ctx context.Context, scope string, f failure,
 	if term.unwritable {
 		until = "until it can write again"
 	}
-	p.Events.Warn(events.Node(f.node), names.NodeFailing, "Creates have failed for %s: %v. The node takes no new %s %s.", f.patience(p.Grace), f.err, what, until)
+	p.warnBackingOff(f.patience(p.Grace), f.err, what, until)
 	p.retryClaims() // Each gets one more attempt, and is released if that fails.
 }
 

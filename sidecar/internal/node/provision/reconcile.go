@@ -9,7 +9,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
 // reconcileEvery is the longest that an open record goes without attention.
@@ -76,8 +75,7 @@ func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duratio
 
 func (p *Provisioner) warnOfCleanup(claim events.Subject, err error) {
 	if p.Events.First(claim, "cleanup") {
-		p.Events.Warn(claim, names.CleanupFailed, "Node %s %v. It will keep trying, and can make no other volume for this claim until it succeeds. "+
-			"A claim that is deleted and created again does not have to wait for that.", p.Local.NodeName, err)
+		p.warnCleanupFailed(claim, err)
 	}
 }
 
@@ -87,9 +85,7 @@ func (p *Provisioner) concluded(record journal.Record, result journal.Result) {
 	case journal.Discarded:
 		p.Capacity.Changed()
 	case journal.Kept:
-		p.Events.Warn(events.Node(p.Local.NodeName), names.VolumeKept,
-			"Volume %s, made for claim %s, has no PV of its own but may hold data, so it is kept. "+
-				"If nobody wants that data, delete it with the driver's tools.", record.Name(), record.ClaimKey())
+		p.warnKept(record)
 	case journal.StillOpen, journal.Published:
 	}
 }

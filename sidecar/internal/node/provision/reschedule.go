@@ -81,7 +81,7 @@ func (p *Provisioner) release(ctx context.Context, c *state.Claim, reason names.
 	released, err := release(ctx, c.Claim)
 	switch {
 	case released:
-		p.Events.Warn(c.Subject(), reason, "%s The claim is released so that another node can be chosen.%s", cause, advice)
+		p.warnRescheduled(c, reason, cause, advice)
 		if reason != names.ProvisioningFailed {
 			p.Metrics.Rescued(reason)
 		}

@@ -1,0 +1,35 @@
+package route
+
+import (
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
+)
+
+func (r *Router) warnWaitingForSource(c *model.Claim, err error) {
+	r.Events.WarnOnce(c.Subject(), names.WaitingForSource, "Waiting for %v.", err)
+}
+
+func (r *Router) warnSourceUnreachable(c *model.Claim, source model.Source, node, obstacle string) {
+	r.Events.Warn(c.Subject(), names.SourceUnreachable,
+		"%s can only be copied on node %s, which cannot be used: %s. Nothing is created until that changes. "+
+			"If the driver copies between nodes, annotate the class with %s=any.", source, node, obstacle, names.SourcePlacement)
+}
+
+func (r *Router) warnNoOwner(pv *model.Volume, held owner.Owner) {
+	r.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", held.Doubt(pv))
+}
+
+func (r *Router) warnHelperReleased(c *model.Claim) {
+	r.Events.Warn(c.Subject(), names.HelperReleased,
+		"The populator's claim for this one was released from node %s. This one is released too, so that another node can be chosen.", c.Selected)
+}
+
+func (r *Router) warnPodIncomplete(c *model.Claim) {
+	r.Events.Warn(c.Subject(), names.PodIncomplete,
+		"Node %s was selected for this claim but not for the other claims of its pod. It is released so that all can be placed together.", c.Selected)
+}
+
+func (r *Router) warnCopiesCannotGrow(c *model.Claim) {
+	r.Events.WarnOnce(c.Subject(), names.VolumeResizeFailed, "A volume on every node cannot be expanded. Create a larger claim in its place.")
+}
