@@ -94,7 +94,7 @@ type fakeVolume struct {
 func (n *fakeNode) restart() {
 	o := Options{
 		Node: n.name, Segment: segmentOf(n.name), Labels: func() map[string]string { return segmentOf(n.name) },
-		Store: n, Found: Contents{Run: n.dir.run}, Inventory: NewInventory(""), Driver: n, Cluster: n,
+		Store: n, Found: Contents{Run: n.run}, Inventory: NewInventory(""), Driver: n, Cluster: n,
 		Locks: &loop.Locks{}, PVsOf: func(string) []*model.Volume { return nil },
 	}
 	if n.record != nil {
@@ -129,7 +129,7 @@ func (n *fakeNode) Begin(run model.JournalRun) error {
 	if n.diskFull {
 		return syscall.ENOSPC
 	}
-	n.dir.run = run
+	n.run = run
 	return nil
 }
 

@@ -22,10 +22,11 @@ import (
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
 	librarymetrics "sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller/metrics"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
-	"github.com/prometheus/client_golang/prometheus"
 )
 
 // drainTime is how long calls under way get to finish. It leaves time to sign off within a pod's default 30s.
