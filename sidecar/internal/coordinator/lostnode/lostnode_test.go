@@ -1,6 +1,7 @@
 package lostnode
 
 import (
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -53,10 +54,12 @@ func TestClaimIsKept(t *testing.T) {
 		}, names.LostNodeBrake},
 		"when a live node has its volume": {setUp: func(c *fakecluster.Cluster) { start(c, deletes, deletePolicy, "data") }},
 		"when the watch has missed its node's return": {setUp: func(c *fakecluster.Cluster) {
-			start(c, deletes, deletePolicy)
+			var returned atomic.Bool
 			c.API.PrependReactor("list", "nodes", func(clienttesting.Action) (bool, runtime.Object, error) {
-				return true, &corev1.NodeList{Items: []corev1.Node{*fakecluster.Node("gone")}}, nil
+				return returned.Load(), &corev1.NodeList{Items: []corev1.Node{*fakecluster.Node("gone")}}, nil
 			})
+			start(c, deletes, deletePolicy)
+			returned.Store(true)
 		}},
 	} {
 		t.Run(name, func(t *testing.T) {
