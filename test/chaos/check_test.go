@@ -168,7 +168,8 @@ func (in *inspection) checkVolumes(n *node) {
 		switch {
 		case pv != nil && pv.Spec.CSI.VolumeHandle == v.ID && slices.Contains(in.homes(pv), n):
 		case in.waiting(c):
-		case pv == nil && c != nil && c.deleted && c.class.retain && saidKept(n, v.Name):
+		// A renamed node has no heartbeat to show that its records are current.
+		case pv == nil && c != nil && c.deleted && (c.class.retain || len(n.formerNames) > 0) && saidKept(n, v.Name):
 		default:
 			in.report(c, "has leaked volume %s on %s", v.ID, n.name)
 		}
