@@ -55,9 +55,9 @@ Without --yes it only shows the plan. It never deletes data, and can be interrup
 		if err := format.print(cmd, report); err != nil {
 			return err
 		}
-		if todo := report.count(inspect.ReplacePV, inspect.CreatePV, inspect.FinishPV); todo > 0 && !*yes {
+		if changes := report.count(inspect.ReplacePV, inspect.CreatePV, inspect.FinishPV); changes > 0 && !*yes {
 			cmd.PrintErrln("\nNothing was changed. To carry this out, add --yes.")
-		} else if todo > 0 {
+		} else if changes > 0 {
 			for _, plan := range report.Plans {
 				err = errors.Join(err, inspector.Adopt(cmd.Context(), plan, func(s inspect.AdoptionStep) { cmd.PrintErrln("Adopted", s.PV) }))
 			}

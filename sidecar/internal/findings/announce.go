@@ -4,6 +4,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
 // AnnounceClaim tells the owner of a pending claim of driver's what we will not do for
@@ -33,5 +34,12 @@ func AnnounceClaim(recorder *events.Recorder, c *model.Claim, driver string, cla
 func AnnounceClass(recorder *events.Recorder, c *model.Class) {
 	for _, problem := range c.Problems {
 		recorder.WarnOnce(c.Subject(), names.InvalidAnnotation, "The class's %s.", problem)
+	}
+}
+
+// AnnounceUnowned says why no node will delete a released volume, if that is so.
+func AnnounceUnowned(recorder *events.Recorder, pv *model.Volume, held owner.Owner) {
+	if doubt := held.Doubt(pv); doubt != "" {
+		recorder.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", doubt)
 	}
 }

@@ -169,13 +169,20 @@ func (inv *Inventory) Remember(node string, pv *corev1.PersistentVolume) (err er
 
 func (inv *Inventory) write(r model.Remembered) error {
 	data, err := seal(r, 0)
-	if err != nil || inv.dir == "" {
+	if err != nil {
 		return err
+	}
+	return inv.writeFile(r.PV.Name+recordSuffix, data)
+}
+
+func (inv *Inventory) writeFile(name string, data []byte) error {
+	if inv.dir == "" {
+		return nil
 	}
 	if err := os.Mkdir(inv.dir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return WriteError{err}
 	}
-	if err := renameio.WriteFile(inv.path(r.PV.Name), data, 0o600, renameio.WithTempDir(inv.dir)); err != nil {
+	if err := renameio.WriteFile(filepath.Join(inv.dir, name), data, 0o600, renameio.WithTempDir(inv.dir)); err != nil {
 		return WriteError{err}
 	}
 	return nil

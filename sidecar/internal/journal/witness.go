@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/google/renameio/v2"
 	"k8s.io/apimachinery/pkg/types"
 )
 
@@ -37,11 +36,9 @@ func (inv *Inventory) Witness(claim types.UID) {
 		return
 	}
 	inv.deletions = append(inv.deletions[max(len(inv.deletions)+1-maxDeletions, 0):], deletion{claim, time.Now().UTC()})
-	if data, err := json.Marshal(inv.deletions); inv.dir != "" && err == nil {
-		// A full disk must not stop what frees space, and the note holds until a restart.
-		_ = os.Mkdir(inv.dir, 0o700)
-		_ = renameio.WriteFile(filepath.Join(inv.dir, deletionsFile), data, 0o600, renameio.WithTempDir(inv.dir))
-	}
+	data, _ := json.Marshal(inv.deletions) // UIDs and times always encode.
+	// A full disk must not stop what frees space, and the note holds until a restart.
+	_ = inv.writeFile(deletionsFile, data)
 }
 
 // Witnessed returns the claims that were lately given to Witness.

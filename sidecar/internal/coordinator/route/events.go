@@ -3,7 +3,6 @@ package route
 import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
 func (r *Router) warnWaitingForSource(c *model.Claim, err error) {
@@ -14,10 +13,6 @@ func (r *Router) warnSourceUnreachable(c *model.Claim, source model.Source, node
 	r.Events.Warn(c.Subject(), names.SourceUnreachable,
 		"%s can only be copied on node %s, which cannot be used: %s. Nothing is created until that changes. "+
 			"If the driver copies between nodes, annotate the class with %s=any.", source, node, obstacle, names.SourcePlacement)
-}
-
-func (r *Router) warnNoOwner(pv *model.Volume, held owner.Owner) {
-	r.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", held.Doubt(pv))
 }
 
 func (r *Router) warnHelperReleased(c *model.Claim) {

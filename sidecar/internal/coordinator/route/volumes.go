@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -34,7 +35,7 @@ func (r *Router) syncVolume(ctx context.Context, name string) (time.Duration, er
 	home := held.Node
 	// A node that has only just gone may return, and package lostnode speaks once it has not.
 	if awaited := held.Status == owner.Lost && r.View.Nodes.Get(pv.Creator) == nil; home == "" && pv.NeedsDelete() && !awaited {
-		r.warnNoOwner(pv, held)
+		findings.AnnounceUnowned(r.Events, pv, held)
 	}
 	if r.View.Heartbeat(home) == nil || pv.Route == names.Route(home) {
 		return 0, nil

@@ -22,7 +22,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/nudge"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/stall"
@@ -124,8 +123,8 @@ func (s *Sidecar) releasedVolumes() *loop.Loop[string] {
 			return left, nil
 		}
 		held, err := s.Local.Owner(ctx, pv.Volume)
-		if doubt := held.Doubt(pv.Volume); err == nil && doubt != "" {
-			s.Events.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", doubt)
+		if err == nil {
+			findings.AnnounceUnowned(s.Events, pv.Volume, held)
 		}
 		return 10 * time.Minute, err
 	}, loop.Options{})
