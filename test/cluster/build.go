@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -57,16 +58,52 @@ func Build(ctx context.Context, pkg string) (string, error) {
 
 // EtcdBinary returns the etcd that tools/etcd pins, building it on first use.
 func EtcdBinary(ctx context.Context) (string, error) {
+	return tool(ctx, "etcd", "go.etcd.io/etcd/server/v3", "etcd")
+}
+
+// tool returns a command that a module under tools/ pins, building it on first use.
+func tool(ctx context.Context, module, pkg, name string) (string, error) {
 	root, err := moduleDir(ctx, "")
 	if err != nil {
 		return "", err
 	}
-	module := filepath.Join(root, "tools", "etcd")
-	pins, err := os.ReadFile(filepath.Join(module, "go.mod"))
+	source := filepath.Join(root, "tools", module)
+	pins, err := os.ReadFile(filepath.Join(source, "go.mod"))
 	if err != nil {
 		return "", err
 	}
-	dir, err := cacheDir("etcd-" + shortHash(string(pins)))
+	return buildOnce(ctx, module+"-"+shortHash(string(pins)), name, func(binary string) error { return goBuild(ctx, source, pkg, binary) })
+}
+
+// ErrNoCommit means that the checkout lacks a commit, as a shallow clone may.
+var ErrNoCommit = errors.New("this checkout does not have the commit")
+
+// BuildRelease returns the sidecar as of a commit of this repository, building it on first use.
+func BuildRelease(ctx context.Context, commit string) (string, error) {
+	root, err := moduleDir(ctx, "")
+	if err != nil {
+		return "", err
+	}
+	return buildOnce(ctx, "release-"+commit, "csi-node-provisioner", func(binary string) (err error) {
+		source, err := os.MkdirTemp("", "release-")
+		if err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, os.RemoveAll(source)) }()
+		archive := filepath.Join(source, "source.tar")
+		if _, err := output(exec.CommandContext(ctx, "git", "-C", root, "archive", "--output", archive, commit)); err != nil {
+			return fmt.Errorf("%w: %w", ErrNoCommit, err)
+		}
+		if _, err := output(exec.CommandContext(ctx, "tar", "-C", source, "-xf", archive)); err != nil {
+			return err
+		}
+		return goBuild(ctx, source, SidecarPackage, binary)
+	})
+}
+
+// buildOnce returns a binary in the user's cache, and calls build if it is not there yet.
+func buildOnce(ctx context.Context, key, name string, build func(binary string) error) (string, error) {
+	dir, err := cacheDir(key)
 	if err != nil {
 		return "", err
 	}
@@ -76,12 +113,12 @@ func EtcdBinary(ctx context.Context) (string, error) {
 	}
 	defer unlock()
 
-	binary := filepath.Join(dir, "etcd")
+	binary := filepath.Join(dir, name)
 	if _, err := os.Stat(binary); err == nil {
 		return binary, nil
 	}
-	defer announce("Building etcd, which takes a minute or two the first time")()
-	if err := goBuild(ctx, module, "go.etcd.io/etcd/server/v3", binary+".partial"); err != nil {
+	defer announce("Building %s, which takes a minute or two the first time", key)()
+	if err := build(binary + ".partial"); err != nil {
 		return "", err
 	}
 	return binary, os.Rename(binary+".partial", binary)

@@ -21,7 +21,7 @@ var (
 
 func TestMain(m *testing.M) {
 	// The tests mostly wait, so many more can run at once than there are cores.
-	if err := flag.Set("test.parallel", "12"); err != nil {
+	if err := flag.Set("test.parallel", "20"); err != nil {
 		panic(err)
 	}
 	flag.StringVar(&binary, "sidecar", "", "test this binary, such as one built with -race")

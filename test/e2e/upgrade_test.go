@@ -1,26 +1,23 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
-	"os/exec"
-	"path/filepath"
 	"testing"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 )
 
 // lastRelease is the commit that this one must run beside, and roll back to.
 const lastRelease = "7dd235e"
 
 func (w *world) buildLastRelease() string {
-	dir := w.TempDir()
-	if out, err := exec.CommandContext(w.ctx, "git", "-C", "../..", "archive", "--output", filepath.Join(dir, "source.tar"), lastRelease).CombinedOutput(); err != nil {
-		w.Skipf("this checkout does not have commit %s: %s", lastRelease, out)
+	released, err := cluster.BuildRelease(w.ctx, lastRelease)
+	if errors.Is(err, cluster.ErrNoCommit) {
+		w.Skip(err)
 	}
-	build := exec.CommandContext(w.ctx, "sh", "-c", "tar -xf source.tar && go build -o released ./cmd/csi-node-provisioner")
-	build.Dir = dir
-	if out, err := build.CombinedOutput(); err != nil {
-		w.Fatalf("build %s: %v\n%s", lastRelease, err, out)
-	}
-	return filepath.Join(dir, "released")
+	w.check(err)
+	return released
 }
 
 // switchTo restarts a node's sidecar as another program, on the same state directory.
