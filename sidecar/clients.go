@@ -93,11 +93,11 @@ func (c *clients) review(ctx context.Context, config Config, essential *rbac.Fea
 	err = persist(ctx, "Cannot start yet", func() error {
 		grant, err = rbac.Review(ctx, c.unthrottled.AuthorizationV1(), namespace, append([]*rbac.Feature{essential}, optional...)...)
 		if err == nil && !grant.Allows(essential) {
-			return errors.New(grant.Lacking[0])
+			return errors.New(grant.Lack(essential))
 		}
 		return err
 	})
-	for _, lack := range grant.Lacking {
+	for _, lack := range grant.Lacking() {
 		klog.FromContext(ctx).Info("A permission is missing; restart after granting it", "effect", lack)
 	}
 	return grant, err

@@ -87,13 +87,13 @@ func (co *coordinator) join(identity string, candidate bool, registry prometheus
 		Driver:   co.driver,
 		Identity: identity,
 		Interval: co.config.HeartbeatInterval,
+		Report:   model.Report{State: model.Ready, Grace: co.config.RescueGrace},
 	}
 	if candidate {
 		o.Lead = loop.Named("coordinator", co.lead)
 	}
-	o.Grace = co.config.RescueGrace
 	if co.node == "" {
-		o.Problems = co.grant.Lacking // A sidecar's are in its heartbeat.
+		o.Report.Problems, o.Report.RecoveryOff = co.grant.Lacking(), co.grant.Lack(rbac.Recover) // A sidecar's are in its heartbeat.
 	}
 	co.election = lease.NewElection(o)
 	metrics.Election{Leading: co.election.Leading, Held: co.election.Held}.Register(registry)
@@ -104,7 +104,7 @@ func (co *coordinator) join(identity string, candidate bool, registry prometheus
 func (co *coordinator) lead(ctx context.Context) {
 	defer debug.FreeOSMemory() // A sidecar goes back to costing what its own node does.
 	if os.Getenv("GOGC") == "" {
-		// Nearly all of the heap is the view, which is never garbage. Room to double it would go to waste.
+		// Nearly all of the heap is the view, which is never garbage. Headroom to double it would go to waste.
 		defer debug.SetGCPercent(debug.SetGCPercent(50))
 	}
 	defer co.metrics.EndTerm()
@@ -142,11 +142,11 @@ func (co *coordinator) parts(v *state.View, recorder *events.Recorder) []func(co
 			View: v, Client: api, Events: recorder, Metrics: co.metrics,
 			Grace: c.LostNodeGrace, MaxPercent: c.LostNodeMaxPercent, MayDelete: co.grant.Allows(rbac.Recover), Leading: co.election.Leading,
 		}).Run),
-		loop.Named("watchdog", diagnose.New(diagnose.Options{View: v, Events: recorder, Metrics: co.metrics, Patience: c.RescueGrace}).Run),
+		loop.Named("diagnose", diagnose.New(diagnose.Options{View: v, Events: recorder, Metrics: co.metrics, Grace: c.RescueGrace}).Run),
 		loop.Named("sources", co.sweeper(v, sources).Run),
 	}
 	if c.ImmediateBinding {
-		parts = append(parts, loop.Named("place", immediate.New(immediate.Options{View: v, Sources: sources, Writer: writer, Events: recorder, Grace: c.RescueGrace}).Run))
+		parts = append(parts, loop.Named("immediate", immediate.New(immediate.Options{View: v, Sources: sources, Writer: writer, Events: recorder, Grace: c.RescueGrace}).Run))
 	}
 	return parts
 }
@@ -170,11 +170,11 @@ func (co *coordinator) sweeper(v *state.View, sources datasource.Client) *dataso
 // until the parts have drained their work.
 func follow(ctx context.Context, caches cache.Set, parts ...func(context.Context)) {
 	watching, stop := context.WithCancel(context.WithoutCancel(ctx))
-	loop.All(watching, append(caches.Runs(), func(context.Context) {
+	loop.All(watching, caches.Run, func(context.Context) {
 		defer stop()
 		caches.WaitSynced(ctx)
 		loop.All(ctx, parts...) // If ctx has ended, this only shuts their queues down.
-	})...)
+	})
 }
 
 // unlessStopped drops an error that only says that the process was asked to stop.

@@ -102,7 +102,7 @@ func (n *node) buildInventory(ctx context.Context) (runner, error) {
 	}
 	n.journal = journal.New(journal.Options{
 		Node: n.config.NodeName, Segment: n.driver.Segment, Labels: n.local.Labels, Store: n.store, Found: n.found, Inventory: journal.NewInventory(dir),
-		Driver: n.driver.Client, Cluster: journal.Live(n.clients.api.CoreV1()), Locks: &n.local.Locks, PVsOf: n.local.PVsOf,
+		Driver: n.driver.Client, Cluster: n.local.Live, Locks: &n.local.Locks, PVsOf: n.local.PVsOf,
 	})
 	n.inventory = inventory.New(inventory.Options{
 		Local: n.local, Journal: n.journal, Disk: n.disk, LastReport: last, Events: n.events, Changed: n.findingsChanged,
@@ -192,7 +192,7 @@ func (n *node) buildProvisioner(ctx context.Context) (runner, error) {
 		Local: n.local, Journal: n.journal, Sources: n.clients.sources(n.clients.api), Writer: n.writer, Capacity: &n.capacity,
 		Events: n.events, EventAPI: n.clients.events.CoreV1(), Registry: n.registry, Metrics: n.metrics,
 		Workers: c.WorkerThreads, RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
-		Grace: c.RescueGrace, KeepVolumeMode: c.PreventVolumeModeConversion, CheckDisk: n.store.Check,
+		Grace: c.RescueGrace, KeepVolumeMode: c.PreventVolumeModeConversion, CheckDisk: n.store.Check, FollowSources: !n.routed(),
 	}).Run, nil
 }
 

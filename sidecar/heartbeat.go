@@ -30,6 +30,7 @@ func (n *node) report() model.Report {
 		Unrouted:          !n.routed(),
 		OpenRecords:       len(n.journal.Unfinished()),
 		Problems:          n.problems,
+		RecoveryOff:       n.grant.Lack(rbac.Recover),
 		Failures:          n.local.Backoff.Causes(),
 		AuditOff:          n.auditOff(),
 		Grace:             n.config.RescueGrace,

@@ -51,9 +51,13 @@ func (s *connection) assemble(ctx context.Context) (*node, error) {
 		return nil, err
 	}
 	n := &node{connection: s, writer: client.NewWriter(s.clients.api.CoreV1(), s.events, s.grant.Allows(rbac.PatchClaims))}
+	scope := state.Routed(c.NodeName)
+	if !s.routed() {
+		scope = standalone.Scope(c.NodeName, s.driver.Segment)
+	}
 	n.local = state.New(state.Options{
 		API: s.clients.api, Watch: s.clients.watch, NodeName: c.NodeName, Driver: s.driver,
-		Planner: volume.NewPlanner(settings, s.driver.Info, c.NodeName), Routed: s.routed(),
+		Planner: volume.NewPlanner(settings, s.driver.Info, c.NodeName), Scope: scope,
 	})
 	n.caches = n.local.Caches()
 	for _, f := range features {

@@ -90,7 +90,7 @@ func runConnection(ctx context.Context, c Config, clients *clients, server *serv
 	if s.grant, err = clients.review(ctx, c, rbac.Provision, optionalRules(c)...); err != nil {
 		return err
 	}
-	s.problems = append(s.problems, s.grant.Lacking...)
+	s.problems = append(s.problems, s.grant.Lacking()...)
 	s.metrics = metrics.NewCluster(s.registry)
 	s.events = events.NewRecorder(ctx, clients.events.CoreV1(), s.driver.Name+"_"+names.Route(c.NodeName), c.NodeName)
 	defer s.events.Close()

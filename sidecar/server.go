@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"net/http/pprof"
+	_ "net/http/pprof" // It registers its handlers on the default mux.
 	"strings"
 	"sync/atomic"
 	"time"
@@ -75,22 +75,8 @@ func (s *server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case path == "/readyz":
 		http.Error(w, state.unready(), http.StatusServiceUnavailable)
 	case s.config.EnablePprof && strings.HasPrefix(path, "/debug/pprof/"):
-		profiler(strings.TrimPrefix(path, "/debug/pprof/"))(w, r)
+		http.DefaultServeMux.ServeHTTP(w, r)
 	default:
 		http.NotFound(w, r)
 	}
-}
-
-func profiler(name string) http.HandlerFunc {
-	switch name {
-	case "cmdline":
-		return pprof.Cmdline
-	case "profile":
-		return pprof.Profile
-	case "symbol":
-		return pprof.Symbol
-	case "trace":
-		return pprof.Trace
-	}
-	return pprof.Index
 }

@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -81,11 +82,11 @@ type adopter struct {
 	// byHandle holds the driver's ordinary PVs, and reserved the PV that each claim's name is promised to.
 	byHandle map[string][]*model.Volume
 	reserved map[string]string
-	// rivals holds what other nodes report under the same IDs.
-	rivals map[string][]rival
+	// duplicates holds what other nodes report under the same IDs.
+	duplicates map[string][]duplicate
 }
 
-type rival struct {
+type duplicate struct {
 	node string
 	model.FoundVolume
 }
@@ -98,12 +99,12 @@ func (i *Inspector) PlanAdoption(ctx context.Context, driver, node string) (Adop
 	if err != nil {
 		return plan, err
 	}
-	found, err := i.strayVolumes(ctx, s, node)
+	found, err := i.unmatchedVolumes(ctx, s, node)
 	if err != nil {
 		return plan, err
 	}
-	a := newAdopter(s, replace.Replacer{API: i.client.CoreV1(), Namespace: s.Heartbeat(node).Namespace, Driver: driver, Node: node})
-	if a.rivals, err = i.rivals(ctx, s, node, found); err != nil {
+	a := newAdopter(s, replace.Replacer{Live: client.Live{API: i.client.CoreV1()}, Namespace: s.Heartbeat(node).Namespace, Driver: driver, Node: node})
+	if a.duplicates, err = i.duplicates(ctx, s, node, found); err != nil {
 		return plan, err
 	}
 	unfinished, err := a.Unfinished(ctx)
@@ -152,29 +153,29 @@ func newAdopter(s *clusterState, r replace.Replacer) *adopter {
 	return a
 }
 
-// rivals asks the other nodes whose heartbeats suggest that they have some of the same volumes.
-func (i *Inspector) rivals(ctx context.Context, s *clusterState, node string, found []model.FoundVolume) (map[string][]rival, error) {
+// duplicates asks the other nodes whose heartbeats suggest that they have some of the same volumes.
+func (i *Inspector) duplicates(ctx context.Context, s *clusterState, node string, found []model.FoundVolume) (map[string][]duplicate, error) {
 	ids, formerNames := sets.New[string](), sets.New[string]()
 	for _, f := range found {
 		if ids.Insert(f.ID); f.Remembered != nil {
 			formerNames.Insert(f.Remembered.Node)
 		}
 	}
-	rivals := map[string][]rival{}
+	duplicates := map[string][]duplicate{}
 	for _, h := range s.Heartbeats.List() {
 		unlisted := state.Overflows(h) && len(found) > 0 && (h.Unclaimed == nil || formerNames.HasAny(h.Unclaimed.Nodes...))
-		if h.Node == node || s.Nodes.Get(h.Node) == nil || (!ids.HasAny(h.Strays()...) && !unlisted) {
+		if h.Node == node || s.Nodes.Get(h.Node) == nil || (!ids.HasAny(h.UnmatchedIDs()...) && !unlisted) {
 			continue
 		}
-		theirs, err := i.strayVolumes(ctx, s, h.Node)
+		theirs, err := i.unmatchedVolumes(ctx, s, h.Node)
 		if err != nil {
 			return nil, fmt.Errorf("node %s may have some of the same volumes, and %w", h.Node, err)
 		}
 		for _, f := range theirs {
-			rivals[f.ID] = append(rivals[f.ID], rival{h.Node, f})
+			duplicates[f.ID] = append(duplicates[f.ID], duplicate{h.Node, f})
 		}
 	}
-	return rivals, nil
+	return duplicates, nil
 }
 
 // plan decides about one volume. It returns no action for one that is as it should be.
@@ -219,7 +220,7 @@ func (s AdoptionStep) to(action AdoptionAction, format string, args ...any) Adop
 
 // twinOf returns another node that has the same volume, and not just one with the same ID.
 func (a *adopter) twinOf(f model.FoundVolume) string {
-	for _, other := range a.rivals[f.ID] {
+	for _, other := range a.duplicates[f.ID] {
 		if !other.Absent && (f.Remembered == nil || other.Remembered == nil || other.Remembered.PV.Name == f.Remembered.PV.Name) {
 			return other.node
 		}

@@ -65,7 +65,7 @@ func (q inquiry) confinement(ctx context.Context, home string) (e Explanation, f
 	}
 	request := q.Request(nil, []*model.Pod{pod}, nil)
 	request.Among = []string{home}
-	chosen, verdicts, err := q.judge(ctx, request)
+	chosen, verdicts, err := q.filterNodes(ctx, request)
 	if chosen != "" || err != nil || q.Volumes.Get(q.claim.Volume).Affinity == "" {
 		return e, false, err
 	}

@@ -60,8 +60,8 @@ type Coordinator struct {
 type clusterState struct {
 	*state.View
 	coordinator Coordinator
-	// problems are those of a coordinator that runs on its own.
-	problems []string
+	// report is the coordinator's. It has problems only if that runs on its own.
+	report model.Report
 	// grace is the driver's --rescue-grace.
 	grace time.Duration
 }
@@ -98,8 +98,7 @@ func (i *Inspector) load(ctx context.Context, driver string) (*clusterState, err
 		holder, duration := ptr.Deref(l.Spec.HolderIdentity, ""), time.Duration(ptr.Deref(l.Spec.LeaseDurationSeconds, 0))*time.Second
 		s.coordinator = Coordinator{Holder: holder, Renewed: l.Spec.RenewTime.Time, Live: holder != "" && time.Since(l.Spec.RenewTime.Time) < duration}
 		if s.coordinator.Live {
-			report := model.ReportOf(&l)
-			s.problems, s.grace = report.Problems, report.Grace
+			s.report = model.ReportOf(&l)
 			o.CoordinatorNode, _ = strings.CutPrefix(holder, lease.NodeIdentity(""))
 		}
 	}
@@ -110,7 +109,7 @@ func (i *Inspector) load(ctx context.Context, driver string) (*clusterState, err
 	for _, h := range s.Heartbeats.List() {
 		s.grace = cmp.Or(s.grace, h.Grace)
 	}
-	s.grace = cmp.Or(s.grace, defaultGrace)
+	s.grace = cmp.Or(s.report.Grace, s.grace, defaultGrace)
 	return s, nil
 }
 

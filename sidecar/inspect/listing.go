@@ -20,9 +20,9 @@ import (
 
 const listingTimeout = 30 * time.Second
 
-// strayVolumes asks a node's sidecar for its volumes that have no PV there. The command line cannot reach
+// unmatchedVolumes asks a node's sidecar for its volumes that have no PV there. The command line cannot reach
 // a node, so the question is an annotation on the Node, and the answer comes in the heartbeat, page by page.
-func (i *Inspector) strayVolumes(ctx context.Context, s *clusterState, node string) (volumes []model.FoundVolume, err error) {
+func (i *Inspector) unmatchedVolumes(ctx context.Context, s *clusterState, node string) (volumes []model.FoundVolume, err error) {
 	h := s.Heartbeat(node)
 	switch nodeState := s.NodeState(node); {
 	case nodeState != placement.Serving && nodeState != placement.Failing:

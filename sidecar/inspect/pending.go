@@ -36,7 +36,7 @@ func (q inquiry) pending(ctx context.Context) (Explanation, error) {
 		return e, nil
 	}
 	c := q.claim
-	claims, pods := q.company()
+	claims, pods := q.colocated()
 	sources, err := q.Sources(ctx, q.sources, claims)
 	if err != nil {
 		return stuck("SourceNotReady", "Wait for the source, or create the claim again with another.", "Claim %s is waiting for %v.", c.Name, err), nil
@@ -53,13 +53,13 @@ func (q inquiry) pending(ctx context.Context) (Explanation, error) {
 			return choice
 		})
 	} else {
-		choice.Node, choice.Verdicts, err = q.judge(ctx, choice.Request)
+		choice.Node, choice.Statuses, err = q.filterNodes(ctx, choice.Request)
 	}
 	if err != nil {
 		return Explanation{}, err
 	}
-	e, err := q.afterPlacement(ctx, choice.Request, choice.Node, choice.Verdicts)
-	e.Nodes = verdictsOf(choice.Verdicts)
+	e, err := q.afterPlacement(ctx, choice.Request, choice.Node, choice.Statuses)
+	e.Nodes = verdictsOf(choice.Statuses)
 	return e, err
 }
 
@@ -113,8 +113,8 @@ func (q inquiry) populated() Explanation {
 		"Claim %s has waited %s for a populator, which has made no claim of its own for it.", c.Name, q.waited())
 }
 
-// company returns the claims and pods that must share the claim's node.
-func (q inquiry) company() (claims []*model.Claim, pods []*model.Pod) {
+// colocated returns the claims and pods that must share the claim's node.
+func (q inquiry) colocated() (claims []*model.Claim, pods []*model.Pod) {
 	c := q.claim
 	switch {
 	case q.unplaced():
@@ -129,9 +129,9 @@ func (q inquiry) company() (claims []*model.Claim, pods []*model.Pod) {
 	return q.Siblings(c, pod), append(slices.DeleteFunc(q.Users(c), func(user *model.Pod) bool { return slices.Contains(user.Claims, c.Name) }), pod)
 }
 
-// judge gives every node's verdict. Where only one node can serve, it also
+// filterNodes gives every node's verdict. Where only one node can serve, it also
 // looks at what runs there, as the coordinator does before a move.
-func (q inquiry) judge(ctx context.Context, request placement.Request) (chosen string, verdicts []placement.Verdict, err error) {
+func (q inquiry) filterNodes(ctx context.Context, request placement.Request) (chosen string, verdicts []placement.Status, err error) {
 	var candidates []placement.Candidate
 	for _, node := range q.sortedNodes() {
 		candidates = append(candidates, q.Candidate(node))
@@ -144,14 +144,14 @@ func (q inquiry) judge(ctx context.Context, request placement.Request) (chosen s
 	return chosen, verdicts, err
 }
 
-func verdictOn(verdicts []placement.Verdict, node string) string {
-	if i := slices.IndexFunc(verdicts, func(v placement.Verdict) bool { return v.Node == node }); i >= 0 {
+func verdictOn(verdicts []placement.Status, node string) string {
+	if i := slices.IndexFunc(verdicts, func(v placement.Status) bool { return v.Node == node }); i >= 0 {
 		return verdicts[i].String()
 	}
 	return string(placement.NoNode)
 }
 
-func (q inquiry) afterPlacement(ctx context.Context, request placement.Request, chosen string, verdicts []placement.Verdict) (Explanation, error) {
+func (q inquiry) afterPlacement(ctx context.Context, request placement.Request, chosen string, verdicts []placement.Status) (Explanation, error) {
 	c, class := q.claim, q.Class(q.claim.Class)
 	nodeState := q.NodeState(c.Selected)
 	switch {
@@ -236,10 +236,10 @@ func (q inquiry) lastWarning(ctx context.Context, reasons ...names.Reason) (last
 	return last, nil
 }
 
-func verdictsOf(verdicts []placement.Verdict) []NodeVerdict {
+func verdictsOf(verdicts []placement.Status) []NodeVerdict {
 	all := make([]NodeVerdict, len(verdicts))
 	for i, v := range verdicts {
-		all[i] = NodeVerdict{Node: v.Node, Fits: v.Obstacle == placement.None, Obstacle: string(v.Obstacle), Detail: v.String()}
+		all[i] = NodeVerdict{Node: v.Node, Fits: v.Reason == placement.None, Obstacle: string(v.Reason), Detail: v.String()}
 	}
 	return all
 }

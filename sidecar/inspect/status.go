@@ -12,7 +12,6 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
@@ -113,11 +112,11 @@ func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, er
 }
 
 func (s *clusterState) lostNodes() (lost []LostNode) {
-	homeless, ownerOf := s.Homeless(), s.Owners()
-	for _, origin := range slices.Sorted(maps.Keys(homeless)) {
+	withoutNode, ownerOf := s.WithoutNode(), s.Owners()
+	for _, origin := range slices.Sorted(maps.Keys(withoutNode)) {
 		var n LostNode
 		claims, seenOn := sets.New[string](), sets.New[string]()
-		for _, pv := range homeless[origin] {
+		for _, pv := range withoutNode[origin] {
 			held := ownerOf(pv)
 			if pv.Creator == "" && held.Status != owner.Lost {
 				continue // Written by hand, for nodes that exist.
@@ -179,16 +178,16 @@ func (s *clusterState) coordinatorProblems() (problems []string) {
 	if s.needsCoordinator() {
 		problems = append(problems, "There is no coordinator, so new claims reach no node. "+startCoordinator)
 	}
-	for _, problem := range s.relevant(s.problems) {
+	for _, problem := range s.relevant(s.report) {
 		problems = append(problems, "Coordinator: "+problem)
 	}
 	return problems
 }
 
 // relevant leaves out the lack of permission to delete claims, unless a class asks for that.
-func (s *clusterState) relevant(problems []string) []string {
+func (s *clusterState) relevant(r model.Report) []string {
 	asked := slices.ContainsFunc(s.OwnClasses(), func(c *model.Class) bool { return c.DeletesOnNodeLoss })
-	return slices.DeleteFunc(slices.Clone(problems), func(problem string) bool { return !asked && rbac.Recover.Lacks(problem) })
+	return slices.DeleteFunc(slices.Clone(r.Problems), func(problem string) bool { return !asked && problem == r.RecoveryOff })
 }
 
 func (s *clusterState) classProblems(tracked bool) (problems []string) {
@@ -212,7 +211,7 @@ func (s *clusterState) nodeProblems(tracked bool) (problems []string) {
 		if h == nil {
 			continue
 		}
-		own := s.relevant(h.Problems)
+		own := s.relevant(h.Report)
 		if tracked && !h.PublishesCapacity {
 			own = append(own, "the CSIDriver asks for storageCapacity, but none is published, so the scheduler selects no node; give the sidecar --enable-capacity")
 		}

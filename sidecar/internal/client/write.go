@@ -17,7 +17,7 @@ import (
 type Fields = map[string]any
 
 // Patch encodes a patch of plain values, which keeps users' text from being read as syntax.
-func Patch(fields Fields) []byte {
+func Patch(fields any) []byte {
 	patch, _ := json.Marshal(fields) // Plain values always encode.
 	return patch
 }

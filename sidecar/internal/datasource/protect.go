@@ -77,7 +77,7 @@ func editFinalizers[T metav1.Object](ctx context.Context, api updater[T], name, 
 type SweeperOptions struct {
 	Client Client
 	Driver string
-	// InUse reports whether a pending claim or an unsettled create needs a source.
+	// InUse reports whether a pending claim or an unfinished create needs a source.
 	InUse   func(model.Source) bool
 	Workers int
 	// Interval is the time between searches for forgotten snapshots. Zero means never.

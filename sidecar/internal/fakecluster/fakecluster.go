@@ -29,7 +29,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -75,7 +74,7 @@ func Test(t *testing.T, test func(*testing.T, *Cluster)) {
 
 // Start fills the view, and then runs a controller until the test ends.
 func (c *Cluster) Start(run func(context.Context)) {
-	c.Go(func(ctx context.Context) { loop.All(ctx, c.View.Caches().Runs()...) })
+	c.Go(c.View.Caches().Run)
 	c.View.Caches().WaitSynced(c.t.Context())
 	c.Go(run)
 }
@@ -114,11 +113,8 @@ func (c *Cluster) Add(objects ...runtime.Object) {
 
 // Claim returns a claim as it is now, or nil.
 func (c *Cluster) Claim(name string) *model.Claim {
-	pvc, _ := client.ReadClaim(c.t.Context(), c.API.CoreV1(), Namespace, name)
-	if pvc == nil {
-		return nil
-	}
-	return model.ClaimOf(pvc)
+	claim, _ := client.Live{API: c.API.CoreV1()}.Claim(c.t.Context(), model.ClaimRef(Namespace, name, ""))
+	return claim
 }
 
 // Said reports whether there is an event with this reason about the named object.

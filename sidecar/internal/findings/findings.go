@@ -26,14 +26,14 @@ type Findings struct {
 	Displaced []*model.Volume
 }
 
-// Match takes a volume out of strays if pv, whose owner is held, is about the one on node.
-func (f *Findings) Match(node string, pv *model.Volume, held owner.Owner, strays sets.Set[string]) {
+// Match takes a volume out of unmatchedIDs if pv, whose owner is held, is about the one on node.
+func (f *Findings) Match(node string, pv *model.Volume, held owner.Owner, unmatchedIDs sets.Set[string]) {
 	switch {
 	case held.Status == owner.Displaced && slices.Contains(held.Candidates, node):
 		f.Displaced = append(f.Displaced, pv)
-		strays.Delete(pv.Handle)
+		unmatchedIDs.Delete(pv.Handle)
 	case held.Node == node:
-		strays.Delete(pv.Handle)
+		unmatchedIDs.Delete(pv.Handle)
 	}
 }
 

@@ -85,11 +85,11 @@ func (j *Journal) findID(ctx context.Context, e Entry, secrets map[string]string
 	return "", CreateError{error: last}
 }
 
-// standInBytes is a size that nearly every driver takes, and nearly every pool has room for.
+// standInBytes is a size that nearly every driver takes, and nearly every pool has capacity for.
 const standInBytes = 1 << 20
 
 // repeats returns the requests that may find e's volume. After the recorded ones come
-// stand-ins, for a driver that no longer has the source or the room. Each returns the volume
+// stand-ins, for a driver that no longer has the source or the capacity. Each returns the volume
 // if there is one, and otherwise makes an empty one, which is deleted just the same.
 func repeats(e Entry) []*csi.CreateVolumeRequest {
 	requests := []*csi.CreateVolumeRequest{e.Request}
@@ -116,7 +116,7 @@ func (j *Journal) mayPointHere(pv *corev1.PersistentVolume, e Entry) bool {
 	if pv == nil {
 		return false
 	}
-	v := model.VolumeOf(pv)
+	v, labels := model.VolumeOf(pv), j.Labels()
 	return v.Handle == e.VolumeID && (v.EveryNode ||
-		owner.MayHold(v, owner.Node{Name: j.Node, Labels: j.Labels()}) || owner.MayHold(v, owner.Node{Name: e.Node, Labels: j.Labels()}))
+		owner.MayHold(v, owner.Node{Name: j.Node, Labels: labels}) || owner.MayHold(v, owner.Node{Name: e.Node, Labels: labels}))
 }

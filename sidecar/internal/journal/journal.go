@@ -16,6 +16,8 @@ import (
 	"syscall"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/protobuf/proto"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
@@ -42,6 +44,14 @@ var (
 type Driver interface {
 	Create(ctx context.Context, req *csi.CreateVolumeRequest) (*csi.Volume, error)
 	Delete(ctx context.Context, id string, secrets map[string]string) error
+}
+
+// A Cluster is the API server. Its reads are live, and return nil for what does not exist.
+type Cluster interface {
+	Claim(ctx context.Context, ref *corev1.ObjectReference) (*model.Claim, error)
+	PV(ctx context.Context, name string) (*corev1.PersistentVolume, error)
+	CreatePV(ctx context.Context, pv *corev1.PersistentVolume) (*corev1.PersistentVolume, error)
+	Secret(ctx context.Context, ref *corev1.SecretReference) (map[string]string, error)
 }
 
 // Options are a Journal's dependencies.

@@ -41,9 +41,8 @@ type ElectionOptions struct {
 	Identity      string
 	// Interval is the heartbeat interval, which sets the pace here too.
 	Interval time.Duration
-	// Problems and Grace go on the Lease, for the status and explain commands.
-	Problems []string
-	Grace    time.Duration
+	// Report goes on the Lease, for the status and explain commands.
+	Report model.Report
 	// Lead does the coordinator's work until its context ends. If it is nil,
 	// the process only observes.
 	Lead func(context.Context)
@@ -171,7 +170,7 @@ func (e *Election) write(ctx context.Context, lease *coordinationv1.Lease, vacan
 			return nil, errLost
 		}
 	}
-	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, names.Report, encode(model.Report{State: model.Ready, Problems: e.Problems, Grace: e.Grace}))
+	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, names.Report, encode(e.Report))
 	sent := time.Now()
 	lease, err = renew(ctx, e.Leases, lease, e.Driver, e.Identity, e.duration())
 	switch {

@@ -13,9 +13,9 @@ import (
 
 func TestOversizedReportStillFitsALease(t *testing.T) {
 	for classes, refused := range map[int]bool{3000: false, 6000: true} {
-		report := model.Report{State: model.Ready, Space: map[string]model.Space{}, DeletableCopies: []string{"pv"}}
+		report := model.Report{State: model.Ready, Space: map[string]model.FreeSpace{}, DeletableCopies: []string{"pv"}}
 		for i := range classes {
-			report.Space[fmt.Sprint("local-class-", i)] = model.Space{Free: new(int64(1 << 42)), Largest: new(int64(1 << 42))}
+			report.Space[fmt.Sprint("local-class-", i)] = model.FreeSpace{Free: new(int64(1 << 42)), Largest: new(int64(1 << 42))}
 		}
 		encoded := encode(report)
 		if err := validation.ValidateAnnotationsSize(map[string]string{names.Report: encoded}); err != nil {

@@ -49,7 +49,9 @@ func ClassesOf(driver string, classes []*Class) []*Class {
 }
 
 // Subject returns the class as the subject of an event.
-func (c *Class) Subject() *corev1.ObjectReference { return ClassRef(c.Name, c.UID) }
+func (c *Class) Subject() *corev1.ObjectReference {
+	return &corev1.ObjectReference{APIVersion: "storage.k8s.io/v1", Kind: "StorageClass", Name: c.Name, UID: c.UID}
+}
 
 // Immediate reports whether claims are placed without waiting for a pod.
 func (c *Class) Immediate() bool {

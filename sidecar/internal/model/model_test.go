@@ -89,7 +89,7 @@ func TestFirstReportFormatOpens(t *testing.T) {
 		"deletableCopies":["pv"],"audit":{"unmatched":["id"],"partial":true,"missing":["pv"]},"problems":["p"],"fromTheFuture":1}`)})
 	want := Report{
 		Serves: Resize,
-		State:  Ready, Segment: map[string]string{"k": "v"}, Space: map[string]Space{"fast": {Free: new(int64(5)), Largest: new(int64(3))}},
+		State:  Ready, Segment: map[string]string{"k": "v"}, Space: map[string]FreeSpace{"fast": {Free: new(int64(5)), Largest: new(int64(3))}},
 		Volumes: 2, Resizes: true, PublishesCapacity: true, Unrouted: true, OpenRecords: 1, Sources: []Source{{FromSnapshot, "n", "s"}},
 		DeletableCopies: []string{"pv"}, Audit: &Audit{[]string{"id"}, true, []string{"pv"}}, Problems: []string{"p"},
 	}

@@ -31,8 +31,8 @@ const (
 type Report struct {
 	State   State            `json:"state"`
 	Segment topology.Segment `json:"segment,omitempty"`
-	// Space is the room in each class.
-	Space map[string]Space `json:"space,omitempty"`
+	// Space is the capacity in each class.
+	Space map[string]FreeSpace `json:"space,omitempty"`
 	// Volumes counts the PVs that are routed to the node.
 	Volumes int `json:"volumes,omitempty"`
 	// Serves is what the node does for bound claims. Resizes repeats one of them, for the first release.
@@ -47,7 +47,7 @@ type Report struct {
 	// Grace is the sender's --rescue-grace, in nanoseconds.
 	Grace time.Duration `json:"grace,omitempty"`
 
-	// OpenRecords counts the creates that are not settled.
+	// OpenRecords counts the creates that are not finished.
 	OpenRecords int `json:"openRecords,omitempty"`
 	// Sources are being copied here, and must keep their finalizers.
 	Sources []Source `json:"sources,omitempty"`
@@ -71,6 +71,8 @@ type Report struct {
 	Audit *Audit `json:"audit,omitempty"`
 	// Problems are set-up mistakes, in words.
 	Problems []string `json:"problems,omitempty"`
+	// RecoveryOff repeats the problem that matters only to classes which delete the claims of lost nodes.
+	RecoveryOff string `json:"recoveryOff,omitempty"`
 }
 
 // A JournalRun is one start of a sidecar on one state directory. A directory that
@@ -86,8 +88,8 @@ var NoDisk = JournalRun{ID: "none"}
 // OnDisk reports whether the run is noted in a state directory.
 func (r JournalRun) OnDisk() bool { return r != NoDisk }
 
-// Strays returns the IDs that a node reports having, with no PV of its own.
-func (r Report) Strays() (ids []string) {
+// UnmatchedIDs returns the IDs that a node reports having, with no PV of its own.
+func (r Report) UnmatchedIDs() (ids []string) {
 	if r.Audit != nil {
 		ids = r.Audit.Unmatched
 	}
@@ -143,8 +145,8 @@ type Audit struct {
 	Missing []string `json:"missing,omitempty"`
 }
 
-// Space is a node's room in one class. A nil limit is unknown, and taken to fit.
-type Space struct {
+// FreeSpace is a node's capacity in one class. A nil limit is unknown, and taken to fit.
+type FreeSpace struct {
 	Free *int64 `json:"free,omitempty"`
 	// Largest limits a single volume.
 	Largest *int64 `json:"largest,omitempty"`
@@ -152,7 +154,7 @@ type Space struct {
 
 // Limit returns the size of the largest volume that fits, by the scheduler's
 // rule, and whether it is known.
-func (s Space) Limit() (bytes int64, known bool) {
+func (s FreeSpace) Limit() (bytes int64, known bool) {
 	switch {
 	case s.Largest != nil:
 		return *s.Largest, true
@@ -163,7 +165,7 @@ func (s Space) Limit() (bytes int64, known bool) {
 }
 
 // Equal reports whether both have the same limits.
-func (s Space) Equal(other Space) bool {
+func (s FreeSpace) Equal(other FreeSpace) bool {
 	return ptr.Equal(s.Free, other.Free) && ptr.Equal(s.Largest, other.Largest)
 }
 

@@ -20,7 +20,7 @@ type Capacity struct {
 	ManagedBy       string
 	// Publisher is the node whose sidecar keeps it, or empty if that is not one of ours.
 	Publisher string
-	Space
+	FreeSpace
 }
 
 // CapacityOf reads a capacity object.

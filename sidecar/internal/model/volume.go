@@ -70,7 +70,9 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 }
 
 // Subject returns the volume as the subject of an event.
-func (v *Volume) Subject() *corev1.ObjectReference { return VolumeRef(v.Name, v.UID) }
+func (v *Volume) Subject() *corev1.ObjectReference {
+	return &corev1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolume", Name: v.Name, UID: v.UID}
+}
 
 // NeedsDelete reports whether the reclaim policy calls for deleting the data now.
 // Without the finalizer, a terminating PV's data is already dealt with.

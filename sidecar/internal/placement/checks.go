@@ -15,66 +15,66 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
 
-func checkPins(r filterState, c Candidate) Verdict {
+func checkPins(r filterState, c Candidate) Status {
 	for _, source := range r.Sources {
 		if source.Node != c.Node.Name {
-			return Verdict{Obstacle: SourceElsewhere, Subject: source.Node}
+			return Status{Reason: SourceElsewhere, Subject: source.Node}
 		}
 	}
 	for _, volume := range r.Volumes {
 		if !volume.Admits(c.Node) {
-			return Verdict{Obstacle: VolumeElsewhere, Subject: volume.Name}
+			return Status{Reason: VolumeElsewhere, Subject: volume.Name}
 		}
 	}
 	// A source outranks a tie: no other node could make the volume at all.
 	if len(r.Sources) == 0 && len(r.Among) > 0 && !slices.Contains(r.Among, c.Node.Name) {
-		return Verdict{Obstacle: TiedElsewhere, Subject: r.Among[0]}
+		return Status{Reason: TiedElsewhere, Subject: r.Among[0]}
 	}
-	return Verdict{}
+	return Status{}
 }
 
-func checkService(r filterState, c Candidate) Verdict {
+func checkNodeState(r filterState, c Candidate) Status {
 	// Another provisioner bids for claims itself, and is sent only those that must go to it.
 	if c.NodeState == Serving || (c.NodeState == Foreign && r.pinned()) {
-		return Verdict{}
+		return Status{}
 	}
-	return Verdict{Obstacle: Unserved, Subject: string(c.NodeState)}
+	return Status{Reason: Unserved, Subject: string(c.NodeState)}
 }
 
-func checkClasses(r filterState, c Candidate) Verdict {
+func checkClasses(r filterState, c Candidate) Status {
 	labels := c.Report.Segment.Over(c.Node.Labels)
 	for _, d := range r.demands {
 		if !d.class.Admits(labels) {
-			return Verdict{Obstacle: NotAllowed, Subject: d.class.Name}
+			return Status{Reason: NotAllowed, Subject: d.class.Name}
 		}
 		if c.Report.Failures[d.class.Name] != "" {
-			return Verdict{Obstacle: Unserved, Subject: string(Failing)}
+			return Status{Reason: Unserved, Subject: string(Failing)}
 		}
 	}
 	for _, class := range r.Others {
 		if !slices.Contains(c.Drivers, class.Provisioner) {
-			return Verdict{Obstacle: Unserved, Subject: "no driver " + class.Provisioner}
+			return Status{Reason: Unserved, Subject: "no driver " + class.Provisioner}
 		}
 		if !topology.Allows(class.AllowedTopologies, labels) {
-			return Verdict{Obstacle: NotAllowed, Subject: class.Name}
+			return Status{Reason: NotAllowed, Subject: class.Name}
 		}
 	}
-	return Verdict{}
+	return Status{}
 }
 
-func checkPods(r filterState, c Candidate) Verdict {
+func checkPods(r filterState, c Candidate) Status {
 	if len(r.Pods) == 0 && !r.pinned() {
 		return checkAnyPod(c.Node)
 	}
 	for _, pod := range r.Pods {
 		if !Selects(pod, c.Node) {
-			return Verdict{Obstacle: PodAffinity, Subject: pod.Name}
+			return Status{Reason: PodAffinity, Subject: pod.Name}
 		}
 		if taint, found := untolerated(c.Node, pod.Tolerations); found && pod.Node == "" {
-			return taintVerdict(taint)
+			return taintStatus(taint)
 		}
 	}
-	return Verdict{}
+	return Status{}
 }
 
 // Selects reports whether a pod's nodeName or, lacking one, its node selector and affinity allow a node.
@@ -87,31 +87,31 @@ func Selects(pod *model.Pod, node *model.Node) bool {
 }
 
 // checkAnyPod judges a node for a pod that does not exist yet.
-func checkAnyPod(node *model.Node) (v Verdict) {
+func checkAnyPod(node *model.Node) (v Status) {
 	for _, taint := range taints(node) {
 		switch {
 		case !repels(&taint):
-		case passing(taint.Key):
-			return taintVerdict(taint)
+		case isConditionTaint(taint.Key):
+			return taintStatus(taint)
 		default:
-			v = Verdict{Obstacle: Dedicated, Subject: taint.Key}
+			v = Status{Reason: Dedicated, Subject: taint.Key}
 		}
 	}
 	return v
 }
 
-func taintVerdict(taint corev1.Taint) Verdict {
+func taintStatus(taint corev1.Taint) Status {
 	switch taint.Key {
 	case corev1.TaintNodeUnschedulable:
-		return Verdict{Obstacle: Cordoned}
+		return Status{Reason: Cordoned}
 	case corev1.TaintNodeNotReady:
-		return Verdict{Obstacle: NotReady}
+		return Status{Reason: NotReady}
 	}
-	return Verdict{Obstacle: Tainted, Subject: taint.Key}
+	return Status{Reason: Tainted, Subject: taint.Key}
 }
 
-// passing reports whether a taint marks a node's condition rather than its purpose.
-func passing(key string) bool {
+// isConditionTaint reports whether a taint marks a node's condition rather than its purpose.
+func isConditionTaint(key string) bool {
 	return slices.ContainsFunc([]string{
 		"node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node-role.kubernetes.io/control-plane",
 		"karpenter.sh/", "ToBeDeletedByClusterAutoscaler", names.StartupTaintPrefix,
@@ -136,30 +136,30 @@ func taints(node *model.Node) []corev1.Taint {
 	return all
 }
 
-func checkCrowd(r filterState, c Candidate) Verdict {
-	if why := r.crowd.excludes(c.Node); why != "" {
-		return Verdict{Obstacle: Crowd, Subject: why}
+func checkNeighbours(r filterState, c Candidate) Status {
+	if why := r.neighbourhood.excludes(c.Node); why != "" {
+		return Status{Reason: Crowd, Subject: why}
 	}
-	return Verdict{}
+	return Status{}
 }
 
-func checkRoom(r filterState, c Candidate) Verdict {
+func checkCapacity(r filterState, c Candidate) Status {
 	for _, d := range r.demands {
 		class := d.class.Name
 		space, measured := c.Report.Space[class]
 		if !measured && c.NodeState == Serving {
-			return Verdict{Obstacle: Unmeasured, Subject: class}
+			return Status{Reason: Unmeasured, Subject: class}
 		}
 		needed := d.total
-		if r.thin {
+		if r.Thin {
 			needed = d.largest
 		}
 		if free := max(ptr.Deref(space.Free, 0)-c.Assumed.ByClass[class], 0); space.Free != nil && needed > free {
-			return Verdict{Obstacle: NoRoom, Free: free, Needed: needed}
+			return Status{Reason: NoRoom, Free: free, Needed: needed}
 		}
 		if space.Largest != nil && d.largest > *space.Largest {
-			return Verdict{Obstacle: NoRoom, Free: *space.Largest, Needed: d.largest}
+			return Status{Reason: NoRoom, Free: *space.Largest, Needed: d.largest}
 		}
 	}
-	return Verdict{}
+	return Status{}
 }

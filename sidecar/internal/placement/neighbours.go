@@ -20,14 +20,14 @@ type Neighbour struct {
 // A domain is the nodes that share one value of a topology key.
 type domain struct{ key, value string }
 
-// A crowd is what the neighbours mean for a request's pods, summed up once for all nodes.
-type crowd struct {
+// A neighbourhood is what the neighbours mean for a request's pods, summed up once for all nodes.
+type neighbourhood struct {
 	pods []*model.Pod
 	on   map[string][]*model.Pod
-	// barred says why anti-affinity rules a domain out, and scores how much the pods want it.
-	barred map[domain]string
-	scores map[domain]int
-	keys   []string
+	// forbidden says why anti-affinity rules a domain out, and scores how much the pods want it.
+	forbidden map[domain]string
+	scores    map[domain]int
+	keys      []string
 }
 
 // Required pod affinity outweighs any wish to spread.
@@ -36,8 +36,8 @@ const (
 	affinityScore = 1 << 20
 )
 
-func crowdOf(pods []*model.Pod, neighbours []Neighbour) crowd {
-	c := crowd{on: map[string][]*model.Pod{}, barred: map[domain]string{}, scores: map[domain]int{}}
+func summarizeNeighbours(pods []*model.Pod, neighbours []Neighbour) neighbourhood {
+	c := neighbourhood{on: map[string][]*model.Pod{}, forbidden: map[domain]string{}, scores: map[domain]int{}}
 	own := map[types.UID]bool{}
 	for _, pod := range pods {
 		if own[pod.UID] = true; pod.Node == "" {
@@ -50,14 +50,14 @@ func crowdOf(pods []*model.Pod, neighbours []Neighbour) crowd {
 		}
 		c.on[n.Node.Name] = append(c.on[n.Node.Name], n.Pod)
 		for _, pod := range c.pods {
-			c.weigh(pod, n)
+			c.add(pod, n)
 		}
 	}
 	slices.Sort(c.keys)
 	return c
 }
 
-func (c *crowd) weigh(pod *model.Pod, n Neighbour) {
+func (c *neighbourhood) add(pod *model.Pod, n Neighbour) {
 	each := func(terms []model.PodTerm, other *model.Pod, do func(domain)) {
 		for _, term := range terms {
 			if value, labelled := n.Node.Labels[term.TopologyKey]; labelled && term.Matches(other) {
@@ -69,7 +69,7 @@ func (c *crowd) weigh(pod *model.Pod, n Neighbour) {
 		}
 	}
 	bar := func(d domain) {
-		c.barred[d] = fmt.Sprintf("pod %s does not fit, as anti-affinity keeps it from pod %s/%s", pod.Name, n.Pod.Namespace, n.Pod.Name)
+		c.forbidden[d] = fmt.Sprintf("pod %s does not fit, as anti-affinity keeps it from pod %s/%s", pod.Name, n.Pod.Namespace, n.Pod.Name)
 	}
 	if !preempts(pod, n.Pod) {
 		each(pod.AntiAffinity, n.Pod, bar)
@@ -84,10 +84,10 @@ func preempts(pod, other *model.Pod) bool { return pod.Preempts && other.Priorit
 
 // excludes says why one of the pods cannot run on node, or returns "". Each is
 // judged by itself, as pods that share a claim may well take turns.
-func (c crowd) excludes(node *model.Node) string {
+func (c neighbourhood) excludes(node *model.Node) string {
 	for _, key := range c.keys {
-		if value, labelled := node.Labels[key]; labelled && c.barred[domain{key, value}] != "" {
-			return c.barred[domain{key, value}]
+		if value, labelled := node.Labels[key]; labelled && c.forbidden[domain{key, value}] != "" {
+			return c.forbidden[domain{key, value}]
 		}
 	}
 	if node.Allocatable == nil {
@@ -116,8 +116,8 @@ func shortage(pod *model.Pod, allocatable corev1.ResourceList, neighbours []*mod
 	return ""
 }
 
-// appeal is higher for a node that suits the pods' affinity and their wish to spread.
-func (c crowd) appeal(node *model.Node) (score int) {
+// score is higher for a node that suits the pods' affinity and their wish to spread.
+func (c neighbourhood) score(node *model.Node) (score int) {
 	for _, key := range c.keys {
 		if value, labelled := node.Labels[key]; labelled {
 			score += c.scores[domain{key, value}]

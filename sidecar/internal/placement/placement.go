@@ -20,7 +20,7 @@ type Request struct {
 	Sources []Source
 	// Volumes are the pods' other volumes, which exist already.
 	Volumes []Volume
-	// Among, unless empty, are the nodes that hold claims tied to these.
+	// Among, unless empty, are the nodes that hold claims colocated with these.
 	Among []string
 	// Others are the classes of the pods' claims that another node-local driver has yet to place.
 	Others []*model.Class
@@ -28,6 +28,8 @@ type Request struct {
 	Neighbours []Neighbour
 	// FailedOn are the nodes that kept failing at these claims. They are the last resort.
 	FailedOn []string
+	// Thin has only each volume fit, and not their sum. A thin pool may hold them all, so the driver decides.
+	Thin bool
 }
 
 // A Need is one volume.
@@ -45,14 +47,12 @@ type demand struct {
 // A filterState is a request that is summed up once, to be judged for many nodes.
 type filterState struct {
 	Request
-	demands []demand
-	crowd   crowd
-	// thin has only each volume fit, and not their sum.
-	thin bool
+	demands       []demand
+	neighbourhood neighbourhood
 }
 
-func trialOf(r Request) filterState {
-	t := filterState{Request: r, crowd: crowdOf(r.Pods, r.Neighbours)}
+func newFilterState(r Request) filterState {
+	t := filterState{Request: r, neighbourhood: summarizeNeighbours(r.Pods, r.Neighbours)}
 	for _, need := range r.Needs {
 		i := slices.IndexFunc(t.demands, func(d demand) bool { return d.class.Name == need.Class.Name })
 		if i < 0 {
@@ -125,61 +125,48 @@ type Assumed struct {
 }
 
 // Filter says whether the node can serve the request.
-// Where each volume fits but not their sum, the driver is the judge.
-func Filter(r Request, c Candidate) Verdict {
-	t := trialOf(r)
-	t.thin = true
-	return judge(t, c)
+// Where each volume fits but not their sum, the driver is the filter.
+func Filter(r Request, c Candidate) Status {
+	r.Thin = true
+	return filter(newFilterState(r), c)
 }
 
-func judge(r filterState, c Candidate) Verdict {
-	for _, check := range []func(filterState, Candidate) Verdict{checkPins, checkService, checkClasses, checkPods, checkCrowd, checkRoom} {
-		if v := check(r, c); v.Obstacle != None {
+func filter(r filterState, c Candidate) Status {
+	for _, check := range []func(filterState, Candidate) Status{checkPins, checkNodeState, checkClasses, checkPods, checkNeighbours, checkCapacity} {
+		if v := check(r, c); v.Reason != None {
 			v.Node = c.Node.Name
 			return v
 		}
 	}
-	return Verdict{Node: c.Node.Name}
+	return Status{Node: c.Node.Name}
 }
 
-// Choose returns the best node for the request, or "", and every node's verdict.
-// The best has the most room left or, where that is unknown, the fewest volumes.
-func Choose(request Request, candidates []Candidate) (string, []Verdict) {
-	return choose(trialOf(request), candidates)
-}
-
-// ChooseThin is Choose for volumes whose sum fits nowhere. A thin pool may hold
-// them all the same, so it takes a node on which each fits, and lets the driver judge.
-func ChooseThin(request Request, candidates []Candidate) (string, []Verdict) {
-	r := trialOf(request)
-	r.thin = true
-	return choose(r, candidates)
-}
-
-func choose(r filterState, candidates []Candidate) (string, []Verdict) {
-	verdicts := make([]Verdict, len(candidates))
+// Choose returns the best node for the request, or "", and every node's status.
+// The best has the most free space left or, where that is unknown, the fewest volumes.
+func Choose(request Request, candidates []Candidate) (string, []Status) {
+	r, statuses := newFilterState(request), make([]Status, len(candidates))
 	for i, c := range candidates {
-		verdicts[i] = judge(r, c)
+		statuses[i] = filter(r, c)
 	}
 	// Where every storage node is tainted, the pods that come will tolerate it.
-	if !slices.ContainsFunc(verdicts, func(v Verdict) bool { return v.Obstacle == None || v.Obstacle == NoRoom || v.Obstacle == Unmeasured }) {
+	if !slices.ContainsFunc(statuses, func(v Status) bool { return v.Reason == None || v.Reason == NoRoom || v.Reason == Unmeasured }) {
 		for i, c := range candidates {
-			if verdicts[i].Obstacle == Dedicated {
-				verdicts[i] = checkRoom(r, c)
-				verdicts[i].Node = c.Node.Name
+			if statuses[i].Reason == Dedicated {
+				statuses[i] = checkCapacity(r, c)
+				statuses[i].Node = c.Node.Name
 			}
 		}
 	}
 	var best *Candidate
-	for i, v := range verdicts {
-		if v.Obstacle == None && (best == nil || better(r, &candidates[i], best)) {
+	for i, v := range statuses {
+		if v.Reason == None && (best == nil || better(r, &candidates[i], best)) {
 			best = &candidates[i]
 		}
 	}
 	if best == nil {
-		return "", verdicts
+		return "", statuses
 	}
-	return best.Node.Name, verdicts
+	return best.Node.Name, statuses
 }
 
 func better(r filterState, a, b *Candidate) bool {
@@ -195,7 +182,7 @@ func better(r filterState, a, b *Candidate) bool {
 	}
 	return cmp.Or(
 		cmp.Compare(slices.Index(r.FailedOn, a.Node.Name), slices.Index(r.FailedOn, b.Node.Name)),
-		cmp.Compare(r.crowd.appeal(b.Node), r.crowd.appeal(a.Node)),
+		cmp.Compare(r.neighbourhood.score(b.Node), r.neighbourhood.score(a.Node)),
 		cmp.Compare(left(b), left(a)),
 		cmp.Compare(a.Report.Volumes+a.Assumed.Volumes, b.Report.Volumes+b.Assumed.Volumes),
 		cmp.Compare(a.Node.Name, b.Node.Name),

@@ -41,7 +41,7 @@ func drawCandidates(t *rapid.T) (candidates []Candidate) {
 		c := Candidate{
 			Node:      &model.Node{Name: fmt.Sprint("n", i), Labels: map[string]string{"disk": rapid.SampledFrom([]string{"ssd", "hdd"}).Draw(t, "disk")}, Cordoned: !often("open")},
 			NodeState: Serving,
-			Report:    model.Report{Space: map[string]model.Space{}},
+			Report:    model.Report{Space: map[string]model.FreeSpace{}},
 			Assumed:   Assumed{ByClass: map[string]int64{}},
 		}
 		if !often("serving") {
@@ -51,7 +51,7 @@ func drawCandidates(t *rapid.T) (candidates []Candidate) {
 			c.Node.Taints = []corev1.Taint{{Key: "gpu", Effect: corev1.TaintEffectNoSchedule}}
 		}
 		for _, name := range []string{anywhere.Name, ssdOnly.Name} {
-			c.Report.Space[name] = model.Space{Free: rapid.Ptr(rapid.Int64Range(0, 30), true).Draw(t, "free"), Largest: rapid.Ptr(rapid.Int64Range(0, 30), true).Draw(t, "largest")}
+			c.Report.Space[name] = model.FreeSpace{Free: rapid.Ptr(rapid.Int64Range(0, 30), true).Draw(t, "free"), Largest: rapid.Ptr(rapid.Int64Range(0, 30), true).Draw(t, "largest")}
 			c.Assumed.ByClass[name] = rapid.Int64Range(0, 5).Draw(t, "promised")
 			c.Assumed.Bytes += c.Assumed.ByClass[name]
 		}
@@ -106,10 +106,10 @@ func (s story) works(c Candidate) bool {
 func TestChoosesAWorkingNodeWheneverThereIsOne(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		s, candidates := drawStory(t), drawCandidates(t)
-		chosen, verdicts := Choose(s.Request, candidates)
+		chosen, statuses := Choose(s.Request, candidates)
 		for i, c := range candidates {
-			if fits := verdicts[i].Obstacle == None; fits != s.works(c) || (fits && chosen == "") || (!fits && chosen == c.Node.Name) {
-				t.Fatalf("chose %q; %s has the verdict %q, and works is %t", chosen, c.Node.Name, verdicts[i], s.works(c))
+			if fits := statuses[i].Reason == None; fits != s.works(c) || (fits && chosen == "") || (!fits && chosen == c.Node.Name) {
+				t.Fatalf("chose %q; %s has the status %q, and works is %t", chosen, c.Node.Name, statuses[i], s.works(c))
 			}
 		}
 	})
@@ -121,9 +121,9 @@ func TestOrderOfNodesDoesNotMatter(t *testing.T) {
 		if rapid.Bool().Draw(t, "no pod yet") {
 			s.Pods = nil
 		}
-		one, verdicts := Choose(s.Request, candidates)
+		one, statuses := Choose(s.Request, candidates)
 		other, shuffled := Choose(s.Request, rapid.Permutation(candidates).Draw(t, "order"))
-		if one != other || Summary(s.Request, verdicts) != Summary(s.Request, shuffled) {
+		if one != other || Summary(s.Request, statuses) != Summary(s.Request, shuffled) {
 			t.Fatalf("chose %q, and then %q", one, other)
 		}
 	})
@@ -154,7 +154,7 @@ func TestPlacingEvensOutFreeSpace(t *testing.T) {
 func roomy(name string, free int64, taints ...string) Candidate {
 	c := Candidate{
 		Node: &model.Node{Name: name}, NodeState: Serving, Assumed: Assumed{ByClass: map[string]int64{}},
-		Report: model.Report{Space: map[string]model.Space{anywhere.Name: {Free: &free}}},
+		Report: model.Report{Space: map[string]model.FreeSpace{anywhere.Name: {Free: &free}}},
 	}
 	for _, key := range taints {
 		c.Node.Taints = append(c.Node.Taints, corev1.Taint{Key: key, Effect: corev1.TaintEffectNoSchedule})
@@ -176,7 +176,7 @@ func TestTaintedNodesServeAnUnknownPodOnlyIfAllAre(t *testing.T) {
 
 func TestHugeSizesDoNotWrapRound(t *testing.T) {
 	request := Request{Needs: []Need{{anywhere, math.MaxInt64}, {anywhere, math.MaxInt64}}}
-	if v := Filter(request, roomy("a", 100)); v.Obstacle != NoRoom {
+	if v := Filter(request, roomy("a", 100)); v.Reason != NoRoom {
 		t.Errorf("got %q", v)
 	}
 }

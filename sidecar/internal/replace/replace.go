@@ -18,7 +18,6 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
-	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/util/retry"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
@@ -28,13 +27,13 @@ import (
 
 const (
 	dataKey = "pv.json"
-	// patience is how long Kubernetes gets for each of its steps. Its PV controller resyncs every 15s.
-	patience = time.Minute
+	// stepTimeout is how long Kubernetes gets for each of its steps. Its PV controller resyncs every 15s.
+	stepTimeout = time.Minute
 )
 
 // A Replacer replaces the PVs that are to point to one node.
 type Replacer struct {
-	API typedcorev1.CoreV1Interface
+	client.Live
 	// Namespace holds the ConfigMaps.
 	Namespace, Driver, Node string
 }
@@ -55,11 +54,11 @@ func (r Replacer) Unfinished(ctx context.Context) (pvs []*corev1.PersistentVolum
 		if err := json.Unmarshal([]byte(note.Data[dataKey]), next); err != nil || next.Spec.CSI == nil {
 			return nil, fmt.Errorf("ConfigMap %s/%s does not hold a PV", note.Namespace, note.Name)
 		}
-		old, err := r.get(ctx, next.Name)
+		old, err := r.PV(ctx, next.Name)
 		if err != nil {
 			return nil, err
 		}
-		if old == nil || old.UID != replaced(next) || fenced(old) {
+		if old == nil || old.UID != replaced(next) || detached(old) {
 			pvs = append(pvs, next)
 		}
 	}
@@ -70,27 +69,19 @@ func replaced(next *corev1.PersistentVolume) types.UID {
 	return types.UID(next.Annotations[names.Replaces])
 }
 
-func fenced(pv *corev1.PersistentVolume) bool {
+func detached(pv *corev1.PersistentVolume) bool {
 	return pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.Name == names.ReplacementName(pv.Name)
-}
-
-func (r Replacer) get(ctx context.Context, name string) (*corev1.PersistentVolume, error) {
-	pv, err := r.API.PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
-	if err != nil {
-		return nil, client.Failure(err, "read PV "+name)
-	}
-	return pv, nil
 }
 
 // Replace replaces the PV with this name and UID by what successor makes of it.
 func (r Replacer) Replace(ctx context.Context, name string, uid types.UID, successor func(old *corev1.PersistentVolume) *corev1.PersistentVolume) error {
 	var next *corev1.PersistentVolume
 	err := retry.RetryOnConflict(retry.DefaultBackoff, func() error {
-		old, err := r.get(ctx, name)
+		old, err := r.PV(ctx, name)
 		if err != nil {
 			return err
 		}
-		if old == nil || old.UID != uid || fenced(old) {
+		if old == nil || old.UID != uid || detached(old) {
 			return fmt.Errorf("PV %s has changed since the plan was made; run the command again", name)
 		}
 		next = successor(old)
@@ -98,7 +89,7 @@ func (r Replacer) Replace(ctx context.Context, name string, uid types.UID, succe
 		if err := r.store(ctx, next); err != nil {
 			return err
 		}
-		return r.fence(ctx, old)
+		return r.detach(ctx, old)
 	})
 	if err != nil {
 		return err
@@ -121,9 +112,9 @@ func (r Replacer) store(ctx context.Context, next *corev1.PersistentVolume) erro
 	return nil
 }
 
-// fence retains the old PV and gives it to a claim that does not exist, in one write.
+// detach retains the old PV and gives it to a claim that does not exist, in one write.
 // Kubernetes then releases it, and lets it be deleted with no finalizer forced.
-func (r Replacer) fence(ctx context.Context, old *corev1.PersistentVolume) error {
+func (r Replacer) detach(ctx context.Context, old *corev1.PersistentVolume) error {
 	old.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
 	old.Spec.ClaimRef = &corev1.ObjectReference{Namespace: r.Namespace, Name: names.ReplacementName(old.Name), UID: old.UID}
 	old.Finalizers = slices.DeleteFunc(old.Finalizers, func(f string) bool { return f == names.VolumeFinalizer })
@@ -159,7 +150,7 @@ func (r Replacer) removeOld(ctx context.Context, next *corev1.PersistentVolume) 
 		return nil, err
 	}
 	err = await(ctx, func(ctx context.Context) (gone bool, err error) {
-		current, err = r.get(ctx, next.Name)
+		current, err = r.PV(ctx, next.Name)
 		return current == nil || current.UID != replaced(next), err
 	})
 	if wait.Interrupted(err) && current != nil {
@@ -181,7 +172,7 @@ func (r Replacer) Create(ctx context.Context, next *corev1.PersistentVolume) err
 	if model.VolumeOf(next).Deletable && model.VolumeOf(next).Provisioned {
 		next.Finalizers = []string{names.VolumeFinalizer}
 	}
-	if _, err := r.API.PersistentVolumes().Create(ctx, next, metav1.CreateOptions{}); err != nil {
+	if _, err := r.CreatePV(ctx, next); err != nil {
 		return fmt.Errorf("create PV %s: %w", next.Name, err)
 	}
 	return r.rebind(ctx, next)
@@ -193,11 +184,7 @@ func (r Replacer) claimOf(ctx context.Context, pv *corev1.PersistentVolume) (*co
 	if ref == nil || ref.UID == "" {
 		return nil, nil
 	}
-	claim, err := client.ReadClaim(ctx, r.API, ref.Namespace, ref.Name)
-	if claim == nil || claim.UID != ref.UID {
-		return nil, err
-	}
-	return claim, nil
+	return r.PVC(ctx, ref)
 }
 
 // rebind writes to the claim, which has Kubernetes look at it at once, and waits until it is Bound.
@@ -234,5 +221,5 @@ func (r Replacer) rebind(ctx context.Context, pv *corev1.PersistentVolume) error
 }
 
 func await(ctx context.Context, done wait.ConditionWithContextFunc) error {
-	return wait.PollUntilContextTimeout(ctx, 100*time.Millisecond, patience, true, done)
+	return wait.PollUntilContextTimeout(ctx, 100*time.Millisecond, stepTimeout, true, done)
 }

@@ -5,11 +5,15 @@ package volume
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"strings"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	typedstoragev1 "k8s.io/client-go/kubernetes/typed/storage/v1"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/kubernetes-csi/csi-lib-utils/accessmodes"
@@ -73,6 +77,22 @@ type Order struct {
 	// Content and Attributes are nil unless the claim names them.
 	Content    *csi.VolumeContentSource
 	Attributes *storagev1.VolumeAttributesClass
+}
+
+// Order starts the order for a claim, with its VolumeAttributesClass if it names one.
+func (p *Planner) Order(
+	ctx context.Context, api typedstoragev1.VolumeAttributesClassesGetter, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass,
+) (Order, error) {
+	order := Order{Claim: claim, Class: class}
+	name := ptr.Deref(claim.Spec.VolumeAttributesClassName, "")
+	if name == "" || !p.settings.AttributesClasses {
+		return order, nil
+	}
+	var err error
+	if order.Attributes, err = api.VolumeAttributesClasses().Get(ctx, name, metav1.GetOptions{}); err != nil {
+		return Order{}, fmt.Errorf("read VolumeAttributesClass %s: %w", name, err)
+	}
+	return order, nil
 }
 
 // Name returns the name of the volume and the PV for a claim.

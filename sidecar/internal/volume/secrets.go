@@ -1,7 +1,6 @@
 package volume
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"strings"
@@ -9,7 +8,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
-	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
@@ -126,20 +124,4 @@ func DeletionSecret(pv *corev1.PersistentVolume, classParameters map[string]stri
 	}
 	claim := &metav1.ObjectMeta{Namespace: pv.Spec.ClaimRef.Namespace, Name: pv.Spec.ClaimRef.Name}
 	return provisionerSecret.resolve(classParameters, pv.Name, claim)
-}
-
-// ReadSecret returns the values of a secret, or nil for a nil ref.
-func ReadSecret(ctx context.Context, api typedcorev1.SecretsGetter, ref *corev1.SecretReference) (map[string]string, error) {
-	if ref == nil {
-		return nil, nil
-	}
-	secret, err := api.Secrets(ref.Namespace).Get(ctx, ref.Name, metav1.GetOptions{})
-	if err != nil {
-		return nil, fmt.Errorf("read secret %s/%s: %w", ref.Namespace, ref.Name, err)
-	}
-	values := make(map[string]string, len(secret.Data))
-	for key, value := range secret.Data {
-		values[key] = string(value)
-	}
-	return values, nil
 }

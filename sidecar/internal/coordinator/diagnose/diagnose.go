@@ -17,41 +17,40 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/stall"
 )
 
 const (
-	// settle lets a node's report and the PVs that it speaks of both arrive.
-	settle   = 2 * time.Second
-	reminder = 10 * time.Minute
+	// reportLag lets a node's report and the PVs that it speaks of both arrive.
+	reportLag = 2 * time.Second
+	reminder  = 10 * time.Minute
 )
 
-// Options are a Watchdog's dependencies.
+// Options are a Diagnoser's dependencies.
 type Options struct {
 	View    *state.View
 	Events  *events.Recorder
 	Metrics *metrics.Cluster
-	// Patience is how long a claim may be pending before it counts as waiting.
-	Patience time.Duration
+	// Grace is how long a claim may be pending before it counts as waiting.
+	Grace time.Duration
 }
 
-// A Watchdog emits warnings and sets gauges.
-type Watchdog struct {
+// A Diagnoser emits warnings and sets gauges.
+type Diagnoser struct {
 	Options
 	nodes, classes *loop.Loop[string]
-	stalls         *stall.Monitor
+	stalls         *findings.Stalls
 }
 
-// New returns a watchdog that follows o.View.
-func New(o Options) *Watchdog {
-	w := &Watchdog{Options: o}
+// New returns a diagnoser that follows o.View.
+func New(o Options) *Diagnoser {
+	w := &Diagnoser{Options: o}
 	w.nodes = loop.New(w.syncNode, loop.Options{})
 	w.classes = loop.New(w.syncClass, loop.Options{})
-	w.stalls = stall.New(stall.Options{Claims: o.View.Unbound, WaitsFor: o.View.WaitsFor, Grace: o.Patience, Events: o.Events, Count: o.Metrics.WaitingClaims.Set})
+	w.stalls = &findings.Stalls{Claims: o.View.Unbound, WaitsFor: o.View.WaitsFor, Grace: o.Grace, Events: o.Events, Count: o.Metrics.WaitingClaims.Set}
 	o.View.Classes.OnEach(func(class *model.Class) { w.classes.Add(class.Name) })
 	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
 		if old == nil || current == nil || !reflect.DeepEqual(old.Audit, current.Audit) || !reflect.DeepEqual(old.Unclaimed, current.Unclaimed) || !maps.Equal(old.Segment, current.Segment) {
-			w.nodes.AddAfter(cmp.Or(current, old).Node, settle)
+			w.nodes.AddAfter(cmp.Or(current, old).Node, reportLag)
 		}
 	})
 	o.View.Nodes.OnChange(func(_, current *model.Node) {
@@ -60,15 +59,15 @@ func New(o Options) *Watchdog {
 		}
 		// What another node has reported may be this one's volumes.
 		for _, h := range o.View.Heartbeats.List() {
-			if len(h.Strays()) > 0 {
-				w.nodes.AddAfter(h.Node, settle)
+			if len(h.UnmatchedIDs()) > 0 {
+				w.nodes.AddAfter(h.Node, reportLag)
 			}
 		}
 	})
 	o.View.Volumes.OnChange(func(old, current *model.Volume) {
 		// Routed PVs come and go under their node's own eyes.
 		if pv := cmp.Or(current, old); unrouted(old) != unrouted(current) && o.View.Heartbeat(pv.Creator) != nil {
-			w.nodes.AddAfter(pv.Creator, settle)
+			w.nodes.AddAfter(pv.Creator, reportLag)
 		}
 	})
 	return w
@@ -77,9 +76,9 @@ func New(o Options) *Watchdog {
 func unrouted(pv *model.Volume) bool { return pv != nil && pv.Route == "" }
 
 // Run watches until ctx ends.
-func (w *Watchdog) Run(ctx context.Context) { loop.All(ctx, w.nodes.Run, w.classes.Run, w.stalls.Run) }
+func (w *Diagnoser) Run(ctx context.Context) { loop.All(ctx, w.nodes.Run, w.classes.Run, w.stalls.Run) }
 
-func (w *Watchdog) syncNode(_ context.Context, node string) (time.Duration, error) {
+func (w *Diagnoser) syncNode(_ context.Context, node string) (time.Duration, error) {
 	h := w.View.Heartbeat(node)
 	if h == nil || h.Unrouted {
 		w.Metrics.OrphanedVolumes.DeleteLabelValues(node)
@@ -93,7 +92,7 @@ func (w *Watchdog) syncNode(_ context.Context, node string) (time.Duration, erro
 	return reminder, nil
 }
 
-func (w *Watchdog) syncClass(_ context.Context, name string) (time.Duration, error) {
+func (w *Diagnoser) syncClass(_ context.Context, name string) (time.Duration, error) {
 	class := w.View.Class(name)
 	if class == nil || len(class.Problems) == 0 {
 		return 0, nil

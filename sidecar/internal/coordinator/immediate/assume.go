@@ -12,7 +12,7 @@ import (
 
 // An assumeCache counts what has been placed until the node's own figures include it.
 // It may be off for a moment either way: a node that turns out full releases
-// the claim, and a new report retries the claims that found no room.
+// the claim, and a new report retries the claims that found no capacity.
 type assumeCache struct {
 	reservations map[types.UID]*reservation
 	accounts     map[string]*account

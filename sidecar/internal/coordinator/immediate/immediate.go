@@ -23,20 +23,20 @@ import (
 )
 
 const (
-	// company is how long a claim waits for a pod that is created along with it,
+	// podArrivalDelay is how long a claim waits for a pod that is created along with it,
 	// as by one kubectl apply or a StatefulSet.
-	company = 80 * time.Millisecond
-	// replicaCompany is the same for a claim that may be a replica's. Its pod may be
+	podArrivalDelay = 80 * time.Millisecond
+	// replicaPodArrivalDelay is the same for a claim that may be a replica's. Its pod may be
 	// held up by a controller's rate limit, and must not be split from its anti-affinity.
-	replicaCompany = 2 * time.Second
-	// patience is how long a claim fits nowhere before that earns a warning.
-	patience = time.Second
+	replicaPodArrivalDelay = 2 * time.Second
+	// warnAfter is how long a claim fits nowhere before that earns a warning.
+	warnAfter = time.Second
 	// sourceRecheck is the pace for claims whose source is not ready.
 	sourceRecheck = 2 * time.Second
-	// Claims that fit nowhere are tried again after gather, and perVerdict more for
+	// Claims that fit nowhere are tried again after gather, and perFilter more for
 	// each pair of claim and node. However many they are, they leave the CPU mostly free.
-	gather     = 250 * time.Millisecond
-	perVerdict = 10 * time.Microsecond
+	gather    = 250 * time.Millisecond
+	perFilter = 10 * time.Microsecond
 )
 
 // Options are a Placer's dependencies.
@@ -102,7 +102,7 @@ func (p *Placer) queueMounted(pod *model.Pod) {
 func (p *Placer) retryUnplaced() { p.rescan.KickAfter(p.rescanDelay()) }
 
 func (p *Placer) rescanDelay() time.Duration {
-	return gather + time.Duration(p.View.AwaitingOn.Count(state.Nowhere)*p.View.Nodes.Len())*perVerdict
+	return gather + time.Duration(p.View.AwaitingOn.Count(state.Nowhere)*p.View.Nodes.Len())*perFilter
 }
 
 // queueUnplaced queues one claim of each batch, which is placed or refused as a whole.
@@ -142,7 +142,7 @@ func (p *Placer) claimChanged(old, current *model.Claim) {
 		p.mu.Lock()
 		freed := p.assumeCache.claimChanged(old.UID, current)
 		p.mu.Unlock()
-		// A claim that binds or goes may be what held back those tied to it.
+		// A claim that binds or goes may be what held back those colocated with it.
 		if left := current == nil || current.Terminating != old.Terminating || current.Volume != old.Volume; freed || left {
 			p.retryUnplaced()
 		}
@@ -162,7 +162,7 @@ func (p *Placer) heartbeatChanged(old, current *model.Heartbeat) bool {
 	if old == nil || current == nil {
 		return true
 	}
-	if old.Volumes == current.Volumes && maps.EqualFunc(old.Space, current.Space, model.Space.Equal) {
+	if old.Volumes == current.Volumes && maps.EqualFunc(old.Space, current.Space, model.FreeSpace.Equal) {
 		return old.State != current.State || len(old.Failures) != len(current.Failures) || p.View.LifeLeft(old) <= 0
 	}
 	p.mu.Lock()
@@ -203,9 +203,9 @@ func (p *Placer) sync(ctx context.Context, key string) (time.Duration, error) {
 
 // delay returns how long a claim waits for what may still come and bear on its node.
 func (p *Placer) delay(c *model.Claim, batch state.Batch) time.Duration {
-	delay := company
-	if len(p.View.Users(c)) == 0 && (c.Replica || (c.Group == "" && batch.Tied > 1)) {
-		delay = replicaCompany
+	delay := podArrivalDelay
+	if len(p.View.Users(c)) == 0 && (c.Replica || (c.Group == "" && batch.Colocated > 1)) {
+		delay = replicaPodArrivalDelay
 	}
 	// Of a pod's drivers, the first by name chooses and the others follow. A provisioner
 	// that is not ours would not follow, so it gets to go first in any case.
@@ -236,14 +236,14 @@ func (p *Placer) choose(c *model.Claim, sources []placement.Source, check func(s
 		Sources: sources, Running: p.running, Placed: p.assumeCache.nodeOf, Assumed: p.assumeCache.assumed, Patient: p.arrived.Left(c.UID, p.Grace) > 0,
 	})
 	if choice.Node == "" {
-		p.refuse(c, choice.Batch, placement.Summary(choice.Request, choice.Verdicts))
+		p.refuse(c, choice.Batch, placement.Summary(choice.Request, choice.Statuses))
 	}
 	if choice.Node == "" || !check(choice) {
 		return state.Choice{}
 	}
 	// The scheduler selects a node for the late-binding ones, and will follow these.
 	choice.Unplaced = slices.DeleteFunc(choice.Unplaced, func(other *model.Claim) bool {
-		// A tied claim may have come since the sources were found; it follows on its own turn.
+		// A colocated claim may have come since the sources were found; it follows on its own turn.
 		unlocated := other.Source != nil && other.UID != c.UID && !slices.ContainsFunc(sources, func(s placement.Source) bool { return s.Source == *other.Source })
 		return !p.View.Immediate(other) || unlocated
 	})
@@ -257,7 +257,7 @@ func (p *Placer) choose(c *model.Claim, sources []placement.Source, check func(s
 // refuse tells the owners of a batch that it fits nowhere.
 func (p *Placer) refuse(c *model.Claim, batch state.Batch, why string) {
 	// Nodes that are starting, or measuring a new class, deserve a moment before we complain.
-	if left := p.arrived.Left(c.UID, patience); left > 0 {
+	if left := p.arrived.Left(c.UID, warnAfter); left > 0 {
 		p.claims.AddAfter(c.Key(), left)
 		return
 	}
@@ -279,7 +279,7 @@ func (p *Placer) assign(ctx context.Context, choice state.Choice) (errs error) {
 			gang = append(gang, p.View.Siblings(c, pod)...)
 		}
 		gang = slices.DeleteFunc(gang, func(sibling *model.Claim) bool { return !among.Has(sibling.UID) })
-		if choice.Thin {
+		if choice.Request.Thin {
 			// The driver may refuse the last of them, and then none must stay.
 			gang = slices.DeleteFunc(slices.Clone(choice.Unplaced), func(sibling *model.Claim) bool { return sibling.Namespace != c.Namespace })
 		}
@@ -290,7 +290,7 @@ func (p *Placer) assign(ctx context.Context, choice state.Choice) (errs error) {
 			p.mu.Unlock()
 		}
 		if !assigned && err == nil {
-			p.claims.AddAfter(c.Key(), company)
+			p.claims.AddAfter(c.Key(), podArrivalDelay)
 		}
 		errs = errors.Join(errs, err)
 	}

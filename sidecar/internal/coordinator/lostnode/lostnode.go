@@ -61,7 +61,7 @@ func New(o Options) *Recoverer {
 		}
 	})
 	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
-		if old == nil || current == nil || !slices.Equal(old.Strays(), current.Strays()) {
+		if old == nil || current == nil || !slices.Equal(old.UnmatchedIDs(), current.UnmatchedIDs()) {
 			r.scan.KickAfter(gather)
 		}
 	})
@@ -100,7 +100,7 @@ func (r *Recoverer) sync(ctx context.Context) (again time.Duration, errs error) 
 
 // lost returns, by origin, the PVs whose node is gone and that no node has or could have.
 func (r *Recoverer) lost() map[string][]*model.Volume {
-	lost, ownerOf := r.View.Homeless(), r.View.Owners()
+	lost, ownerOf := r.View.WithoutNode(), r.View.Owners()
 	for origin, volumes := range lost {
 		lost[origin] = slices.DeleteFunc(volumes, func(pv *model.Volume) bool { return ownerOf(pv).Status != owner.Lost })
 	}
@@ -113,9 +113,8 @@ func expendable(pv *model.Volume, class *model.Class) bool {
 	return class != nil && class.DeletesOnNodeLoss && pv.Deletable && pv.Provisioned
 }
 
-// brake returns how many nodes with claims to delete are lost, if that is too
-// many to be mere hardware failure, and otherwise zero.
-func (r *Recoverer) brake(lost map[string][]*model.Volume) int {
+// brake reports whether too many nodes with claims to delete are lost for it to be mere hardware failure.
+func (r *Recoverer) brake(lost map[string][]*model.Volume) bool {
 	places, affinities := sets.New[string](), sets.New[model.Affinity]()
 	for place, volumes := range lost {
 		for _, pv := range volumes {
@@ -134,13 +133,13 @@ func (r *Recoverer) brake(lost map[string][]*model.Volume) int {
 	}
 	if count < 2 || count*100 <= r.MaxPercent*(total+count) {
 		r.Metrics.LostNodeBrake.Set(0)
-		return 0
+		return false
 	}
 	r.Metrics.LostNodeBrake.Set(1)
-	return count
+	return true
 }
 
-func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked int) error {
+func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked bool) error {
 	var expendables []*model.Volume
 	for _, pv := range volumes {
 		switch {
@@ -148,7 +147,7 @@ func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked 
 			r.warnLost(pv)
 		case !r.MayDelete:
 			r.warnForbidden(pv)
-		case braked > 0 && !pv.Released:
+		case braked && !pv.Released:
 			r.warnTooManyLost(pv)
 		default:
 			expendables = append(expendables, pv)

@@ -43,9 +43,9 @@ func (r *Recoverer) confirm(ctx context.Context, seen *model.Volume, live *state
 	if err != nil {
 		return nil, client.Failure(err, "read class "+seen.Class)
 	}
-	object, err := r.Client.CoreV1().PersistentVolumes().Get(ctx, seen.Name, metav1.GetOptions{})
-	if err != nil {
-		return nil, client.Failure(err, "read PV "+seen.Name)
+	object, err := client.Live{API: r.Client.CoreV1()}.PV(ctx, seen.Name)
+	if object == nil {
+		return nil, err
 	}
 	pv := model.VolumeOf(object)
 	returned := live.Nodes.Get(pv.Creator) != nil || live.Owner(pv).Status != owner.Lost
@@ -77,7 +77,7 @@ func (r *Recoverer) removeVolume(ctx context.Context, pv *model.Volume) error {
 	if pv.Terminating && !pv.Finalized {
 		return nil
 	}
-	landed, err := client.RemovePV(ctx, r.Client.CoreV1(), pv)
+	landed, err := client.Live{API: r.Client.CoreV1()}.RemovePV(ctx, pv)
 	if landed && r.Events.First(pv.Subject(), "removed") {
 		r.Metrics.LostVolumes.Inc()
 		r.warnPVRemoved(pv)

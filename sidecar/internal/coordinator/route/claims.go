@@ -16,9 +16,9 @@ import (
 )
 
 const (
-	// gangPatience is how long the scheduler has to select a node for the rest
+	// siblingTimeout is how long the scheduler has to select a node for the rest
 	// of a pod's claims. It writes them one by one, and never takes one back.
-	gangPatience = 10 * time.Second
+	siblingTimeout = 10 * time.Second
 	// perWaitingPod adds to it, as each write queues behind those for other pods
 	// in the scheduler's rate limiter. This suits 20 requests a second; the default is 50.
 	perWaitingPod = 50 * time.Millisecond
@@ -52,8 +52,8 @@ func (r *Router) syncClaim(ctx context.Context, key string) (time.Duration, erro
 	}
 	class := r.View.Class(c.Class)
 	findings.AnnounceClaim(r.Events, c, r.View.Driver, class)
-	switch deserted, _ := r.deserted.Get(c.UID); {
-	case deserted != "" && deserted == c.Selected:
+	switch helperLeft, _ := r.helperLeft.Get(c.UID); {
+	case helperLeft != "" && helperLeft == c.Selected:
 		return 0, r.releaseTarget(ctx, c)
 	case c.EveryNode && class != nil && class.EveryNodeRefusal(c) == "":
 		return 0, r.setRoute(ctx, c, names.RouteToAll)
@@ -70,7 +70,7 @@ func (r *Router) syncClaim(ctx context.Context, key string) (time.Duration, erro
 func (r *Router) releaseTarget(ctx context.Context, c *model.Claim) error {
 	released, err := r.Writer.Reschedule(ctx, c)
 	if released {
-		r.deserted.Delete(c.UID)
+		r.helperLeft.Delete(c.UID)
 		r.warnHelperReleased(c)
 	}
 	return err
@@ -98,7 +98,7 @@ func (r *Router) routeSelected(ctx context.Context, c *model.Claim) (time.Durati
 	gang, pods, complete := r.gangOf(c)
 	if !complete && (c.Route != route || !r.gangStands(c)) {
 		untried, unschedulable := r.View.Backlog()
-		if left := r.incomplete.Left(c.UID, gangPatience+time.Duration(untried+unschedulable)*perWaitingPod); left > 0 {
+		if left := r.incomplete.Left(c.UID, siblingTimeout+time.Duration(untried+unschedulable)*perWaitingPod); left > 0 {
 			return left, nil
 		}
 		if !r.pinned(c) {

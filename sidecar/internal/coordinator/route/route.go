@@ -42,38 +42,38 @@ type Router struct {
 	// rescan queues the PVs that need a node and the bound claims that do.
 	rescan loop.Task
 	// backfilling works through backlog, a batch of the unrouted PVs.
-	backfilling     loop.Task
-	backlog         []*model.Volume
-	started         time.Time
-	needy, unrouted *cache.Index[model.Volume]
-	inNeed          *cache.Index[model.Claim]
-	// trickle paces the routing that nobody is waiting for.
-	trickle *rate.Limiter
-	nudger  *nudge.Nudger
+	backfilling             loop.Task
+	backlog                 []*model.Volume
+	started                 time.Time
+	volumesInNeed, unrouted *cache.Index[model.Volume]
+	claimsInNeed            *cache.Index[model.Claim]
+	// finalizerRate paces the routing that nobody is waiting for.
+	finalizerRate *rate.Limiter
+	nudger        *nudge.Nudger
 
 	incomplete, podless loop.Timers[types.UID]
 	moves               loop.Map[types.UID, moves]
-	// deserted holds, for a populator's target, the node that its helper was released from.
-	deserted loop.Map[types.UID, string]
+	// helperLeft holds, for a populator's target, the node that its helper was released from.
+	helperLeft loop.Map[types.UID, string]
 }
 
 const all = "all"
 
 // New returns a router that follows o.View.
 func New(o Options) *Router {
-	r := &Router{Options: o, started: time.Now(), trickle: rate.NewLimiter(1, 1)}
+	r := &Router{Options: o, started: time.Now(), finalizerRate: rate.NewLimiter(1, 1)}
 	r.claims = loop.New(r.syncClaim, loop.Options{Name: "route_claims", Workers: 16})
 	r.volumes = loop.New(r.syncVolume, loop.Options{Name: "route_volumes", Workers: 8})
 	r.nudger = r.newNudger()
 	r.rescan = loop.NewTask(r.queueWaiting, loop.Options{})
-	r.needy = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return state.When(r.needsNode(pv), all) })
+	r.volumesInNeed = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return state.When(r.needsNode(pv), all) })
 	r.backfilling = loop.NewTask(r.backfill, loop.Options{RetryStart: time.Second, RetryMax: 5 * time.Minute})
 	r.unrouted = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return state.When(pv.Driver == o.View.Driver && pv.Route == "", all) })
-	r.inNeed = o.View.Claims.IndexBy(func(c *model.Claim) string { return state.When(c.Needs != 0, all) })
+	r.claimsInNeed = o.View.Claims.IndexBy(func(c *model.Claim) string { return state.When(c.Needs != 0, all) })
 
 	r.claims.Resync(r.due)
 	r.volumes.Resync(func() (due []string) {
-		for _, pv := range r.needy.Get(all) {
+		for _, pv := range r.volumesInNeed.Get(all) {
 			if pv.Route != "" || !pv.NeedsFinalizer() { // The others wait their turn, by a timer of their own.
 				due = append(due, pv.Name)
 			}
@@ -108,11 +108,11 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 		r.incomplete.Delete(old.UID)
 		r.podless.Delete(old.UID)
 		r.moves.Delete(old.UID)
-		r.deserted.Delete(old.UID)
+		r.helperLeft.Delete(old.UID)
 	}
 	if old != nil && old.Selected != "" && current != nil && current.Pending() && current.Selected == "" {
 		if target := r.View.Target(current); target != nil {
-			r.deserted.Set(target.UID, old.Selected)
+			r.helperLeft.Set(target.UID, old.Selected)
 			r.claims.Add(target.Key())
 		}
 	}
@@ -141,7 +141,7 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 
 // due returns the claims that are pending, or bound and in need of their node.
 func (r *Router) due() (keys []string) {
-	for _, c := range slices.Concat(r.View.Unbound(), r.inNeed.Get(all)) {
+	for _, c := range slices.Concat(r.View.Unbound(), r.claimsInNeed.Get(all)) {
 		if r.concerns(c) {
 			keys = append(keys, c.Key())
 		}
@@ -184,10 +184,10 @@ func (r *Router) heartbeatChanged(old, current *model.Heartbeat) {
 }
 
 func (r *Router) queueWaiting(context.Context) (time.Duration, error) {
-	for _, pv := range r.needy.Get(all) {
+	for _, pv := range r.volumesInNeed.Get(all) {
 		r.volumes.Add(pv.Name)
 	}
-	for _, c := range r.inNeed.Get(all) {
+	for _, c := range r.claimsInNeed.Get(all) {
 		r.claims.Add(c.Key())
 	}
 	return 0, nil

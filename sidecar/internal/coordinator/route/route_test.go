@@ -64,7 +64,7 @@ func TestClaimIsRescheduledIfItsSiblingIsNeverSelected(t *testing.T) {
 		data, logs := fakecluster.Pending("data", "a"), fakecluster.Pending("logs", "")
 		data.ManagedFields, logs.Annotations = []metav1.ManagedFieldsEntry{{Manager: "kube-scheduler"}}, nil
 		start(c, serving(0), podOf("data", "logs"), data, logs)
-		if c.Pass(gangPatience - time.Second); c.Claim("data").Route != "" || c.Claim("data").Selected != "a" {
+		if c.Pass(siblingTimeout - time.Second); c.Claim("data").Route != "" || c.Claim("data").Selected != "a" {
 			t.Fatalf("it did not wait: %+v", c.Claim("data"))
 		}
 		if c.Pass(2 * time.Second); c.Claim("data").Selected != "" || !c.Said("data", names.PodIncomplete) {

@@ -65,15 +65,15 @@ func (r *Router) obstacle(ctx context.Context, name string, request placement.Re
 	if node == nil {
 		return string(placement.NoNode), nil
 	}
-	verdict := placement.Filter(request, r.View.Candidate(node))
-	if verdict.Obstacle == placement.None {
+	status := placement.Filter(request, r.View.Candidate(node))
+	if status.Reason == placement.None {
 		var err error
 		if request.Neighbours, err = r.View.RunningNeighbours(ctx, r.Client.CoreV1(), request.Pods, name); err != nil {
 			return "", err
 		}
-		verdict = placement.Filter(request, r.View.Candidate(node))
+		status = placement.Filter(request, r.View.Candidate(node))
 	}
-	return state.When(verdict.Obstacle != placement.None, verdict.String()), nil
+	return state.When(status.Reason != placement.None, status.String()), nil
 }
 
 // move moves the whole gang, lest a sibling be made on the node that its source has left.

@@ -41,8 +41,8 @@ func (r *Router) syncVolume(ctx context.Context, name string) (time.Duration, er
 		return 0, nil
 	}
 	// Old releases of external-provisioner left every PV without its finalizer.
-	if pv.Route == "" && pv.NeedsFinalizer() && !r.trickle.Allow() {
-		return time.Second + rand.N(time.Duration(r.needy.Count(all))*time.Second+1), nil
+	if pv.Route == "" && pv.NeedsFinalizer() && !r.finalizerRate.Allow() {
+		return time.Second + rand.N(time.Duration(r.volumesInNeed.Count(all))*time.Second+1), nil
 	}
 	_, err := r.Writer.RouteVolume(ctx, pv, names.Route(home))
 	return 0, err
@@ -89,7 +89,7 @@ func (r *Router) syncEveryNodeVolume(ctx context.Context, pv *model.Volume) erro
 		return err
 	}
 	if pv.NeedsFinalizerRemoved() && !r.View.WouldDeleteCopy(pv.Name) {
-		return client.SetFinalizer(ctx, r.Client.CoreV1(), pv, false)
+		return client.Live{API: r.Client.CoreV1()}.SetFinalizer(ctx, pv, false)
 	}
 	return nil
 }

@@ -14,22 +14,22 @@ import (
 
 // A Batch is a claim without a node, together with all that is to share its node.
 type Batch struct {
-	// Tied counts the claims, with or without a node.
-	Tied int
-	// Unplaced are the tied claims that have no node yet, whatever their binding mode.
+	// Colocated counts the claims, with or without a node.
+	Colocated int
+	// Unplaced are the colocated claims that have no node yet, whatever their binding mode.
 	Unplaced []*model.Claim
 	Pods     []*model.Pod
-	// Among are the nodes of the other tied claims, sorted.
+	// Among are the nodes of the other colocated claims, sorted.
 	Among []string
 }
 
 // Batch gathers an Immediate claim's batch, with or without the claims that only
 // have its owner. placed gives the node of a claim whose placement the view does not show yet.
 func (v *View) Batch(c *model.Claim, byOwner bool, placed func(*model.Claim) string) (b Batch) {
-	var tied []*model.Claim
-	tied, b.Pods = v.tiedTo(c, byOwner)
+	var colocated []*model.Claim
+	colocated, b.Pods = v.colocatedWith(c, byOwner)
 	among := sets.New[string]()
-	for _, other := range tied {
+	for _, other := range colocated {
 		if node := cmp.Or(placed(other), v.NodeOf(other)); node != "" {
 			among.Insert(node)
 		} else if v.wants(other) && other.Selected == "" && other.Unsupported == "" {
@@ -41,7 +41,7 @@ func (v *View) Batch(c *model.Claim, byOwner bool, placed func(*model.Claim) str
 	} else {
 		b.Unplaced = []*model.Claim{c}
 	}
-	b.Tied, b.Among = len(tied), sets.List(among)
+	b.Colocated, b.Among = len(colocated), sets.List(among)
 	return b
 }
 
@@ -50,14 +50,12 @@ type Choice struct {
 	Batch
 	Request  placement.Request
 	Node     string
-	Verdicts []placement.Verdict
-	// Thin says that the claims fit only one by one, so the driver has to judge.
-	Thin bool
+	Statuses []placement.Status
 }
 
 // A Chooser has what choosing a node takes besides the view.
 type Chooser struct {
-	// Sources are those of the batch that is tied by owner too.
+	// Sources are those of the batch that is colocated by owner too.
 	Sources []placement.Source
 	Running *RunningPods
 	// Placed and Assumed count the choices that the view does not show yet.
@@ -88,27 +86,29 @@ func (v *View) Choose(c *model.Claim, with Chooser) Choice {
 	try := func(b Batch) Choice {
 		choice := Choice{Batch: b, Request: v.Request(b.Unplaced, b.Pods, sourcesOf(b.Unplaced, with.Sources))}
 		choice.Request.Among, choice.Request.Neighbours = b.Among, neighbours
-		choice.Node, choice.Verdicts = placement.Choose(choice.Request, candidates)
+		choice.Node, choice.Statuses = placement.Choose(choice.Request, candidates)
 		return choice
 	}
-	if wide.Tied > narrow.Tied && !placement.Repel(wide.Pods) {
+	if wide.Colocated > narrow.Colocated && !placement.Repel(wide.Pods) {
 		if choice := try(wide); choice.Node != "" || (with.Patient && choice.outOfService()) {
 			return choice
 		}
 	}
 	choice := try(narrow)
 	if choice.Node == "" && len(choice.Request.Needs) > 1 {
-		if node, verdicts := placement.ChooseThin(choice.Request, candidates); node != "" {
-			choice.Node, choice.Verdicts, choice.Thin = node, verdicts, true
+		thin := choice
+		thin.Request.Thin = true
+		if thin.Node, thin.Statuses = placement.Choose(thin.Request, candidates); thin.Node != "" {
+			return thin
 		}
 	}
 	return choice
 }
 
-// outOfService reports whether a node that the batch is tied to may take it in a moment.
+// outOfService reports whether a node that the batch is colocated with may take it in a moment.
 func (c Choice) outOfService() bool {
-	return slices.ContainsFunc(c.Verdicts, func(v placement.Verdict) bool {
-		return slices.Contains(c.Among, v.Node) && (v.Obstacle == placement.Unserved || v.Obstacle == placement.Unmeasured)
+	return slices.ContainsFunc(c.Statuses, func(v placement.Status) bool {
+		return slices.Contains(c.Among, v.Node) && (v.Reason == placement.Unserved || v.Reason == placement.Unmeasured)
 	})
 }
 

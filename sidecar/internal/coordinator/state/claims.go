@@ -13,8 +13,8 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 )
 
-// tie returns the term under which claims are tied by group or, lacking one, by owner.
-func tie(c *model.Claim) string {
+// colocationKey returns the term under which claims are colocated by group or, lacking one, by owner.
+func colocationKey(c *model.Claim) string {
 	if c.Group != "" {
 		return cache.Key(c.Namespace, c.Group)
 	}
@@ -79,9 +79,9 @@ func Names(gang []*model.Claim) []string {
 	return sets.List(distinct)
 }
 
-// tiedTo returns the driver's ordinary claims that share a node with c, through any
+// colocatedWith returns the driver's ordinary claims that share a node with c, through any
 // chain of pods, groups and, if byOwner, owners, with c first. It also returns their pods.
-func (v *View) tiedTo(c *model.Claim, byOwner bool) (claims []*model.Claim, pods []*model.Pod) {
+func (v *View) colocatedWith(c *model.Claim, byOwner bool) (claims []*model.Claim, pods []*model.Pod) {
 	seen := sets.New[string]()
 	fresh := func(id string) bool {
 		defer seen.Insert(id)
@@ -97,8 +97,8 @@ func (v *View) tiedTo(c *model.Claim, byOwner bool) (claims []*model.Claim, pods
 	claims = append(claims, c)
 	fresh("claim " + c.Key())
 	for i := 0; i < len(claims); i++ {
-		if term := tie(claims[i]); term != "" && (byOwner || claims[i].Group != "") && fresh("tie "+term) {
-			join(v.claimsTied.Get(term))
+		if term := colocationKey(claims[i]); term != "" && (byOwner || claims[i].Group != "") && fresh("tie "+term) {
+			join(v.claimsColocated.Get(term))
 		}
 		for _, pod := range v.Users(claims[i]) {
 			if fresh("pod " + string(pod.UID)) {

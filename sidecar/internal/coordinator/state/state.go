@@ -56,14 +56,14 @@ type View struct {
 	// CapacitiesBy finds capacity objects by names.ManagedBy.
 	CapacitiesBy *cache.Index[model.Capacity]
 
-	claimsFrom, claimsTied *cache.Index[model.Claim]
-	targets, helpers       *cache.Index[model.Claim]
-	placeless              *cache.Index[model.Volume]
-	nodesReady             *cache.Index[model.Node]
-	podsOf, podsIn         *cache.Index[model.Pod]
-	heartbeatOf, inSegment *cache.Index[model.Heartbeat]
-	copying, holding       *cache.Index[model.Heartbeat]
-	reporting, overflowing *cache.Index[model.Heartbeat]
+	claimsFrom, claimsColocated *cache.Index[model.Claim]
+	targets, helpers            *cache.Index[model.Claim]
+	withoutOrigin               *cache.Index[model.Volume]
+	nodesReady                  *cache.Index[model.Node]
+	podsOf, podsIn              *cache.Index[model.Pod]
+	heartbeatOf, inSegment      *cache.Index[model.Heartbeat]
+	copying, holding            *cache.Index[model.Heartbeat]
+	reporting, overflowing      *cache.Index[model.Heartbeat]
 }
 
 // Terms of AwaitingOn that are not node names.
@@ -116,7 +116,7 @@ func (v *View) trimHeartbeat(lease *coordinationv1.Lease) *model.Heartbeat {
 
 func (v *View) index() {
 	v.AwaitingOn = v.Claims.IndexBy(v.Awaited)
-	v.claimsTied = v.Claims.IndexBy(tie)
+	v.claimsColocated = v.Claims.IndexBy(colocationKey)
 	v.claimsFrom = v.Claims.IndexBy((*model.Claim).CopiesFrom)
 	v.unbound = v.Claims.IndexBy(func(c *model.Claim) string { return When(!c.Bound && !c.Terminating, Nowhere) })
 	v.targets = v.Claims.IndexBy(func(c *model.Claim) string { return When(c.Populated, string(c.UID)) })
@@ -128,7 +128,7 @@ func (v *View) index() {
 		return When(pod.Schedulable(), queued)
 	})
 	v.VolumesAt = v.Volumes.IndexBy(v.Origin)
-	v.placeless = v.Volumes.IndexBy(func(pv *model.Volume) string { return When(pv.Driver == v.Driver && v.Origin(pv) == "", Nowhere) })
+	v.withoutOrigin = v.Volumes.IndexBy(func(pv *model.Volume) string { return When(pv.Driver == v.Driver && v.Origin(pv) == "", Nowhere) })
 	v.CapacitiesBy = v.Capacities.IndexBy(func(c *model.Capacity) string { return c.ManagedBy })
 	v.nodesReady = v.Nodes.Index(func(node *model.Node) (drivers []string) {
 		for key := range node.Labels {
@@ -141,7 +141,7 @@ func (v *View) index() {
 	v.podsOf = v.Pods.Index((*model.Pod).ClaimKeys)
 	v.heartbeatOf = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Node })
 	v.inSegment = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Segment.String() })
-	v.reporting = v.Heartbeats.Index(func(h *model.Heartbeat) []string { return h.Strays() })
+	v.reporting = v.Heartbeats.Index(func(h *model.Heartbeat) []string { return h.UnmatchedIDs() })
 	v.overflowing = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return When(Overflows(h), Nowhere) })
 	v.holding = v.Heartbeats.Index(func(h *model.Heartbeat) []string { return h.DeletableCopies })
 	v.copying = v.Heartbeats.Index(func(h *model.Heartbeat) (terms []string) {

@@ -72,9 +72,9 @@ func (v *View) OwnerByPV(pv *model.Volume) owner.Owner {
 // among them some from the same place as pv's. A disk moves with all that is on it.
 func (v *View) probablyOn(pv *model.Volume) (nodes []string) {
 	for _, h := range v.overflowing.Get(Nowhere) {
-		strays := sets.New(h.Strays()...)
+		unmatchedIDs := sets.New(h.UnmatchedIDs()...)
 		if (h.Unclaimed != nil && slices.Contains(h.Unclaimed.Nodes, pv.Creator)) ||
-			slices.ContainsFunc(v.VolumesAt.Get(v.Origin(pv)), func(other *model.Volume) bool { return strays.Has(other.Handle) }) {
+			slices.ContainsFunc(v.VolumesAt.Get(v.Origin(pv)), func(other *model.Volume) bool { return unmatchedIDs.Has(other.Handle) }) {
 			nodes = append(nodes, h.Node)
 		}
 	}
@@ -86,20 +86,20 @@ func Overflows(h *model.Heartbeat) bool {
 	return (h.Audit != nil && h.Audit.Partial && len(h.Audit.Unmatched) > 0) || (h.Unclaimed != nil && h.Unclaimed.Count > len(h.Unclaimed.IDs))
 }
 
-// Homeless returns, by origin, the PVs that no node holds because theirs does not exist.
-func (v *View) Homeless() map[string][]*model.Volume {
-	homeless, ownerOf := map[string][]*model.Volume{}, v.Owners()
+// WithoutNode returns, by origin, the PVs that no node holds because theirs does not exist.
+func (v *View) WithoutNode() map[string][]*model.Volume {
+	withoutNode, ownerOf := map[string][]*model.Volume{}, v.Owners()
 	for _, origin := range v.VolumesAt.Terms() {
 		if v.Nodes.Get(origin) != nil {
 			continue
 		}
 		for _, pv := range v.VolumesAt.Get(origin) {
 			if ownerOf(pv).Status != owner.Held {
-				homeless[origin] = append(homeless[origin], pv)
+				withoutNode[origin] = append(withoutNode[origin], pv)
 			}
 		}
 	}
-	return homeless
+	return withoutNode
 }
 
 // Findings completes what a node reports with the PVs that are not routed to it.
@@ -110,26 +110,26 @@ func (v *View) Findings(h *model.Heartbeat) (found findings.Findings) {
 			found.Missing = append(found.Missing, pv)
 		}
 	}
-	strays := sets.New(h.Strays()...)
+	unmatchedIDs := sets.New(h.UnmatchedIDs()...)
 	for _, pv := range v.VolumesAt.Get(h.Node) {
-		if pv.Route == "" && !h.Unrouted && !audit.Partial && !pv.Released && !strays.Has(pv.Handle) && ownerOf(pv).Node == h.Node {
+		if pv.Route == "" && !h.Unrouted && !audit.Partial && !pv.Released && !unmatchedIDs.Has(pv.Handle) && ownerOf(pv).Node == h.Node {
 			found.Missing = append(found.Missing, pv)
 		}
 	}
-	if strays.Len() > 0 {
+	if unmatchedIDs.Len() > 0 {
 		for _, pv := range v.mayBeOn(h) {
-			found.Match(h.Node, pv, ownerOf(pv), strays)
+			found.Match(h.Node, pv, ownerOf(pv), unmatchedIDs)
 		}
 	}
 	slices.SortFunc(found.Displaced, func(a, b *model.Volume) int { return cmp.Compare(a.Name, b.Name) })
-	found.Orphans = sets.List(strays)
+	found.Orphans = sets.List(unmatchedIDs)
 	return found
 }
 
 // mayBeOn returns the PVs whose volumes h's node could have: its own, and those
 // written by hand, under an earlier node name, or by a node in the same segment.
 func (v *View) mayBeOn(h *model.Heartbeat) []*model.Volume {
-	pvs := v.placeless.Get(Nowhere)
+	pvs := v.withoutOrigin.Get(Nowhere)
 	for _, origin := range v.VolumesAt.Terms() {
 		other, some := v.Heartbeat(origin), v.VolumesAt.Any(origin)
 		if other == nil || maps.Equal(other.Segment, h.Segment) || (some != nil && v.OwnerByPV(some).Node != origin) {

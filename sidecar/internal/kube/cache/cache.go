@@ -6,6 +6,7 @@
 package cache
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -18,6 +19,7 @@ import (
 type Cache[T any] struct {
 	storeAdapter storeAdapter[T]
 	synced       chan struct{}
+	markSynced   func()
 
 	mu        sync.RWMutex
 	items     map[string]*T
@@ -69,12 +71,7 @@ func (m *Cache[T]) OnChange(handle func(old, current *T)) { m.handlers = append(
 
 // OnEach is OnChange for handlers that only need to know which object changed.
 func (m *Cache[T]) OnEach(handle func(*T)) {
-	m.OnChange(func(old, current *T) {
-		if current == nil {
-			current = old
-		}
-		handle(current)
-	})
+	m.OnChange(func(old, current *T) { handle(cmp.Or(current, old)) })
 }
 
 // OnDeleted has handle called with an object's very last state, if the watch itself

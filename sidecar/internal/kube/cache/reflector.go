@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -53,6 +54,7 @@ func Whole[O any, P object[O]](obj P) *O {
 // argument, and returns nil to drop the object.
 func New[T, O any, P object[O], L runtime.Object](client Client[L], selector Selector, trim func(P) *T) *Cache[T] {
 	m := &Cache[T]{items: map[string]*T{}, synced: make(chan struct{})}
+	m.markSynced = sync.OnceFunc(func() { close(m.synced) })
 	m.storeAdapter = storeAdapter[T]{
 		cache:    m,
 		selector: selector,
@@ -117,13 +119,13 @@ func (s Set) Load(ctx context.Context) error {
 	return nil
 }
 
-// Runs returns the Run function of each cache.
-func (s Set) Runs() []func(context.Context) {
-	runs := make([]func(context.Context), len(s))
-	for i, m := range s {
-		runs[i] = m.Run
+// Run follows the API server with every cache until ctx ends.
+func (s Set) Run(ctx context.Context) {
+	var running sync.WaitGroup
+	for _, m := range s {
+		running.Go(func() { m.Run(ctx) })
 	}
-	return runs
+	running.Wait()
 }
 
 // WaitSynced blocks until every cache is synced or ctx ends.
@@ -219,11 +221,7 @@ func (f storeAdapter[T]) Replace(objects []any, _ string) error {
 	for key := range gone {
 		f.cache.put(key, nil)
 	}
-	select {
-	case <-f.cache.synced:
-	default:
-		close(f.cache.synced)
-	}
+	f.cache.markSynced()
 	return nil
 }
 

@@ -1,6 +1,7 @@
 package loop
 
 import (
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -44,14 +45,13 @@ func (m *Map[K, V]) Delete(key K) {
 }
 
 // Keys returns the keys, in no order.
-func (m *Map[K, V]) Keys() []K {
+func (m *Map[K, V]) Keys() []K { return slices.Collect(maps.Keys(m.Clone())) }
+
+// Clone returns a copy of the contents.
+func (m *Map[K, V]) Clone() map[K]V {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	keys := make([]K, 0, len(m.values))
-	for key := range m.values {
-		keys = append(keys, key)
-	}
-	return keys
+	return maps.Clone(m.values)
 }
 
 // Timers measure, on this process's clock, how long a condition has held.
@@ -113,5 +113,18 @@ func (l *Locks) free(names ...string) {
 	for _, name := range names {
 		close(l.held[name])
 		delete(l.held, name)
+	}
+}
+
+// Listeners are told when something changes.
+type Listeners []func()
+
+// OnChange adds a listener, which must not block. Call it before anything runs.
+func (l *Listeners) OnChange(listen func()) { *l = append(*l, listen) }
+
+// Notify calls every listener.
+func (l *Listeners) Notify() {
+	for _, listen := range *l {
+		listen()
 	}
 }

@@ -5,6 +5,8 @@ package rbac
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	authorizationv1 "k8s.io/api/authorization/v1"
@@ -68,81 +70,64 @@ var (
 	}}
 )
 
-// Lacks reports whether a sentence from Grant.Lacking is about this feature.
-func (f *Feature) Lacks(sentence string) bool { return strings.HasPrefix(sentence, "off: "+f.name+";") }
-
 // A Grant says which of the reviewed features are allowed.
 type Grant struct {
-	allowed map[*Feature]bool
-	// Lacking has a sentence for each feature that is off, with the rules that turn it on.
-	Lacking []string
+	// lacks holds, for each feature that was reviewed, a sentence with the rules that would turn it on, or "".
+	lacks map[*Feature]string
 }
 
 // Allows reports whether f was reviewed and is allowed.
-func (g Grant) Allows(f *Feature) bool { return g.allowed[f] }
+func (g Grant) Allows(f *Feature) bool {
+	lack, reviewed := g.lacks[f]
+	return reviewed && lack == ""
+}
 
-// Review asks the API server about each feature. Namespaced rules are checked
-// in namespace(feature).
+// Lack says which rules would turn f on, or returns "".
+func (g Grant) Lack(f *Feature) string { return g.lacks[f] }
+
+// Lacking returns the Lack of each feature that is off.
+func (g Grant) Lacking() []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Values(g.lacks)), func(lack string) bool { return lack == "" })
+}
+
+// Review asks the API server about each feature. Namespaced rules are checked in namespace(feature).
 func Review(ctx context.Context, api typed.SelfSubjectAccessReviewsGetter, namespace func(*Feature) string, features ...*Feature) (Grant, error) {
-	r := reviewer{api: api.SelfSubjectAccessReviews(), answers: map[authorizationv1.ResourceAttributes]bool{}}
-	grant := Grant{allowed: map[*Feature]bool{}}
+	grant, answers := Grant{lacks: map[*Feature]string{}}, map[authorizationv1.ResourceAttributes]bool{}
 	for _, feature := range features {
 		var lacking []string
 		for _, rule := range feature.rules {
-			sentence, err := r.lacking(ctx, rule, namespace(feature))
-			if err != nil {
-				return Grant{}, fmt.Errorf("review permissions for %s: %w", feature.name, err)
+			ask, where := rule.in(namespace(feature))
+			var denied []string
+			for ask.Verb = range strings.FieldsSeq(rule.verbs) {
+				if _, asked := answers[ask]; !asked {
+					review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &ask}}
+					review, err := api.SelfSubjectAccessReviews().Create(ctx, review, metav1.CreateOptions{})
+					if err != nil {
+						return Grant{}, fmt.Errorf("review permissions for %s: %w", feature.name, err)
+					}
+					answers[ask] = review.Status.Allowed
+				}
+				if !answers[ask] {
+					denied = append(denied, ask.Verb)
+				}
 			}
-			if sentence != "" {
-				lacking = append(lacking, sentence)
+			if len(denied) > 0 {
+				lacking = append(lacking, strings.Join(denied, ", ")+" on "+where)
 			}
 		}
-		if grant.allowed[feature] = len(lacking) == 0; len(lacking) > 0 {
-			grant.Lacking = append(grant.Lacking, fmt.Sprintf("off: %s; to turn it on, allow %s", feature.name, strings.Join(lacking, "; ")))
+		if grant.lacks[feature] = ""; len(lacking) > 0 {
+			grant.lacks[feature] = fmt.Sprintf("off: %s; to turn it on, allow %s", feature.name, strings.Join(lacking, "; "))
 		}
 	}
 	return grant, nil
 }
 
-type reviewer struct {
-	api     typed.SelfSubjectAccessReviewInterface
-	answers map[authorizationv1.ResourceAttributes]bool
-}
-
-// lacking describes the part of a rule that is denied, or returns "".
-func (r reviewer) lacking(ctx context.Context, rule rule, namespace string) (string, error) {
-	ask := authorizationv1.ResourceAttributes{Group: rule.group}
-	ask.Resource, ask.Subresource, _ = strings.Cut(rule.resource, "/")
-	where := strings.TrimSuffix(rule.resource+"."+rule.group, ".")
-	if rule.namespaced {
-		ask.Namespace = namespace
-		where += " in namespace " + namespace
+// in returns what the rule is about, for the API server and in words.
+func (r rule) in(namespace string) (ask authorizationv1.ResourceAttributes, where string) {
+	ask.Group, where = r.group, strings.TrimSuffix(r.resource+"."+r.group, ".")
+	ask.Resource, ask.Subresource, _ = strings.Cut(r.resource, "/")
+	if r.namespaced {
+		ask.Namespace, where = namespace, where+" in namespace "+namespace
 	}
-	var denied []string
-	for ask.Verb = range strings.FieldsSeq(rule.verbs) {
-		allowed, err := r.allowed(ctx, ask)
-		if err != nil {
-			return "", err
-		}
-		if !allowed {
-			denied = append(denied, ask.Verb)
-		}
-	}
-	if len(denied) == 0 {
-		return "", nil
-	}
-	return strings.Join(denied, ", ") + " on " + where, nil
-}
-
-func (r reviewer) allowed(ctx context.Context, ask authorizationv1.ResourceAttributes) (bool, error) {
-	if answer, asked := r.answers[ask]; asked {
-		return answer, nil
-	}
-	review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &ask}}
-	review, err := r.api.Create(ctx, review, metav1.CreateOptions{})
-	if err != nil {
-		return false, err
-	}
-	r.answers[ask] = review.Status.Allowed
-	return review.Status.Allowed, nil
+	return ask, where
 }

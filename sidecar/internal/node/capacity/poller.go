@@ -1,4 +1,4 @@
-// Package capacity measures a node's room in each class, and publishes it for the scheduler.
+// Package capacity measures a node's capacity in each class, and publishes it for the scheduler.
 package capacity
 
 import (
@@ -46,7 +46,7 @@ type Poller struct {
 	pace    *rate.Limiter
 
 	locks     loop.Locks
-	readings  loop.Map[string, reading]
+	states    loop.Map[string, classState]
 	listeners []func(class string, urgent bool)
 }
 
@@ -79,21 +79,21 @@ func (m *Poller) Published(class *model.Class) bool {
 }
 
 // Space returns what to advertise for a class, and whether it has been measured yet.
-func (m *Poller) Space(class string) (model.Space, bool) {
-	r, measured := m.readings.Get(class)
+func (m *Poller) Space(class string) (model.FreeSpace, bool) {
+	r, measured := m.states.Get(class)
 	return r.advertised(), measured
 }
 
 // HasCapacity reports whether a class's label should be set, and whether that is known yet.
-func (m *Poller) HasCapacity(class string) (room, known bool) {
-	r, _ := m.readings.Get(class)
-	return r.room, r.decided
+func (m *Poller) HasCapacity(class string) (hasCapacity, known bool) {
+	r, _ := m.states.Get(class)
+	return r.hasCapacity, r.decided
 }
 
 // Spaces returns what to advertise for every class that has been measured.
-func (m *Poller) Spaces() map[string]model.Space {
-	spaces := map[string]model.Space{}
-	for _, class := range m.readings.Keys() {
+func (m *Poller) Spaces() map[string]model.FreeSpace {
+	spaces := map[string]model.FreeSpace{}
+	for _, class := range m.states.Keys() {
 		if space, measured := m.Space(class); measured {
 			spaces[class] = space
 		}
@@ -106,14 +106,14 @@ func (m *Poller) Changed() { m.refresh.KickAfter(refreshDelay) }
 
 // Freed is Changed for a deleted volume, which may have ended the cause of a refusal.
 func (m *Poller) Freed() {
-	for _, class := range m.readings.Keys() {
-		m.readings.Update(class, func(r reading, _ bool) reading { return r.forgiven() })
+	for _, class := range m.states.Keys() {
+		m.states.Update(class, func(r classState, _ bool) classState { return r.uncapped() })
 	}
 	m.Changed()
 }
 
 // Refused lowers what a class advertises to below size, which the driver has
-// just had no room for. A claim that is refused again shows that the scheduler
+// just had no capacity for. A claim that is refused again shows that the scheduler
 // does not go by capacity, so then the class label goes too.
 func (m *Poller) Refused(ctx context.Context, class string, size int64, again bool) {
 	m.classes.AddAfter(class, m.measure(ctx, class, refusal{size, again}))
@@ -126,11 +126,11 @@ func (m *Poller) Measure(ctx context.Context, class string) {
 }
 
 // Available asks the driver what there is to offer in a class now. Its limits are nil if it does not say.
-func (m *Poller) Available(ctx context.Context, class *model.Class) model.Space {
+func (m *Poller) Available(ctx context.Context, class *model.Class) model.FreeSpace {
 	return m.sample(ctx, class).space
 }
 
-// A refusal is a size that the driver has just had no room for. The zero value is none.
+// A refusal is a size that the driver has just had no capacity for. The zero value is none.
 type refusal struct {
 	size  int64
 	again bool
@@ -154,7 +154,7 @@ func (m *Poller) sync(ctx context.Context, class string) (time.Duration, error) 
 	return m.measure(ctx, class, refusal{}), nil
 }
 
-// measure updates a class's reading, and returns when to do so again.
+// measure updates a class's state, and returns when to do so again.
 func (m *Poller) measure(ctx context.Context, name string, refused refusal) (again time.Duration) {
 	defer m.locks.Lock(name)()
 	class, urgent := m.Local.Class(name), true
@@ -164,7 +164,7 @@ func (m *Poller) measure(ctx context.Context, name string, refused refusal) (aga
 		}
 	}()
 	if class == nil {
-		m.readings.Delete(name)
+		m.states.Delete(name)
 		return 0
 	}
 
@@ -174,9 +174,9 @@ func (m *Poller) measure(ctx context.Context, name string, refused refusal) (aga
 	}
 	sample.refused, sample.tracked = refused.size, (m.Published(class) && !refused.again) || class.Immediate()
 	sample.backingOff = m.Local.Backoff.Cause(name) != ""
-	r := m.readings.Update(name, func(last reading, found bool) reading {
+	r := m.states.Update(name, func(last classState, found bool) classState {
 		next := last.after(sample, time.Now(), m.Grace)
-		if urgent = !found || next.ceiling != last.ceiling || next.backingOff != last.backingOff || (class.Immediate() && next.isNews()); urgent {
+		if urgent = !found || next.refusedSize != last.refusedSize || next.backingOff != last.backingOff || (class.Immediate() && next.isNews()); urgent {
 			next.announced, _ = next.space.Limit()
 		}
 		return next
@@ -195,7 +195,7 @@ func (m *Poller) sample(ctx context.Context, class *model.Class) sample {
 	asked := time.Now()
 	capacity, err := driver.Client.Capacity(ctx, class.Parameters, driver.Segment)
 	if err != nil && !errors.Is(err, csiclient.ErrNegativeCapacity) {
-		if last, _ := m.readings.Get(class.Name); last.failingSince.IsZero() && ctx.Err() == nil {
+		if last, _ := m.states.Get(class.Name); last.failingSince.IsZero() && ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "GetCapacity failed, will retry", "class", class.Name)
 		}
 		return sample{failingSince: asked}

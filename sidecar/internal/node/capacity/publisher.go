@@ -69,7 +69,7 @@ func NewPublisher(o PublisherOptions) *Publisher {
 	p.Objects = cache.New(o.Watch, cache.Selector{Labels: p.labels.String()}, cache.Whole[object])
 	p.byClass = p.Objects.IndexBy(func(c *object) string { return c.StorageClassName })
 	p.classes = loop.New(p.sync, loop.Options{Name: "csistoragecapacity", Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax})
-	p.classes.Resync(func() []string { return o.Poller.readings.Keys() })
+	p.classes.Resync(func() []string { return o.Poller.states.Keys() })
 	p.Objects.OnEach(func(c *object) { p.classes.Add(c.StorageClassName) })
 	o.Poller.OnMeasured(func(class string, _ bool) { p.classes.Add(class) })
 	o.Local.OnNodeChange(func() {
@@ -156,7 +156,7 @@ func (p *Publisher) existing(class string) (objects []*object, again time.Durati
 	return objects, again
 }
 
-// selector picks out this node. Without a topology, an empty one would offer our room on every node.
+// selector picks out this node. Without a topology, an empty one would offer our capacity on every node.
 func (p *Publisher) selector(node *model.Node) *metav1.LabelSelector {
 	hostname, labelled := node.Labels[corev1.LabelHostname]
 	if len(p.Local.Driver.Segment) == 0 && labelled {

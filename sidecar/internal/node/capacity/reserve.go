@@ -37,14 +37,14 @@ func ParseReserve(text string) (Reserve, error) {
 }
 
 // offer returns what to offer of a pool of which the node's volumes take used bytes.
-func (r Reserve) offer(pool csiclient.Capacity, used int64) model.Space {
+func (r Reserve) offer(pool csiclient.Capacity, used int64) model.FreeSpace {
 	// CSI does not tell a pool's size. Drivers whose volumes share a file system give it as the largest volume.
 	size := float64(pool.Available) + float64(used)
 	if pool.MaxVolume != nil && *pool.MaxVolume > pool.Available {
 		size = float64(*pool.MaxVolume)
 	}
 	reserved := r.bytes + int64(min(math.Round(size*r.percent/100), math.MaxInt64/2))
-	space := model.Space{Free: new(max(pool.Available-reserved, 0))}
+	space := model.FreeSpace{Free: new(max(pool.Available-reserved, 0))}
 	if pool.MaxVolume != nil {
 		// Where there is a largest volume, the scheduler reads nothing else.
 		space.Largest = new(min(*pool.MaxVolume, *space.Free))

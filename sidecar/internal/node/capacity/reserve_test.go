@@ -34,19 +34,19 @@ func TestReservesThatMakeNoSenseAreRefused(t *testing.T) {
 }
 
 func TestLabelGoesWhenNothingUsefulIsLeftOrCapacityIsIgnored(t *testing.T) {
-	roomy := reading{}.after(free(1<<30), epoch, grace)
+	roomy := classState{}.after(free(1<<30), epoch, grace)
 	for name, c := range map[string]struct {
 		sample
 		want bool
 	}{
 		"56Ki left":               {free(56 << 10), false},
 		"an honest refusal":       {refusing(free(1<<30), 2<<30), true},
-		"a refusal nobody heeded": {sample{space: model.Space{Free: new(int64(1 << 30))}, refused: 2 << 30}, false},
+		"a refusal nobody heeded": {sample{space: model.FreeSpace{Free: new(int64(1 << 30))}, refused: 2 << 30}, false},
 		"backing off":             {sample{space: roomy.space, backingOff: true}, false},
 	} {
 		later := c.sample
 		later.refused, later.tracked = 0, true
-		if got := roomy.after(c.sample, epoch, grace).after(later, epoch.Add(emptyHoldDown), grace).room; got != c.want {
+		if got := roomy.after(c.sample, epoch, grace).after(later, epoch.Add(emptyHoldDown), grace).hasCapacity; got != c.want {
 			t.Errorf("%s: room is %t", name, got)
 		}
 	}

@@ -28,13 +28,14 @@ var ErrChanged = errors.New("the driver has changed")
 // A Driver is the node's CSI driver, and whether it answers.
 type Driver struct {
 	csiclient.Info
+	// Listeners hear when the driver goes or returns.
+	loop.Listeners
 	Client *csiclient.Client
 
 	// latency is how long the last answer to a probe took.
 	latency time.Duration
 	// lost is when the driver stopped answering, or nil while it answers.
-	lost      atomic.Pointer[time.Time]
-	listeners []func()
+	lost atomic.Pointer[time.Time]
 }
 
 // Await waits until a driver answers, for as long as ctx lasts.
@@ -81,10 +82,6 @@ func (d *Driver) AwayFor() time.Duration {
 	return 0
 }
 
-// OnChange has listen called when the driver goes or returns. It must not
-// block. Call OnChange before Follow.
-func (d *Driver) OnChange(listen func()) { d.listeners = append(d.listeners, listen) }
-
 // Follow probes the driver until ctx ends, or returns ErrChanged. A driver
 // that exits is lost at once, and one that hangs when it has been silent for grace.
 func (d *Driver) Follow(ctx context.Context, interval, grace time.Duration) error {
@@ -94,7 +91,8 @@ func (d *Driver) Follow(ctx context.Context, interval, grace time.Duration) erro
 			return nil
 		}
 		klog.FromContext(ctx).Error(cause, "Lost the driver")
-		d.set(&since)
+		d.lost.Store(&since)
+		d.Notify()
 
 		back, err := Await(ctx, d.Client)
 		if ctx.Err() != nil {
@@ -105,13 +103,7 @@ func (d *Driver) Follow(ctx context.Context, interval, grace time.Duration) erro
 		}
 		klog.FromContext(ctx).Info("The driver is back")
 		d.latency = back.latency
-		d.set(nil)
-	}
-}
-
-func (d *Driver) set(lost *time.Time) {
-	d.lost.Store(lost)
-	for _, listen := range d.listeners {
-		listen()
+		d.lost.Store(nil)
+		d.Notify()
 	}
 }

@@ -12,7 +12,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
@@ -42,8 +41,8 @@ type Keeper struct {
 	policies loop.Map[string, corev1.PersistentVolumeReclaimPolicy]
 	// checked holds when the driver was last asked for each copy.
 	checked loop.Map[string, time.Time]
-	// strays are volumes for which the driver gave another ID. Asking again would not help.
-	strays loop.Map[string, bool]
+	// mismatched are volumes for which the driver gave another ID. Asking again would not help.
+	mismatched loop.Map[string, bool]
 	// endings holds the PVs that the watch has seen go under Delete, and unexplained times the search for other witnesses.
 	endings     loop.Map[string, *corev1.PersistentVolume]
 	unexplained loop.Timers[string]
@@ -76,7 +75,7 @@ func New(o Options) *Keeper {
 	o.Local.Driver.OnChange(func() {
 		for _, name := range k.checked.Keys() {
 			k.checked.Delete(name) // A restart is when volumes vanish, and when drivers get fixed.
-			k.strays.Delete(name)
+			k.mismatched.Delete(name)
 		}
 		k.queueAll()
 	})
@@ -133,8 +132,8 @@ func (k *Keeper) sync(ctx context.Context, name string) (time.Duration, error) {
 		return k.syncWithoutPV(ctx, name)
 	case pv.NeedsDelete():
 		return 0, k.reclaim(ctx, pv)
-	case pv.NeedsFinalizer(), pv.NeedsFinalizerRemoved() && !k.Local.Routed:
-		return time.Second, client.SetFinalizer(ctx, k.Local.API.CoreV1(), pv.Volume, pv.Deletable)
+	case pv.NeedsFinalizer():
+		return time.Second, k.Local.Live.SetFinalizer(ctx, pv.Volume, true)
 	case pv.Released || pv.Object.Spec.ClaimRef == nil:
 		return 0, nil
 	}
@@ -161,6 +160,6 @@ func (k *Keeper) syncWithoutPV(ctx context.Context, name string) (time.Duration,
 	k.unexplained.Delete(name)
 	k.policies.Delete(name)
 	k.checked.Delete(name)
-	k.strays.Delete(name)
+	k.mismatched.Delete(name)
 	return 0, nil
 }

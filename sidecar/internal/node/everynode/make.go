@@ -8,8 +8,6 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -21,9 +19,6 @@ import (
 // found makes the copy for a claim that has no PV, and enters the race to create one.
 func (k *Keeper) found(ctx context.Context, c *state.Claim) (time.Duration, error) {
 	class := k.Local.Class(c.Class)
-	if !k.Local.Routed && c.Selected == "" {
-		findings.AnnounceClaim(k.Events, c.Claim, k.Local.Driver.Name, class)
-	}
 	if class == nil || class.EveryNodeRefusal(c.Claim) != "" || !k.eligible(class) {
 		return 0, nil
 	}
@@ -34,7 +29,7 @@ func (k *Keeper) found(ctx context.Context, c *state.Claim) (time.Duration, erro
 	if !made.Made {
 		return again, err
 	}
-	switch _, err := k.Journal.Cluster.CreatePV(ctx, made.PV); {
+	switch _, err := k.Local.Live.CreatePV(ctx, made.PV); {
 	case err == nil:
 		k.sayProvisioned(c, name)
 	case !apierrors.IsAlreadyExists(err):
@@ -48,7 +43,7 @@ func (k *Keeper) found(ctx context.Context, c *state.Claim) (time.Duration, erro
 func (k *Keeper) join(ctx context.Context, pv *state.Volume) (time.Duration, error) {
 	_, held := k.Journal.Get(pv.Name)
 	class := k.Local.Class(pv.Class)
-	if stray, _ := k.strays.Get(pv.Name); !held && (stray || (class != nil && !k.eligible(class))) {
+	if mismatched, _ := k.mismatched.Get(pv.Name); !held && (mismatched || (class != nil && !k.eligible(class))) {
 		return 0, nil
 	}
 	ref := pv.Object.Spec.ClaimRef
@@ -67,7 +62,7 @@ func (k *Keeper) join(ctx context.Context, pv *state.Volume) (time.Duration, err
 	if result, err := k.reconcile(ctx, pv.Name); err != nil || result == journal.StillOpen {
 		return again, err
 	}
-	k.strays.Set(pv.Name, true)
+	k.mismatched.Set(pv.Name, true)
 	k.warnIDMismatch(claim, made.VolumeID, pv.Handle)
 	return 0, nil
 }
@@ -110,7 +105,7 @@ func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, ne
 
 // plan plans a copy from the live claim: a stale one could adopt retained data under another policy.
 func (k *Keeper) plan(ctx context.Context, namespace, claimName, name string, wanted func(*state.Claim) bool) (volume.Plan, error) {
-	pvc, err := client.ReadClaim(ctx, k.Local.API.CoreV1(), namespace, claimName)
+	pvc, err := k.Local.Live.PVC(ctx, model.ClaimRef(namespace, claimName, ""))
 	switch {
 	case err != nil:
 		return volume.Plan{}, err

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
@@ -29,7 +28,7 @@ func (k *Keeper) reclaim(ctx context.Context, seen *state.Volume) error {
 		return err
 	}
 	// The watch may not have brought a last-minute switch to Retain.
-	object, err := k.Journal.Cluster.PV(ctx, seen.Name)
+	object, err := k.Local.Live.PV(ctx, seen.Name)
 	if err != nil || object == nil {
 		return err
 	}
@@ -37,7 +36,7 @@ func (k *Keeper) reclaim(ctx context.Context, seen *state.Volume) error {
 	if _, held := k.Journal.Get(pv.Name); held || !pv.NeedsDelete() {
 		return nil
 	}
-	_, err = client.RemovePV(ctx, k.Local.API.CoreV1(), pv)
+	_, err = k.Local.Live.RemovePV(ctx, pv)
 	return err
 }
 

@@ -33,7 +33,7 @@ func TestHowAPVEnded(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			fakecluster.Test(t, func(t *testing.T, c *fakecluster.Cluster) {
 				k := &Keeper{Options: Options{
-					Local:   state.New(state.Options{Watch: c.API}),
+					Local:   state.New(state.Options{API: c.API, Watch: c.API}),
 					Journal: journal.New(journal.Options{Inventory: journal.NewInventory("")}),
 					Reports: func(context.Context) ([]model.Report, error) {
 						return []model.Report{{DeletedCopies: []types.UID{want.witnessed}}}, nil

@@ -13,7 +13,6 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
@@ -106,8 +105,8 @@ func (e *Expander) sync(ctx context.Context, key string) (time.Duration, error) 
 		return 0, err
 	}
 	// The protocol turns on our own last write, which the cache may not show yet.
-	pvc, err := client.ReadClaim(ctx, e.Local.API.CoreV1(), c.Namespace, c.Name)
-	if pvc == nil || pvc.UID != c.UID || !state.ClaimOf(pvc).NeedsResize() {
+	pvc, err := e.Local.Live.PVC(ctx, c.Subject())
+	if pvc == nil || !state.ClaimOf(pvc).NeedsResize() {
 		return 0, err
 	}
 
@@ -134,8 +133,10 @@ func (e *Expander) grow(ctx context.Context, c *state.Claim, pv *corev1.Persiste
 		return e.failed(ctx, c, s.size, err)
 	}
 	e.Changed()
-	if err := e.recordSize(ctx, pv, size); err != nil {
-		return 0, err
+	if size > pv.Spec.Capacity.Storage().Value() {
+		if err := e.Local.Live.EditPV(ctx, pv, client.Fields{"capacity": storage(size)}); err != nil {
+			return 0, err
+		}
 	}
 	if onNode {
 		e.sayFileSystemPending(c)
@@ -164,7 +165,7 @@ func (e *Expander) expand(ctx context.Context, pv *corev1.PersistentVolume, s st
 	}
 	request := &csi.ControllerExpandVolumeRequest{VolumeId: pv.Spec.CSI.VolumeHandle, CapacityRange: &csi.CapacityRange{RequiredBytes: s.size}}
 	request.VolumeCapability, _ = volume.Capability(driver.Can, pv) // It is optional, and some mixes of modes have none.
-	if request.Secrets, err = volume.ReadSecret(ctx, e.Local.API.CoreV1(), pv.Spec.CSI.ControllerExpandSecretRef); err != nil {
+	if request.Secrets, err = e.Local.Live.Secret(ctx, pv.Spec.CSI.ControllerExpandSecretRef); err != nil {
 		return 0, false, err
 	}
 	unlock := e.Local.Locks.Lock(pv.Name)
@@ -193,20 +194,6 @@ func (e *Expander) failed(ctx context.Context, c *state.Claim, size int64, cause
 	}
 	e.refusals.Set(c.UID, refusal{size: size})
 	return 0, errors.Join(cause, e.markFailed(ctx, c, cause, false))
-}
-
-func (e *Expander) recordSize(ctx context.Context, pv *corev1.PersistentVolume, size int64) error {
-	if size <= pv.Spec.Capacity.Storage().Value() {
-		return nil
-	}
-	patch := client.Patch(client.Fields{
-		"metadata": client.Fields{"uid": pv.UID},
-		"spec":     client.Fields{"capacity": storage(size)},
-	})
-	if _, err := e.Local.API.CoreV1().PersistentVolumes().Patch(ctx, pv.Name, types.MergePatchType, patch, metav1.PatchOptions{}); err != nil {
-		return fmt.Errorf("record the size of PV %s: %w", pv.Name, err)
-	}
-	return nil
 }
 
 func storage(size int64) corev1.ResourceList {

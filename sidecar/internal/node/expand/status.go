@@ -2,16 +2,10 @@ package expand
 
 import (
 	"context"
-	"encoding/json"
-	"errors"
-	"fmt"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/strategicpatch"
-	"k8s.io/client-go/util/retry"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -47,7 +41,7 @@ func nextStep(pvc *corev1.PersistentVolumeClaim, refused int64) (s step, due boo
 }
 
 func (e *Expander) markStarted(ctx context.Context, c *state.Claim, size int64) error {
-	return e.mark(ctx, c, func(pvc *corev1.PersistentVolumeClaim) {
+	return e.Local.Live.EditStatus(ctx, c.Subject(), func(pvc *corev1.PersistentVolumeClaim) {
 		delete(pvc.Annotations, names.NoNodeExpansion)
 		pvc.Status.AllocatedResources = storage(size)
 		setProgress(pvc, corev1.PersistentVolumeClaimControllerResizeInProgress)
@@ -56,7 +50,7 @@ func (e *Expander) markStarted(ctx context.Context, c *state.Claim, size int64) 
 }
 
 func (e *Expander) markNodePending(ctx context.Context, c *state.Claim) error {
-	return e.mark(ctx, c, func(pvc *corev1.PersistentVolumeClaim) {
+	return e.Local.Live.EditStatus(ctx, c.Subject(), func(pvc *corev1.PersistentVolumeClaim) {
 		setProgress(pvc, corev1.PersistentVolumeClaimNodeResizePending)
 		clearConditions(pvc)
 		addCondition(pvc, corev1.PersistentVolumeClaimFileSystemResizePending,
@@ -65,7 +59,7 @@ func (e *Expander) markNodePending(ctx context.Context, c *state.Claim) error {
 }
 
 func (e *Expander) markDone(ctx context.Context, c *state.Claim, size int64) error {
-	return e.mark(ctx, c, func(pvc *corev1.PersistentVolumeClaim) {
+	return e.Local.Live.EditStatus(ctx, c.Subject(), func(pvc *corev1.PersistentVolumeClaim) {
 		metav1.SetMetaDataAnnotation(&pvc.ObjectMeta, names.NoNodeExpansion, "true")
 		pvc.Status.Capacity = storage(size)
 		pvc.Status.AllocatedResourceStatuses = nil
@@ -74,51 +68,12 @@ func (e *Expander) markDone(ctx context.Context, c *state.Claim, size int64) err
 }
 
 func (e *Expander) markFailed(ctx context.Context, c *state.Claim, cause error, infeasible bool) error {
-	return e.mark(ctx, c, func(pvc *corev1.PersistentVolumeClaim) {
+	return e.Local.Live.EditStatus(ctx, c.Subject(), func(pvc *corev1.PersistentVolumeClaim) {
 		if infeasible {
 			setProgress(pvc, corev1.PersistentVolumeClaimControllerResizeInfeasible)
 		}
 		addCondition(pvc, corev1.PersistentVolumeClaimControllerResizeError, "failed to expand pvc with "+cause.Error())
 	})
-}
-
-// mark edits the live claim's status, and again on a conflict: what the driver
-// has just said would be lost if the whole attempt started over.
-func (e *Expander) mark(ctx context.Context, c *state.Claim, edit func(*corev1.PersistentVolumeClaim)) error {
-	api := e.Local.API.CoreV1().PersistentVolumeClaims(c.Namespace)
-	err := retry.RetryOnConflict(retry.DefaultRetry, func() error {
-		before, err := api.Get(ctx, c.Name, metav1.GetOptions{})
-		if err != nil {
-			return err
-		}
-		if before.UID != c.UID {
-			return errors.New("the claim has been replaced")
-		}
-		after := before.DeepCopy()
-		edit(after)
-		patch, err := versionedPatch(before, after)
-		if err == nil {
-			_, err = api.Patch(ctx, c.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
-		}
-		return err
-	})
-	if err != nil {
-		return fmt.Errorf("update the status of claim %s: %w", c.Key(), err)
-	}
-	return nil
-}
-
-func versionedPatch(before, after *corev1.PersistentVolumeClaim) ([]byte, error) {
-	before.ResourceVersion = "" // So that the patch carries it.
-	from, err := json.Marshal(before)
-	if err != nil {
-		return nil, err
-	}
-	to, err := json.Marshal(after)
-	if err != nil {
-		return nil, err
-	}
-	return strategicpatch.CreateTwoWayMergePatch(from, to, after)
 }
 
 func setProgress(pvc *corev1.PersistentVolumeClaim, state corev1.ClaimResourceStatus) {

@@ -3,7 +3,6 @@
 package inventory
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"sync/atomic"
@@ -68,12 +67,8 @@ func New(o Options) *Keeper {
 	k.listing = loop.NewTask(k.answer, loop.Options{})
 	k.guard = loop.NewTask(k.checkDisk, loop.Options{})
 
-	o.Local.Volumes.OnChange(func(old, current *state.Volume) {
-		k.volumes.Add(cmp.Or(current, old).Name)
-	})
-	o.Journal.OnChange(func(r journal.Record) {
-		k.volumes.AddAfter(r.Name(), gather)
-	})
+	o.Local.Volumes.OnEach(func(pv *state.Volume) { k.volumes.Add(pv.Name) })
+	o.Journal.OnChange(func(r journal.Record) { k.volumes.AddAfter(r.Name(), gather) })
 	o.Local.Self.OnEach(func(*model.Node) { k.listing.Kick() })
 	o.Local.Driver.OnChange(func() {
 		k.driver.forget()

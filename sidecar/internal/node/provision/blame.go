@@ -44,8 +44,8 @@ const (
 	wait
 	// reschedule releases the claim.
 	reschedule
-	// sidestep also withdraws the class, for just as long as the scheduler needs to choose another node.
-	sidestep
+	// brieflyBackOff also withdraws the class, for just as long as the scheduler needs to choose another node.
+	brieflyBackOff
 	// backOff also withdraws the node, for longer each time.
 	backOff
 )
@@ -84,7 +84,7 @@ func (f failure) remedy(grace time.Duration) remedy {
 	case f.classWorks:
 		return reschedule
 	}
-	return sidestep
+	return brieflyBackOff
 }
 
 // classEvidence is what tells a failing class from a failing node.

@@ -33,7 +33,7 @@ func TestOnlyTheNodesOwnFailuresWithdrawIt(t *testing.T) {
 		"slow on another node too":   {failure{err: slow, lasted: time.Hour, failedOn: []string{"b"}}, retry},
 		"other claims are made":      {failure{err: broken, lasted: grace, classWorks: true}, reschedule},
 		"and it has come back":       {failure{err: broken, lasted: grace, classWorks: true, failedOn: []string{"a"}}, retry},
-		"it failed elsewhere":        {failure{err: broken, lasted: grace, failedOn: []string{"b"}}, sidestep},
+		"it failed elsewhere":        {failure{err: broken, lasted: grace, failedOn: []string{"b"}}, brieflyBackOff},
 		"it failed everywhere":       {failure{err: broken, lasted: grace, failedOn: []string{"a", "b"}}, retry},
 		"it failed only here":        {failure{err: broken, lasted: grace, failedOn: []string{"a"}}, backOff},
 		"the node is backing off":    {failure{err: broken, backingOff: true}, reschedule},

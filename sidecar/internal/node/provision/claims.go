@@ -9,9 +9,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	storagehelpers "k8s.io/component-helpers/storage/volume"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
@@ -152,7 +152,7 @@ func (p *Provisioner) sibling(ctx context.Context, namespace, name string) (*sta
 	if c := p.Local.Claims.Get(cache.Key(namespace, name)); c != nil || len(validation.IsDNS1123Subdomain(name)) > 0 {
 		return c, nil
 	}
-	pvc, err := client.ReadClaim(ctx, p.Local.API.CoreV1(), namespace, name)
+	pvc, err := p.Local.Live.PVC(ctx, model.ClaimRef(namespace, name, ""))
 	if pvc == nil {
 		return nil, err
 	}

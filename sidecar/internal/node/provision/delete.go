@@ -73,7 +73,7 @@ func (p *Provisioner) ShouldDelete(pv *corev1.PersistentVolume) bool {
 func (p *Provisioner) Delete(ctx context.Context, seen *corev1.PersistentVolume) error {
 	defer p.Local.Locks.Lock(seen.Name)()
 	// The watch may not have brought a last-minute switch to Retain.
-	pv, err := p.Journal.Cluster.PV(ctx, seen.Name)
+	pv, err := p.Local.Live.PV(ctx, seen.Name)
 	switch {
 	case err != nil:
 		return err
@@ -109,7 +109,7 @@ func (p *Provisioner) deletionSecret(ctx context.Context, pv *corev1.PersistentV
 	if err != nil {
 		return nil, err
 	}
-	return volume.ReadSecret(ctx, p.Local.API.CoreV1(), ref)
+	return p.Local.Live.Secret(ctx, ref)
 }
 
 // checkDetached fails while a VolumeAttachment names the PV. They cannot be

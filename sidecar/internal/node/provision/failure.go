@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// sidestepTime outlasts the scheduler's longest backoff.
-	sidestepTime = 15 * time.Second
+	// briefBackoff outlasts the scheduler's longest backoff.
+	briefBackoff = 15 * time.Second
 	// diskRecheck is the pace at which a journal that could not be written is tried.
 	diskRecheck = 2 * time.Second
 )
@@ -33,7 +33,7 @@ func (p *Provisioner) failed(ctx context.Context, c, failedClaim *state.Claim, g
 		return p.rescheduleFull(ctx, gang, failedClaim, err)
 	case errors.Is(err, errNotAllowed):
 		return p.reschedule(ctx, gang, failedClaim, names.ProvisioningFailed, err, "")
-	case errors.As(err, &elsewhere) && !p.Local.Routed:
+	case errors.As(err, &elsewhere) && p.FollowSources:
 		return p.sendToSource(ctx, failedClaim, elsewhere)
 	case errors.Is(err, journal.ErrUnwanted), errors.Is(err, journal.ErrPublished):
 		p.records.Add(p.Local.Planner.Name(failedClaim.UID))
@@ -97,7 +97,7 @@ func (p *Provisioner) giveUp(ctx context.Context, c, failedClaim *state.Claim, e
 	case wait:
 		p.claims.AddAfter(c.Key(), f.patience(p.Grace)-f.lasted)
 		return false
-	case sidestep:
+	case brieflyBackOff:
 		p.startBackoff(ctx, failedClaim.Class, f, true)
 	case backOff:
 		p.startBackoff(ctx, p.scopeOf(f, failedClaim.Class), f, false)
@@ -150,9 +150,9 @@ func (p *Provisioner) startBackoff(ctx context.Context, scope string, f failure,
 			return last // Several claims can run out of patience at once.
 		}
 		if brief {
-			return backoffTerm{length: last.length, end: time.Now().Add(sidestepTime)}
+			return backoffTerm{length: last.length, end: time.Now().Add(briefBackoff)}
 		}
-		length := state.NextBackoff(max(2*p.Grace, sidestepTime), last.length, time.Since(last.end))
+		length := state.NextBackoff(max(2*p.Grace, briefBackoff), last.length, time.Since(last.end))
 		return backoffTerm{length: length, end: time.Now().Add(length), unwritable: f.unwritable()}
 	})
 	p.Local.Backoff.Set(scope, fmt.Sprintf("%.300s", f.err))

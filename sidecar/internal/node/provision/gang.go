@@ -16,7 +16,7 @@ import (
 const maxTurns = 3
 
 // createGang makes the volumes of c's gang, or returns the claim whose volume failed.
-// If that was for lack of room, it has deleted the others.
+// If that was for lack of capacity, it has deleted the others.
 //
 // Gangs that are made side by side can each get some of their volumes and fill the
 // pool between them, although some would fit whole. Those then take turns.

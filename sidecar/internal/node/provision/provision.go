@@ -34,7 +34,7 @@ type Capacity interface {
 	Changed()
 	Freed()
 	// Available measures a class afresh.
-	Available(context.Context, *model.Class) model.Space
+	Available(context.Context, *model.Class) model.FreeSpace
 	// Refused says that size did not fit in class, and whether the same claim was
 	// refused before. When it returns, the node's capacity and labels say so too.
 	Refused(ctx context.Context, class string, size int64, again bool)
@@ -66,6 +66,8 @@ type Options struct {
 	Grace time.Duration
 	// KeepVolumeMode forbids restoring a snapshot to another volume mode.
 	KeepVolumeMode bool
+	// FollowSources sends a clone or restore on to the node of its source. A coordinator does that before the claim arrives.
+	FollowSources bool
 }
 
 // A Provisioner makes and deletes volumes, when the library asks it to.
@@ -92,7 +94,7 @@ type Provisioner struct {
 	failing  loop.Timers[types.UID]
 	lastMade loop.Map[string, time.Time]
 	terms    loop.Map[string, backoffTerm]
-	// refused holds the claims that there was no room for.
+	// refused holds the claims that there was no capacity for.
 	refused *utilcache.Expiring
 	// cleanups paces the deletion of unfinished volumes that the driver fails at.
 	cleanups loop.Map[string, cleanup]

@@ -52,7 +52,7 @@ func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duratio
 		p.Journal.Idle(name, func() { p.claims.Add(c.Key()) })
 	}
 	if record.Sent && p.Local.Node() == nil {
-		return reconcileEvery, nil // Settling might write a PV for a node that does not exist.
+		return reconcileEvery, nil // Reconciling might write a PV for a node that does not exist.
 	}
 
 	result, err := p.Journal.Reconcile(ctx, name)

@@ -13,7 +13,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
-// rescheduleFull releases a gang that does not fit, and stops advertising room for it.
+// rescheduleFull releases a gang that does not fit, and stops advertising capacity for it.
 func (p *Provisioner) rescheduleFull(ctx context.Context, gang []*state.Claim, failedClaim *state.Claim, cause error) error {
 	gang = slices.DeleteFunc(slices.Clone(gang), p.hasPV)
 	advice := ""
@@ -91,7 +91,6 @@ func (p *Provisioner) release(ctx context.Context, c *state.Claim, reason names.
 	return err
 }
 
-// sendToSource does the coordinator's job where there is none.
 func (p *Provisioner) sendToSource(ctx context.Context, c *state.Claim, at sourceElsewhere) error {
 	moved, err := p.Writer.Move(ctx, c.Claim, at.source, at.node, nil)
 	if !moved {

@@ -29,8 +29,8 @@ type Options struct {
 	Local *state.View
 	// Nodes must not share a rate limit with provisioning, which could delay a withdrawal.
 	Nodes typedcorev1.NodeInterface
-	// HasCapacity reports whether a class has room, and whether that is known yet.
-	HasCapacity func(class string) (room, known bool)
+	// HasCapacity reports whether a class has capacity, and whether that is known yet.
+	HasCapacity func(class string) (hasCapacity, known bool)
 	// Advertised reports whether the node's capacity has been published.
 	Advertised func() bool
 }
@@ -98,13 +98,13 @@ func (m *Marker) labelChanges(node *model.Node) client.Fields {
 	}
 	for _, class := range m.Local.Classes.List() {
 		key := names.ClassLabel(class.Name)
-		switch room, known := m.HasCapacity(class.Name); {
+		switch hasCapacity, known := m.HasCapacity(class.Name); {
 		case class.Provisioner != m.Local.Driver.Name:
 			delete(want, key)
 		case class.NamesClassLabel() && up && !known:
 			delete(want, key)
 		case class.NamesClassLabel():
-			want[key] = up && room
+			want[key] = up && hasCapacity
 		}
 	}
 	changes := client.Fields{}

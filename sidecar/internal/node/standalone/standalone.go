@@ -24,7 +24,8 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/nudge"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/stall"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
 
 // Options are a Sidecar's dependencies.
@@ -37,7 +38,7 @@ type Options struct {
 	Metrics *metrics.Cluster
 	// Report is what the node's heartbeat would say, and Spaces the part of it about capacity.
 	Report func() model.Report
-	Spaces func() map[string]model.Space
+	Spaces func() map[string]model.FreeSpace
 	// Bid turns on bidding for Immediate claims. The longest wait before a bid
 	// starts at BaseDelay, and doubles up to MaxDelay while bids collide.
 	Bid                 bool
@@ -58,16 +59,27 @@ type Sidecar struct {
 	runs    []func(context.Context)
 }
 
+// Scope has the server send every claim and PV, and keeps those that this node may have to act on.
+func Scope(node string, segment topology.Segment) state.Scope {
+	self := owner.Node{Name: node, Labels: segment.Over(map[string]string{corev1.LabelHostname: node})} // The Node may not be known yet.
+	return state.Scope{
+		Claim: func(c *state.Claim) bool {
+			c.Gang = nil                                                  // Nobody would correct a stale list.
+			return c.CopiesFrom() != "" || (c.Protected && c.Terminating) // For the finalizers of sources.
+		},
+		Volume: func(pv *state.Volume) bool { return pv.EveryNode || pv.NeedsDelete() || owner.MayHold(pv.Volume, self) },
+	}
+}
+
 // New returns a stand-in that follows o.Local.
 func New(o Options) *Sidecar {
 	s := &Sidecar{Options: o}
 	s.Findings = loop.NewTask(s.announceFindings, loop.Options{})
-	stalls := stall.New(stall.Options{Grace: o.Grace, Events: o.Events, Count: o.Metrics.WaitingClaims.Set, WaitsFor: s.waitsFor, Claims: s.claims})
-	s.runs = append(s.runs, s.Findings.Run, stalls.Run, s.sweeper().Run, s.nudger().Run, s.releasedVolumes().Run)
+	stalls := &findings.Stalls{Grace: o.Grace, Events: o.Events, Count: o.Metrics.WaitingClaims.Set, WaitsFor: s.waitsFor, Claims: s.claims}
+	s.runs = append(s.runs, s.Findings.Run, stalls.Run, s.sweeper().Run, s.nudger().Run, s.volumes().Run, s.announcements().Run)
 	if o.Bid {
 		s.runs = append(s.runs, newBidder(o).Run)
 	}
-	s.runs = append(s.runs, s.announcements().Run)
 	return s
 }
 
@@ -90,7 +102,9 @@ func (s *Sidecar) claims() (all []*model.Claim) {
 
 // announcements warns of classes, and of this node's claims, that make no sense.
 func (s *Sidecar) announcements() *loop.Loop[string] {
-	ours := func(c *state.Claim) bool { return c != nil && c.Selected == s.Local.NodeName && c.Pending() }
+	ours := func(c *state.Claim) bool {
+		return c != nil && c.Pending() && (c.Selected == s.Local.NodeName || (c.Selected == "" && c.EveryNode))
+	}
 	claims := loop.New(func(_ context.Context, key string) (time.Duration, error) {
 		if c := s.Local.Claims.Get(key); c != nil {
 			findings.AnnounceClaim(s.Events, c.Claim, s.Local.Driver.Name, s.Local.Class(c.Class))
@@ -111,13 +125,19 @@ func (s *Sidecar) announcements() *loop.Loop[string] {
 	return claims
 }
 
-// releasedVolumes says so if no node is going to delete a released volume. Its owner gets the grace to do that first.
-func (s *Sidecar) releasedVolumes() *loop.Loop[string] {
-	due := func(pv *state.Volume) bool { return pv != nil && pv.NeedsDelete() && !pv.EveryNode }
+// volumes removes the finalizer of an every-node PV that is switched to Retain. It also warns if no
+// node is going to delete a released volume, after giving its owner the grace to do that.
+func (s *Sidecar) volumes() *loop.Loop[string] {
+	due := func(pv *state.Volume) bool {
+		return pv != nil && ((pv.NeedsDelete() && !pv.EveryNode) || (pv.NeedsFinalizerRemoved() && pv.EveryNode))
+	}
 	volumes := loop.New(func(ctx context.Context, name string) (time.Duration, error) {
 		pv := s.Local.Volumes.Get(name)
 		if !due(pv) {
 			return 0, nil
+		}
+		if pv.EveryNode {
+			return 0, s.Local.Live.SetFinalizer(ctx, pv.Volume, false)
 		}
 		if left := s.unowned.Left(pv.UID, s.Grace); left > 0 {
 			return left, nil
@@ -187,14 +207,14 @@ func (s *Sidecar) waitsFor(c *model.Claim) string {
 // so it reads them again if it has a volume that one of them may be about.
 func (s *Sidecar) announceFindings(ctx context.Context) (time.Duration, error) {
 	report := s.Report()
-	strays := sets.New(report.Strays()...)
+	unmatchedIDs := sets.New(report.UnmatchedIDs()...)
 	matching := cache.New(s.Local.API.CoreV1().PersistentVolumes(), cache.Selector{}, func(object *corev1.PersistentVolume) *model.Volume {
-		if pv := model.VolumeOf(object); pv.Driver == s.Local.Driver.Name && strays.Has(pv.Handle) {
+		if pv := model.VolumeOf(object); pv.Driver == s.Local.Driver.Name && unmatchedIDs.Has(pv.Handle) {
 			return pv
 		}
 		return nil
 	})
-	if strays.Len() > 0 {
+	if unmatchedIDs.Len() > 0 {
 		if err := matching.Load(ctx); err != nil {
 			return 0, fmt.Errorf("list PVs: %w", err)
 		}
@@ -205,9 +225,9 @@ func (s *Sidecar) announceFindings(ctx context.Context) (time.Duration, error) {
 		if err != nil {
 			return 0, err
 		}
-		found.Match(s.Local.NodeName, pv, held.SeenOn([]string{s.Local.NodeName}), strays)
+		found.Match(s.Local.NodeName, pv, held.SeenOn([]string{s.Local.NodeName}), unmatchedIDs)
 	}
-	found.Orphans = sets.List(strays)
+	found.Orphans = sets.List(unmatchedIDs)
 	for _, name := range ptr.Deref(report.Audit, model.Audit{}).Missing {
 		if pv := s.Local.Volumes.Get(name); pv != nil {
 			found.Missing = append(found.Missing, pv.Volume)

@@ -2,9 +2,9 @@ package state
 
 import (
 	"cmp"
-	"maps"
-	"sync"
 	"time"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 )
 
 // AllClasses is the scope of a backoff that withdraws the whole node.
@@ -22,36 +22,20 @@ func NextBackoff(first, last, ago time.Duration) time.Duration {
 // A Backoff says which classes a node does not offer because its creates kept
 // failing. Its zero value is ready, and it is safe for concurrent use.
 type Backoff struct {
-	mu        sync.Mutex
-	causes    map[string]string
-	listeners []func()
+	loop.Listeners
+	causes loop.Map[string, string]
 }
-
-// OnChange has listen called when a backoff starts or ends. It must not block.
-// Call OnChange before any other method.
-func (b *Backoff) OnChange(listen func()) { b.listeners = append(b.listeners, listen) }
 
 // Set starts the backoff of a class or of AllClasses, or ends it if cause is empty.
 func (b *Backoff) Set(scope, cause string) {
-	b.mu.Lock()
-	next := map[string]string{}
-	maps.Copy(next, b.causes)
-	if next[scope] = cause; cause == "" {
-		delete(next, scope)
+	if b.causes.Set(scope, cause); cause == "" {
+		b.causes.Delete(scope)
 	}
-	b.causes = next
-	b.mu.Unlock()
-	for _, listen := range b.listeners {
-		listen()
-	}
+	b.Notify()
 }
 
-// Causes returns the cause of each backoff, by scope. Do not change the result.
-func (b *Backoff) Causes() map[string]string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.causes
-}
+// Causes returns the cause of each backoff, by scope.
+func (b *Backoff) Causes() map[string]string { return b.causes.Clone() }
 
 // Cause says why a class or AllClasses is not on offer, or returns "".
 func (b *Backoff) Cause(scope string) string {

@@ -10,12 +10,12 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/driver"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
@@ -27,9 +27,25 @@ type Options struct {
 	NodeName   string
 	Driver     *driver.Driver
 	Planner    *volume.Planner
-	// Routed has the server send only what carries this node's route. Otherwise
-	// everything is sent, and what is not ours is dropped here.
-	Routed bool
+	Scope      Scope
+}
+
+// A Scope says which claims and PVs a node follows.
+type Scope struct {
+	// Labels selects what the server sends.
+	Labels string
+	// Claim may edit a claim, and reports whether to keep it even if the node has no work on it.
+	Claim func(*Claim) bool
+	// Volume reports whether to keep one of the driver's PVs.
+	Volume func(*Volume) bool
+}
+
+// Routed is the scope of a node that has a coordinator: all that carries its route.
+func Routed(node string) Scope {
+	return Scope{
+		Labels: fmt.Sprintf("%s in (%s,%s)", names.RouteLabel, names.Route(node), names.RouteToAll),
+		Claim:  func(*Claim) bool { return false }, Volume: func(*Volume) bool { return true },
+	}
 }
 
 // A Claim is a claim, both read and whole.
@@ -47,6 +63,7 @@ type Volume struct {
 // A View holds one node's share of the cluster.
 type View struct {
 	Options
+	Live    client.Live
 	Claims  *cache.Cache[Claim]
 	Volumes *cache.Cache[Volume]
 	Classes *cache.Cache[model.Class]
@@ -62,12 +79,8 @@ type View struct {
 
 // New returns an empty view. Run its Caches to fill it.
 func New(o Options) *View {
-	var routed cache.Selector
-	if o.Routed {
-		routed.Labels = fmt.Sprintf("%s in (%s,%s)", names.RouteLabel, names.Route(o.NodeName), names.RouteToAll)
-	}
-	core := o.Watch.CoreV1()
-	v := &View{Options: o}
+	core, routed := o.Watch.CoreV1(), cache.Selector{Labels: o.Scope.Labels}
+	v := &View{Options: o, Live: client.Live{API: o.API.CoreV1()}}
 	v.Claims = cache.New(core.PersistentVolumeClaims(metav1.NamespaceAll), routed, v.trimClaim)
 	v.Volumes = cache.New(core.PersistentVolumes(), routed, v.trimVolume)
 	v.Classes = cache.New(o.Watch.StorageV1().StorageClasses(), cache.Selector{}, model.ClassOf)
@@ -97,24 +110,14 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 func (v *View) trimClaim(pvc *corev1.PersistentVolumeClaim) *Claim {
 	c := ClaimOf(pvc)
 	ours := c.Provisioner == v.Driver.Name && (c.Selected == v.NodeName || (c.Pending() && (c.Selected == "" || c.EveryNode)))
-	// Without a coordinator, each sidecar also looks after the finalizers of sources.
-	guarded := !v.Routed && (c.CopiesFrom() != "" || (c.Protected && c.Terminating))
-	if !v.Routed {
-		c.Gang = nil // Nobody would correct a stale list.
-	}
-	if ours || guarded || c.Needs != 0 {
+	if v.Scope.Claim(c) || ours || c.Needs != 0 {
 		return c
 	}
 	return nil
 }
 
 func (v *View) trimVolume(object *corev1.PersistentVolume) *Volume {
-	if object.Spec.CSI == nil || object.Spec.CSI.Driver != v.Driver.Name {
-		return nil
-	}
-	// The Node may not be known yet. Without a coordinator, it also falls to the sidecars to notice a PV that nobody will delete.
-	self := owner.Node{Name: v.NodeName, Labels: topology.Segment(v.Driver.Segment).Over(map[string]string{corev1.LabelHostname: v.NodeName})}
-	if pv := VolumeOf(object); v.Routed || pv.EveryNode || pv.NeedsDelete() || owner.MayHold(pv.Volume, self) {
+	if pv := VolumeOf(object); pv.Driver == v.Driver.Name && v.Scope.Volume(pv) {
 		return pv
 	}
 	return nil

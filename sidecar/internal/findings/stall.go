@@ -1,5 +1,4 @@
-// Package stall makes sure that no claim waits in silence, even for a cause that nothing else knows.
-package stall
+package findings
 
 import (
 	"cmp"
@@ -16,8 +15,9 @@ import (
 
 const checkEvery = 2 * time.Second
 
-// Options are a Monitor's dependencies.
-type Options struct {
+// Stalls makes sure that no claim waits in silence, even for a cause that nothing else knows.
+// It warns of each that has been waiting for longer than the grace.
+type Stalls struct {
 	// Claims returns the claims that may be waiting, from the cache.
 	Claims func() []*model.Claim
 	// WaitsFor says what a claim is waiting for, or returns "" if that is in order however long it takes.
@@ -26,25 +26,18 @@ type Options struct {
 	Events   *events.Recorder
 	// Count is told how many claims have waited beyond the grace.
 	Count func(float64)
-}
 
-// A Monitor warns of claims that have been waiting for longer than the grace.
-type Monitor struct {
-	Options
 	since map[types.UID]time.Time
 }
 
-// New returns a monitor.
-func New(o Options) *Monitor { return &Monitor{Options: o} }
-
 // Run checks until ctx ends.
-func (m *Monitor) Run(ctx context.Context) {
+func (m *Stalls) Run(ctx context.Context) {
 	for m.check(); loop.Pause(ctx, checkEvery); {
 		m.check()
 	}
 }
 
-func (m *Monitor) check() {
+func (m *Stalls) check() {
 	since, stalled := map[types.UID]time.Time{}, 0
 	for _, c := range m.Claims() {
 		what := m.WaitsFor(c)

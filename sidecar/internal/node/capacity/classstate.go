@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	firstPenalty = time.Minute
+	firstBackoff = time.Minute
 	// A pool with less than minUseful left counts as empty. File systems seldom
 	// report none at all, even when they can take no more.
 	minUseful = 1 << 20
@@ -19,10 +19,10 @@ const (
 
 // A sample is one attempt to measure a class.
 type sample struct {
-	space model.Space
+	space model.FreeSpace
 	// failingSince is set if the attempt failed.
 	failingSince time.Time
-	// refused is the size that the driver has just had no room for, or zero.
+	// refused is the size that the driver has just had no capacity for, or zero.
 	refused int64
 	// tracked says that whoever places claims reads the advertised space.
 	tracked bool
@@ -30,88 +30,88 @@ type sample struct {
 	backingOff bool
 }
 
-// A reading is what is known of one class. Its methods are pure.
-type reading struct {
-	space        model.Space
+// A classState is what is known of one class. Its methods are pure.
+type classState struct {
+	space        model.FreeSpace
 	failingSince time.Time
 	emptySince   time.Time
-	// announced is the limit as of the last urgent reading.
+	// announced is the limit as of the last urgent measurement.
 	announced int64
 
-	// ceiling, unless zero, is a size that was refused. It holds until penaltyEnd: the
+	// refusedSize, unless zero, is a size that was refused. It holds until backoffEnd: the
 	// scheduler remembers no failures, so nothing else keeps it from choosing the node again.
-	ceiling int64
+	refusedSize int64
 	// unread says that the refused claim came without regard to the advertised space.
 	unread     bool
 	backingOff bool
-	penalty    time.Duration
-	penaltyEnd time.Time
+	backoff    time.Duration
+	backoffEnd time.Time
 
-	// room says whether the class label should be set, once that is decided.
-	room, decided bool
+	// hasCapacity says whether the class label should be set, once that is decided.
+	hasCapacity, decided bool
 }
 
-// advertised returns the driver's figures, lowered to below the ceiling.
-func (r reading) advertised() model.Space {
+// advertised returns the driver's figures, lowered to below the refused size.
+func (r classState) advertised() model.FreeSpace {
 	if r.backingOff {
-		return model.Space{Free: new(int64(0))}
+		return model.FreeSpace{Free: new(int64(0))}
 	}
-	if r.ceiling == 0 {
+	if r.refusedSize == 0 {
 		return r.space
 	}
 	lower := func(limit *int64) *int64 {
 		if limit == nil {
 			return nil
 		}
-		return new(min(*limit, r.ceiling-1))
+		return new(min(*limit, r.refusedSize-1))
 	}
 	if _, known := r.space.Limit(); !known {
-		return model.Space{Largest: new(r.ceiling - 1)}
+		return model.FreeSpace{Largest: new(r.refusedSize - 1)}
 	}
-	return model.Space{Free: lower(r.space.Free), Largest: lower(r.space.Largest)}
+	return model.FreeSpace{Free: lower(r.space.Free), Largest: lower(r.space.Largest)}
 }
 
 // isNews reports whether the coordinator should hear of the limit before the next
 // heartbeat. It counts what it places itself, so a small drop can wait.
-func (r reading) isNews() bool {
+func (r classState) isNews() bool {
 	limit, _ := r.space.Limit()
 	return limit > r.announced || limit < r.announced-r.announced/8
 }
 
-func (r reading) forgiven() reading {
-	r.ceiling, r.unread = 0, false
+func (r classState) uncapped() classState {
+	r.refusedSize, r.unread = 0, false
 	return r
 }
 
-func (r reading) after(s sample, now time.Time, grace time.Duration) reading {
+func (r classState) after(s sample, now time.Time, grace time.Duration) classState {
 	if s.failingSince.IsZero() {
 		r.space, r.failingSince = s.space, time.Time{}
 	} else if r.failingSince = cmp.Or(r.failingSince, s.failingSince); now.Sub(r.failingSince) >= grace {
-		r.space = model.Space{Free: new(int64(0))}
+		r.space = model.FreeSpace{Free: new(int64(0))}
 	}
-	if !now.Before(r.penaltyEnd) {
-		r = r.forgiven()
+	if !now.Before(r.backoffEnd) {
+		r = r.uncapped()
 	}
 	// A figure that already rules the size out needs no lowering, if anyone reads it.
 	if limit, known := r.space.Limit(); s.refused > 0 && (!known || limit >= s.refused || !s.tracked) {
-		r = r.penalized(s.refused, now)
+		r = r.capped(s.refused, now)
 		r.unread = r.unread || !s.tracked
 	}
 	r.backingOff = s.backingOff
 	return r.labelled(now)
 }
 
-func (r reading) penalized(size int64, now time.Time) reading {
-	if r.ceiling != 0 {
-		r.ceiling = min(r.ceiling, size) // One incident, however many claims it turns away.
+func (r classState) capped(size int64, now time.Time) classState {
+	if r.refusedSize != 0 {
+		r.refusedSize = min(r.refusedSize, size) // One incident, however many claims it turns away.
 		return r
 	}
-	r.penalty = state.NextBackoff(firstPenalty, r.penalty, now.Sub(r.penaltyEnd))
-	r.ceiling, r.penaltyEnd = size, now.Add(r.penalty)
+	r.backoff = state.NextBackoff(firstBackoff, r.backoff, now.Sub(r.backoffEnd))
+	r.refusedSize, r.backoffEnd = size, now.Add(r.backoff)
 	return r
 }
 
-func (r reading) labelled(now time.Time) reading {
+func (r classState) labelled(now time.Time) classState {
 	limit, known := r.space.Limit()
 	if known && limit < minUseful {
 		r.emptySince = cmp.Or(r.emptySince, now)
@@ -120,22 +120,22 @@ func (r reading) labelled(now time.Time) reading {
 	}
 	switch {
 	case r.backingOff, r.unread: // The label may be all that the scheduler reads.
-		r.room, r.decided = false, true
+		r.hasCapacity, r.decided = false, true
 	case !r.emptySince.IsZero():
-		r.room, r.decided = r.room && now.Sub(r.emptySince) < emptyHoldDown, true
+		r.hasCapacity, r.decided = r.hasCapacity && now.Sub(r.emptySince) < emptyHoldDown, true
 	case known || r.failingSince.IsZero():
-		r.room, r.decided = true, true
+		r.hasCapacity, r.decided = true, true
 	}
 	return r
 }
 
-// nextLook returns when time alone could change the reading.
-func (r reading) nextLook(now time.Time, poll, grace time.Duration) time.Duration {
+// nextLook returns when time alone could change the state.
+func (r classState) nextLook(now time.Time, poll, grace time.Duration) time.Duration {
 	wait := poll
-	if r.ceiling != 0 {
-		wait = min(wait, r.penaltyEnd.Sub(now))
+	if r.refusedSize != 0 {
+		wait = min(wait, r.backoffEnd.Sub(now))
 	}
-	if r.room && !r.emptySince.IsZero() {
+	if r.hasCapacity && !r.emptySince.IsZero() {
 		wait = min(wait, r.emptySince.Add(emptyHoldDown).Sub(now))
 	}
 	if !r.failingSince.IsZero() {

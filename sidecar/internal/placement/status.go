@@ -10,42 +10,42 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
 
-// An Obstacle is a reason why a node cannot serve a request.
-type Obstacle string
+// A Reason is a reason why a node cannot serve a request.
+type Reason string
 
-// The obstacles. The explain command prints these names in its JSON.
+// The reasons. The explain command prints these names in its JSON.
 const (
-	None            Obstacle = ""
-	SourceElsewhere Obstacle = "SourceElsewhere"
-	VolumeElsewhere Obstacle = "VolumeElsewhere"
-	TiedElsewhere   Obstacle = "TiedElsewhere"
-	Unserved        Obstacle = "Unserved"
-	NotAllowed      Obstacle = "NotAllowed"
-	PodAffinity     Obstacle = "PodAffinity"
-	Cordoned        Obstacle = "Cordoned"
-	NotReady        Obstacle = "NotReady"
-	Tainted         Obstacle = "Tainted"
+	None            Reason = ""
+	SourceElsewhere Reason = "SourceElsewhere"
+	VolumeElsewhere Reason = "VolumeElsewhere"
+	TiedElsewhere   Reason = "TiedElsewhere"
+	Unserved        Reason = "Unserved"
+	NotAllowed      Reason = "NotAllowed"
+	PodAffinity     Reason = "PodAffinity"
+	Cordoned        Reason = "Cordoned"
+	NotReady        Reason = "NotReady"
+	Tainted         Reason = "Tainted"
 	// Crowd means that other pods are in the way, by their requests or by anti-affinity.
-	Crowd Obstacle = "Crowded"
+	Crowd Reason = "Crowded"
 	// Dedicated nodes have a taint that the claim's future pod may or may not tolerate.
-	Dedicated Obstacle = "Dedicated"
-	// Unmeasured nodes have not yet reported their room in a new class.
-	Unmeasured Obstacle = "Unmeasured"
-	NoRoom     Obstacle = "NoRoom"
+	Dedicated Reason = "Dedicated"
+	// Unmeasured nodes have not yet reported their capacity in a new class.
+	Unmeasured Reason = "Unmeasured"
+	NoRoom     Reason = "NoRoom"
 )
 
-// A Verdict is what Filter found for one node.
-type Verdict struct {
-	Node     string
-	Obstacle Obstacle
+// A Status is what Filter found for one node.
+type Status struct {
+	Node   string
+	Reason Reason
 	// Subject is the node, volume, class, pod or taint that is in the way.
 	Subject string
 	// Free and Needed go with NoRoom.
 	Free, Needed int64
 }
 
-func (v Verdict) String() string {
-	switch v.Obstacle {
+func (v Status) String() string {
+	switch v.Reason {
 	case SourceElsewhere:
 		return "source is on node " + v.Subject
 	case VolumeElsewhere:
@@ -73,21 +73,21 @@ func (v Verdict) String() string {
 	}
 }
 
-// Summary says in a sentence why none of the verdicts is a fit.
-func Summary(r Request, verdicts []Verdict) string {
-	var roomiest *Verdict
+// Summary says in a sentence why none of the statuses is a fit.
+func Summary(r Request, statuses []Status) string {
+	var largest *Status
 	counts := map[string]int{}
-	for i, v := range verdicts {
+	for i, v := range statuses {
 		switch {
-		case v.Obstacle != NoRoom:
+		case v.Reason != NoRoom:
 			counts[v.String()]++
-		case roomiest == nil || cmp.Or(cmp.Compare(v.Free, roomiest.Free), cmp.Compare(roomiest.Node, v.Node)) > 0:
-			roomiest = &verdicts[i]
+		case largest == nil || cmp.Or(cmp.Compare(v.Free, largest.Free), cmp.Compare(largest.Node, v.Node)) > 0:
+			largest = &statuses[i]
 		}
 	}
 	var causes []string
-	if roomiest != nil {
-		causes = append(causes, fmt.Sprintf("the largest free space is %s, on node %s", model.Size(roomiest.Free), roomiest.Node))
+	if largest != nil {
+		causes = append(causes, fmt.Sprintf("the largest free space is %s, on node %s", model.Size(largest.Free), largest.Node))
 	}
 	commonest := slices.SortedFunc(maps.Keys(counts), func(a, b string) int { return cmp.Or(counts[b]-counts[a], cmp.Compare(a, b)) })
 	for _, cause := range commonest[:min(len(commonest), 4)] {
