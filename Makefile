@@ -4,6 +4,9 @@ export CGO_ENABLED := 0
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 UNIT := ./cmd/... ./csiclient/... ./topology/... ./sidecar/... ./test/driver/... ./test/cluster/... ./test/bench/...
 
+# The journal's model tests run in one goroutine, so the race detector would only slow them down.
+MODEL := IsLeakedOrLost
+
 .PHONY: build demo test test-unit test-e2e test-nodes chaos bench bench-recovery fuzz lint apidiff manifests
 
 build: ## bin/csi-node-provisioner
@@ -15,7 +18,8 @@ demo: ## Show where volumes land and why. KEEP=1 leaves the cluster running.
 test: test-unit test-e2e ## Everything that needs no root.
 
 test-unit: ## Unit and property tests, and csi-sanity.
-	CGO_ENABLED=1 go test -race $(UNIT)
+	CGO_ENABLED=1 go test -race -skip $(MODEL) $(UNIT)
+	go test -run $(MODEL) ./sidecar/internal/journal
 
 # One control plane at a time. The test cache cannot see the binaries that these build.
 test-e2e: ## End-to-end, chart and short chaos tests. PEER=path adds those with external-provisioner, and RACE=1 the race detector.

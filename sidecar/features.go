@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -13,13 +12,10 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/audit"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/capacity"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/everynode"
@@ -33,15 +29,6 @@ import (
 // A runner works until its context ends.
 type runner = func(context.Context)
 
-// A mode says whether a feature is for sidecars that count on a coordinator.
-type mode int
-
-const (
-	anyMode mode = iota
-	withCoordinator
-	withoutCoordinator
-)
-
 // A feature is one thing that a sidecar does for its node.
 type feature struct {
 	name string
@@ -49,7 +36,8 @@ type feature struct {
 	enabled func(Config) bool
 	// rules are the permissions that it needs beyond those to provision. Without them it is off, and status says why.
 	rules *rbac.Feature
-	mode  mode
+	// when is nil unless the feature depends on whether there is a coordinator.
+	when func(*connection) bool
 	// serves is what it does for bound claims, which the coordinator then routes here.
 	serves model.Operations
 	// build starts nothing. It returns no runner if the driver cannot support the feature.
@@ -67,14 +55,14 @@ var features = []feature{
 	{name: "expand", build: (*node).buildExpander, enabled: func(c Config) bool { return c.EnableResize }, rules: rbac.Resize, serves: model.Resize},
 	{name: "audit", build: (*node).buildAuditor},
 	{name: "heartbeat", build: (*node).buildHeartbeat, rules: rbac.Heartbeat},
-	{name: "election", build: (*node).buildElection, mode: withCoordinator},
-	{name: "standalone", build: (*node).buildStandalone, mode: withoutCoordinator},
+	{name: "election", build: (*node).buildElection, when: (*connection).wantsRouting},
+	{name: "standalone", build: (*node).buildStandalone, when: func(s *connection) bool { return !s.routed }},
 }
 
 func (f feature) wanted(c Config) bool { return f.enabled == nil || f.enabled(c) }
 
 func (f feature) runsOn(s *connection) bool {
-	return f.wanted(s.config) && (f.rules == nil || s.grant.Allows(f.rules)) && (f.mode == anyMode || (f.mode == withCoordinator) == s.routed())
+	return f.wanted(s.config) && (f.rules == nil || s.grant.Allows(f.rules)) && (f.when == nil || f.when(s))
 }
 
 // optionalRules returns the permissions that a sidecar would use, and can do without.
@@ -145,7 +133,7 @@ func (n *node) buildPublisher(ctx context.Context) (runner, error) {
 		Local: n.local, Poller: n.capacity.Poller, Owners: owners,
 		API:     n.clients.capacity.StorageV1().CSIStorageCapacities(c.Namespace),
 		Watch:   n.clients.watch.StorageV1().CSIStorageCapacities(c.Namespace),
-		Workers: c.CapacityThreads, RetryStart: c.RetryIntervalStart, RetryMax: min(c.RetryIntervalMax, 5*time.Second),
+		Workers: c.CapacityThreads, RetryStart: c.RetryIntervalStart, RetryMax: min(c.RetryIntervalMax, loop.ResyncPeriod),
 	})
 	publisher.Gauges().Register(n.registry)
 	n.capacity.Publisher, n.caches = publisher, append(n.caches, publisher.Objects)
@@ -156,7 +144,7 @@ func (n *node) buildPublisher(ctx context.Context) (runner, error) {
 // withdraws the objects of a node that is gone in any case.
 func (n *node) capacityOwners(ctx context.Context) (owners []metav1.OwnerReference, err error) {
 	c := n.config
-	err = persist(ctx, "Cannot look up the owner for capacity objects", func() (err error) {
+	err = loop.Persist(ctx, "Cannot look up the owner for capacity objects", func() (err error) {
 		owners, err = capacity.FindOwners(ctx, n.clients.metadata, c.Namespace, c.PodName, c.CapacityOwnerRefLevel)
 		if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) || errors.Is(err, capacity.ErrNoOwner) {
 			n.problem(ctx, fmt.Sprintf("capacity objects get no owner: %v", err))
@@ -192,7 +180,7 @@ func (n *node) buildProvisioner(ctx context.Context) (runner, error) {
 		Local: n.local, Journal: n.journal, Sources: n.clients.sources(n.clients.api), Writer: n.writer, Capacity: &n.capacity,
 		Events: n.events, EventAPI: n.clients.events.CoreV1(), Registry: n.registry, Metrics: n.metrics,
 		Workers: c.WorkerThreads, RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
-		Grace: c.RescueGrace, KeepVolumeMode: c.PreventVolumeModeConversion, CheckDisk: n.store.Check, FollowSources: !n.routed(),
+		Grace: c.RescueGrace, KeepVolumeMode: c.PreventVolumeModeConversion, CheckDisk: n.store.Check, FollowSources: !n.routed,
 	}).Run, nil
 }
 
@@ -218,27 +206,6 @@ func (n *node) buildAuditor(context.Context) (runner, error) {
 	}
 	n.auditor = audit.New(audit.Options{Local: n.local, Journal: n.journal, Interval: n.config.AuditInterval, Changed: n.findingsChanged})
 	return n.auditor.Run, nil
-}
-
-// buildElection has a routed sidecar stand for coordinator if it may, and notice when there is none.
-func (n *node) buildElection(context.Context) (runner, error) {
-	c := n.config
-	co := &coordinator{config: c, clients: n.clients, driver: n.driver.Name, node: c.NodeName, grant: n.grant, metrics: n.metrics}
-	co.join(lease.NodeIdentity(c.NodeName), c.Coordinator, n.registry)
-	n.coordinator = co
-	warnOfVacancy := func(ctx context.Context) {
-		for vacant := 0; loop.Pause(ctx, c.HeartbeatInterval); {
-			if vacant++; co.election.Held() {
-				vacant = 0
-			}
-			if vacant >= 2 {
-				n.events.WarnOnce(events.Node(c.NodeName), names.NoCoordinator,
-					"Driver %s has no coordinator, so new claims do not reach their nodes. Run `csi-node-provisioner coordinator` "+
-						"with Leases in namespace %s, or give the sidecars --coordinator=true or --routing=false.", n.driver.Name, c.leaseNamespace())
-			}
-		}
-	}
-	return func(ctx context.Context) { loop.All(ctx, co.election.Run, warnOfVacancy) }, nil
 }
 
 func (n *node) buildStandalone(context.Context) (runner, error) {

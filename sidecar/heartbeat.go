@@ -11,6 +11,8 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -27,7 +29,7 @@ func (n *node) report() model.Report {
 		Resizes:           n.serves.Overlaps(model.Resize),
 		Serves:            n.serves,
 		PublishesCapacity: n.capacity.Publisher != nil,
-		Unrouted:          !n.routed(),
+		Unrouted:          !n.routed,
 		OpenRecords:       len(n.journal.Unfinished()),
 		Problems:          n.problems,
 		RecoveryOff:       n.grant.Lack(rbac.Recover),
@@ -39,6 +41,9 @@ func (n *node) report() model.Report {
 		r.State = model.DriverAway
 	} else if !n.local.Serving() {
 		r.State = model.Failing
+	}
+	if err := n.caches.Trouble(n.config.RescueGrace); err != nil {
+		r.Problems = append(slices.Clip(r.Problems), "it "+err.Error())
 	}
 	if n.auditor != nil {
 		r.Audit = n.auditor.Result()
@@ -60,8 +65,8 @@ func (n *node) lastReport(ctx context.Context) (last *model.Report, err error) {
 	if !n.grant.Allows(rbac.Heartbeat) {
 		return nil, nil
 	}
-	err = persist(ctx, "Cannot read the node's last heartbeat", func() (err error) {
-		last, err = lease.LastReport(ctx, n.clients.unthrottled.CoordinationV1().Leases(n.config.leaseNamespace()), n.driver.Name, n.config.NodeName)
+	err = loop.Persist(ctx, "Cannot read the node's last heartbeat", func() (err error) {
+		last, err = lease.LastReport(ctx, n.clients.leases.CoordinationV1().Leases(n.config.leaseNamespace()), n.driver.Name, n.config.NodeName)
 		return err
 	})
 	return last, err
@@ -90,9 +95,13 @@ func (n *node) reportChanged() {
 
 func (n *node) buildHeartbeat(context.Context) (runner, error) {
 	n.heartbeat = lease.NewHeartbeat(lease.HeartbeatOptions{
-		Leases: n.clients.unthrottled.CoordinationV1().Leases(n.config.leaseNamespace()),
+		Leases: n.clients.leases.CoordinationV1().Leases(n.config.leaseNamespace()),
 		Driver: n.driver.Name, Interval: n.config.HeartbeatInterval, Node: n.local.Node, Report: n.report,
 		Leading: func() bool { return n.coordinator != nil && n.coordinator.vouchesForItself() },
+		Refused: func(err error) {
+			n.events.WarnOnce(events.Node(n.config.NodeName), names.HeartbeatRefused, "The API server refuses this node's heartbeat: %v. "+
+				"The node goes on serving the claims that select it. Allow the write; it is tried again every %s.", err, n.config.HeartbeatInterval)
+		},
 	})
 	// What the coordinator acts on is sent at once; the rest waits for the next beat.
 	n.local.OnNodeChange(n.reportChanged)

@@ -42,6 +42,7 @@ type node struct {
 	caches  cache.Set
 	parts   []func(context.Context)
 	running atomic.Bool
+	stop    context.CancelCauseFunc
 }
 
 func (s *connection) assemble(ctx context.Context) (*node, error) {
@@ -52,7 +53,7 @@ func (s *connection) assemble(ctx context.Context) (*node, error) {
 	}
 	n := &node{connection: s, writer: client.NewWriter(s.clients.api.CoreV1(), s.events, s.grant.Allows(rbac.PatchClaims))}
 	scope := state.Routed(c.NodeName)
-	if !s.routed() {
+	if !s.routed {
 		scope = standalone.Scope(c.NodeName, s.driver.Segment)
 	}
 	n.local = state.New(state.Options{
@@ -78,17 +79,22 @@ func (n *node) add(name string, run func(context.Context)) {
 	n.parts = append(n.parts, loop.Named(name, run))
 }
 
-// run runs the parts until ctx ends or the driver changes.
-func (n *node) run(ctx context.Context) (err error) {
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
+// run runs the parts until ctx ends or the sidecar has to start over.
+func (n *node) run(ctx context.Context) error {
+	ctx, n.stop = context.WithCancelCause(ctx)
+	defer n.stop(nil)
 	n.add("driver", func(ctx context.Context) {
-		defer stop()
 		n.running.Store(ctx.Err() == nil)
 		defer n.running.Store(false)
-		err = n.driver.Follow(ctx, n.config.probeInterval(), n.config.RescueGrace)
+		if n.driver.Follow(ctx, n.config.probeInterval(), n.config.RescueGrace) != nil {
+			n.stop(startOver("the driver came back with other properties"))
+		}
 	})
-	follow(ctx, n.caches, n.parts...)
+	loop.All(ctx, func(ctx context.Context) { follow(ctx, n.caches, n.parts...) }, func(ctx context.Context) {
+		if n.reviewer.AwaitChange(ctx, n.grant) {
+			n.stop(startOver("the permissions have changed"))
+		}
+	})
 
 	if n.heartbeat != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
@@ -97,7 +103,7 @@ func (n *node) run(ctx context.Context) (err error) {
 			klog.FromContext(ctx).Error(err, "Cannot sign off; the heartbeat will expire")
 		}
 	}
-	return err
+	return context.Cause(ctx)
 }
 
 func (n *node) unready() string {
@@ -122,7 +128,7 @@ func (s *connection) volumeSettings(ctx context.Context) (volume.Settings, error
 		settings.AttributesClasses = *c.VolumeAttributesClass
 		return settings, nil
 	}
-	return settings, persist(ctx, "Cannot discover the storage API", func() error {
+	return settings, loop.Persist(ctx, "Cannot discover the storage API", func() error {
 		served, err := s.clients.unthrottled.Discovery().ServerResourcesForGroupVersion("storage.k8s.io/v1")
 		settings.AttributesClasses = err == nil &&
 			slices.ContainsFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Kind == "VolumeAttributesClass" })

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 
 	csimetrics "github.com/kubernetes-csi/csi-lib-utils/metrics"
 	"github.com/prometheus/client_golang/prometheus"
@@ -36,20 +37,36 @@ func Run(ctx context.Context, c Config) error {
 		return err
 	}
 	return serving(ctx, c, func(server *server) error {
+		p := &process{config: c, clients: clients, reviewer: clients.reviewer(c, rbac.Provision, optionalRules(c)...)}
 		for {
-			err := runConnection(ctx, c, clients, server)
-			if !errors.Is(err, driver.ErrChanged) || ctx.Err() != nil {
+			err := p.runConnection(ctx, server)
+			if !errors.As(err, new(startOver)) || ctx.Err() != nil {
 				return unlessStopped(ctx, err)
 			}
-			klog.FromContext(ctx).Info("The driver came back with other properties; starting over")
+			klog.FromContext(ctx).Info("Starting over", "because", err)
 		}
 	})
 }
 
-// A connection is the sidecar's work for as long as its driver stays the same.
-type connection struct {
+// A startOver is a change in what the sidecar's features were built from.
+type startOver string
+
+func (s startOver) Error() string { return string(s) }
+
+// A process is what a sidecar keeps when it starts over.
+type process struct {
 	config   Config
 	clients  *clients
+	reviewer *rbac.Reviewer
+	// leasesRefused says that no coordinator can route to the node, as Leases cannot be written.
+	leasesRefused atomic.Bool
+}
+
+// A connection is the sidecar's work for as long as its driver and its permissions stay the same.
+type connection struct {
+	*process
+	// routed says whether to count on a coordinator.
+	routed   bool
 	driver   *driver.Driver
 	grant    rbac.Grant
 	registry *prometheus.Registry
@@ -66,7 +83,8 @@ type connection struct {
 	problems []string
 }
 
-func runConnection(ctx context.Context, c Config, clients *clients, server *server) error {
+func (p *process) runConnection(ctx context.Context, server *server) error {
+	c := p.config
 	calls := csimetrics.NewCSIMetricsManagerWithOptions("", csimetrics.WithProcessStartTime(false))
 	client, err := csiclient.New(c.CSIAddress, c.Timeout, calls.RecordMetrics)
 	if err != nil {
@@ -74,7 +92,7 @@ func runConnection(ctx context.Context, c Config, clients *clients, server *serv
 	}
 	defer client.Close() //nolint:errcheck // Nothing is in flight by then.
 
-	s := &connection{config: c, clients: clients, registry: prometheus.NewRegistry()}
+	s := &connection{process: p, registry: prometheus.NewRegistry()}
 	server.waitingFor("the driver at " + c.CSIAddress)
 	if s.driver, err = driver.Await(ctx, client); err != nil {
 		return err
@@ -87,27 +105,33 @@ func runConnection(ctx context.Context, c Config, clients *clients, server *serv
 	server.waitingFor("the lock on the state directory")
 	defer s.openStore(ctx)()
 	server.waitingFor("the API server, and permission to provision")
-	if s.grant, err = clients.review(ctx, c, rbac.Provision, optionalRules(c)...); err != nil {
+	s.events = events.NewRecorder(ctx, p.clients.events.CoreV1(), s.driver.Name+"_"+names.Route(c.NodeName), c.NodeName)
+	defer s.events.Close()
+	if s.grant, err = p.reviewer.Await(ctx, warnOfRevocation(s.events, events.Node(c.NodeName))); err != nil {
 		return err
 	}
+	s.routed = s.wantsRouting() && !p.leasesRefused.Load()
 	s.problems = append(s.problems, s.grant.Lacking()...)
 	s.metrics = metrics.NewCluster(s.registry)
-	s.events = events.NewRecorder(ctx, clients.events.CoreV1(), s.driver.Name+"_"+names.Route(c.NodeName), c.NodeName)
-	defer s.events.Close()
 	s.reportStore()
 
 	n, err := s.assemble(ctx)
 	if err != nil {
 		return err
 	}
-	klog.FromContext(ctx).Info("Serving", "driver", s.driver.Name, "node", c.NodeName, "topology", s.driver.Segment, "routed", s.routed())
+	klog.FromContext(ctx).Info("Serving", "driver", s.driver.Name, "node", c.NodeName, "topology", s.driver.Segment, "routed", s.routed)
 	server.show(n.unready, s.registry, calls.GetRegistry())
 	return n.run(ctx)
 }
 
-// routed reports whether to count on a coordinator. With --coordinator=false,
-// the user has promised one.
-func (s *connection) routed() bool {
+func warnOfRevocation(recorder *events.Recorder, about events.Subject) func(lack string) {
+	return func(lack string) {
+		recorder.WarnOnce(about, names.PermissionRevoked, "A permission has been revoked. Now %s.", lack)
+	}
+}
+
+// wantsRouting reports whether the flags and RBAC allow for a coordinator. With --coordinator=false, the user has promised one.
+func (s *connection) wantsRouting() bool {
 	return s.config.Routing && s.grant.Allows(rbac.Heartbeat) && (!s.config.Coordinator || s.grant.Allows(rbac.Coordinate))
 }
 

@@ -49,7 +49,7 @@ sidecar:
     seccompProfile: {type: RuntimeDefault}
 
 coordinator:
-  # One works. The other takes over if that one's node dies.
+  # The second is the standby, which routes whatever the first leaves. Any more only wait for a role.
   replicas: 2
   # Lets it delete claims, PVs and pods, for classes with on-node-loss: delete.
   deleteOnNodeLoss: false
@@ -89,6 +89,10 @@ secrets:
 
 # Confine each sidecar to its own node's objects.
 policy:
+  enabled: true
+
+# Keep heartbeats flowing while the API server is overloaded.
+flowSchema:
   enabled: true
 
 csiDriver:

@@ -28,8 +28,10 @@ func (i *Inspector) Cleanup(ctx context.Context, driver string, o CleanupOptions
 	if err != nil {
 		return err
 	}
-	if s.coordinator.Live {
-		return fmt.Errorf("the coordinator %s is still running; uninstall it first", s.coordinator.Holder)
+	for _, c := range []Coordinator{s.coordinator, s.standby} {
+		if c.Live {
+			return fmt.Errorf("the coordinator %s is still running; uninstall it first", c.Holder)
+		}
 	}
 	for _, h := range s.Heartbeats.List() {
 		if h.State != model.Stopped && s.LifeLeft(h) > 0 {

@@ -8,8 +8,9 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	snapshotclient "github.com/kubernetes-csi/external-snapshotter/client/v8/clientset/versioned/typed/volumesnapshot/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -59,8 +60,9 @@ type Coordinator struct {
 // A clusterState is the cluster at one moment, as a driver sees it.
 type clusterState struct {
 	*state.View
-	coordinator Coordinator
-	// report is the coordinator's. It has problems only if that runs on its own.
+	coordinator, standby Coordinator
+	leaseNamespaces      sets.Set[string]
+	// report is the coordinator's. It has problems only if that runs on its own, or has resigned.
 	report model.Report
 	// grace is the driver's --rescue-grace.
 	grace time.Duration
@@ -90,16 +92,22 @@ func (i *Inspector) load(ctx context.Context, driver string) (*clusterState, err
 	if err != nil {
 		return nil, err
 	}
-	s, o := &clusterState{}, state.Options{Client: i.client, Driver: driver, SeePods: true, SeeCapacity: true, TrustClocks: true}
-	for _, l := range leases {
-		if l.Name != names.CoordinatorLease(driver) || l.Spec.RenewTime == nil || s.coordinator.Live {
-			continue
+	s, o := &clusterState{leaseNamespaces: sets.New[string]()}, state.Options{Client: i.client, Driver: driver, SeePods: true, SeeCapacity: true}
+	// A command cannot stay to time a node's silence, so it trusts the sender's clock.
+	o.Age = func(_, stamped time.Time) time.Duration { return time.Since(stamped) }
+	o.LastLed = func(node string) (renewed time.Time) {
+		if s.coordinator.Live && node == lease.NodeOf(s.coordinator.Holder) {
+			renewed = s.coordinator.Renewed
 		}
-		holder, duration := ptr.Deref(l.Spec.HolderIdentity, ""), time.Duration(ptr.Deref(l.Spec.LeaseDurationSeconds, 0))*time.Second
-		s.coordinator = Coordinator{Holder: holder, Renewed: l.Spec.RenewTime.Time, Live: holder != "" && time.Since(l.Spec.RenewTime.Time) < duration}
-		if s.coordinator.Live {
-			s.report = model.ReportOf(&l)
-			o.CoordinatorNode, _ = strings.CutPrefix(holder, lease.NodeIdentity(""))
+		return renewed
+	}
+	for _, l := range leases {
+		switch s.leaseNamespaces.Insert(l.Namespace); {
+		case l.Spec.RenewTime == nil:
+		case l.Name == names.CoordinatorLease(driver) && !s.coordinator.Live:
+			s.coordinator, s.report = holderOf(&l), model.ReportOf(&l)
+		case l.Name == names.StandbyLease(driver) && !s.standby.Live:
+			s.standby = holderOf(&l)
 		}
 	}
 	s.View = state.New(o)
@@ -113,6 +121,11 @@ func (i *Inspector) load(ctx context.Context, driver string) (*clusterState, err
 	return s, nil
 }
 
+func holderOf(l *coordinationv1.Lease) Coordinator {
+	holder, duration := ptr.Deref(l.Spec.HolderIdentity, ""), time.Duration(ptr.Deref(l.Spec.LeaseDurationSeconds, 0))*time.Second
+	return Coordinator{Holder: holder, Renewed: l.Spec.RenewTime.Time, Live: holder != "" && time.Since(l.Spec.RenewTime.Time) < duration}
+}
+
 // sortedNodes returns every node, by name.
 func (s *clusterState) sortedNodes() []*model.Node {
 	nodes := s.Nodes.List()
@@ -122,7 +135,7 @@ func (s *clusterState) sortedNodes() []*model.Node {
 
 // needsCoordinator reports whether a sidecar counts on a coordinator that is not there.
 func (s *clusterState) needsCoordinator() bool {
-	return !s.coordinator.Live && slices.ContainsFunc(s.Heartbeats.List(), func(h *model.Heartbeat) bool { return !h.Unrouted })
+	return !s.coordinator.Live && !s.standby.Live && slices.ContainsFunc(s.Heartbeats.List(), func(h *model.Heartbeat) bool { return !h.Unrouted })
 }
 
 const startCoordinator = "Start `csi-node-provisioner coordinator`, or give the sidecars --coordinator=true, and check their logs for missing permissions."

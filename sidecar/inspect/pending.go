@@ -139,7 +139,7 @@ func (q inquiry) filterNodes(ctx context.Context, request placement.Request) (ch
 	if chosen, verdicts = placement.Choose(request, candidates); chosen == "" || len(request.Sources)+len(request.Volumes) == 0 {
 		return chosen, verdicts, nil
 	}
-	request.Neighbours, err = q.RunningNeighbours(ctx, q.client.CoreV1(), request.Pods, chosen)
+	request.Neighbours, err = q.RunningNeighbours(ctx, &state.RunningPods{API: q.client.CoreV1()}, request.Pods, chosen)
 	chosen, verdicts = placement.Choose(request, candidates)
 	return chosen, verdicts, err
 }
@@ -164,7 +164,7 @@ func (q inquiry) afterPlacement(ctx context.Context, request placement.Request, 
 	case c.Selected != "" && nodeState == placement.Foreign:
 		return stuck("StillPending", "See the log of that node's provisioner. To have another node chosen: "+q.unselect(),
 			"Claim %s has waited %s for node %s, which another provisioner serves.", c.Name, q.waited(), c.Selected), nil
-	case c.BlankSelection, c.Selected != "" && nodeState != placement.Serving && nodeState != placement.Failing && !c.EveryNode:
+	case c.BlankSelection, c.Selected != "" && nodeState != placement.Serving && nodeState != placement.Failing && nodeState != placement.Unheard && !c.EveryNode:
 		advice := "It is released after the rescue grace; to keep it there, start the driver on that node."
 		if !q.coordinator.Live && nodeState != placement.DriverAway {
 			advice = "Start the driver and its sidecar on that node. To have another node chosen: " + q.unselect()

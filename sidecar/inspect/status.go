@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -23,7 +24,9 @@ type DriverStatus struct {
 	Driver string `json:"driver"`
 	// Coordinator is nil if there has never been one.
 	Coordinator *Coordinator `json:"coordinator"`
-	Nodes       []NodeStatus `json:"nodes"`
+	// Standby is nil unless a process is standing by for the coordinator.
+	Standby *Coordinator `json:"standby,omitempty"`
+	Nodes   []NodeStatus `json:"nodes"`
 	// Unplaced are the claims, as "namespace/name", that wait with no node or on one that is gone.
 	Unplaced []string `json:"unplaced,omitempty"`
 	// LostNodes no longer exist, but PVs still point to them.
@@ -93,6 +96,9 @@ func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, er
 	status := DriverStatus{Driver: driver, Nodes: []NodeStatus{}}
 	if !s.coordinator.Renewed.IsZero() {
 		status.Coordinator = &s.coordinator
+	}
+	if s.standby.Live {
+		status.Standby = &s.standby
 	}
 	for _, node := range s.sortedNodes() {
 		status.Nodes = append(status.Nodes, s.nodeStatus(node.Name))
@@ -178,6 +184,10 @@ func (s *clusterState) coordinatorProblems() (problems []string) {
 	if s.needsCoordinator() {
 		problems = append(problems, "There is no coordinator, so new claims reach no node. "+startCoordinator)
 	}
+	if s.leaseNamespaces.Len() > 1 {
+		problems = append(problems, fmt.Sprintf("The driver's Leases are in several namespaces: %s. A coordinator hears only the heartbeats in its own, "+
+			"so give every process the same one, and delete the Leases elsewhere.", strings.Join(sets.List(s.leaseNamespaces), ", ")))
+	}
 	for _, problem := range s.relevant(s.report) {
 		problems = append(problems, "Coordinator: "+problem)
 	}
@@ -208,6 +218,10 @@ func (s *clusterState) nodeProblems(tracked bool) (problems []string) {
 	nodesWith := map[string][]string{}
 	for _, node := range s.sortedNodes() {
 		h := s.Heartbeat(node.Name)
+		if nodeState := s.NodeState(node.Name); nodeState == placement.Unheard || (nodeState == placement.Silent && len(s.LabelsOn(node)) > 0) {
+			const problem = "has our labels but sends no heartbeat; if its sidecar runs, see the Node's HeartbeatRefused event"
+			nodesWith[problem] = append(nodesWith[problem], node.Name)
+		}
 		if h == nil {
 			continue
 		}

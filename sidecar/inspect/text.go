@@ -66,6 +66,9 @@ func (e Explanation) String() string {
 func (s DriverStatus) String() string {
 	p := newPage()
 	p.line("Driver:\t%s\nCoordinator:\t%s", s.Driver, s.Coordinator.describe())
+	if s.Standby != nil {
+		p.line("Standby:\t%s", s.Standby.Holder)
+	}
 	p.line("\nNODE\tSTATE\tVOLUMES\tPENDING\tCLASS\tSPACE")
 	var pending, stray, adoptable []string
 	for _, n := range s.Nodes {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 )
 
 var scenarios = map[string]func(*bench, context.Context) error{
@@ -18,6 +19,7 @@ var scenarios = map[string]func(*bench, context.Context) error{
 	"scale-volumes":   (*bench).scaleUp,
 	"scale-nodes":     (*bench).scaleOut,
 	"scale-both":      (*bench).scaleBoth,
+	"failover":        (*bench).failover,
 	"scale-pods":      (*bench).scalePods,
 }
 
@@ -47,16 +49,18 @@ func (b *bench) subjects() []subject {
 	return []subject{b.ourSubject(), {name: "peer", binary: b.peer}}
 }
 
-// compare measures each subject once per run. They take turns, so that a
-// machine whose speed drifts favours neither.
+// compare measures each subject once per run. They take turns, and turns at going
+// first, so that a machine whose speed drifts favours neither.
 func (b *bench) compare(t *table, measure func(subject, column) error) error {
+	subjects := b.subjects()
 	for run := 1; run <= b.runs; run++ {
-		for _, s := range b.subjects() {
+		for _, s := range subjects {
 			b.progress("%s, run %d of %d", s.name, run, b.runs)
 			if err := measure(s, t.column(s.name)); err != nil {
 				return fmt.Errorf("%s: %w", s.name, err)
 			}
 		}
+		slices.Reverse(subjects)
 	}
 	return nil
 }

@@ -17,6 +17,9 @@ const (
 	rowBytes  = "Received per node (median), KiB"
 	rowCPU    = "CPU per node (median), s"
 	rowWrites = "API writes per claim"
+	rowAPICPU = "CPU meanwhile of the API server, s"
+	// rowAPITotal keeps a sidecar from looking better for putting its writes off.
+	rowAPITotal = "CPU of the API server until the last write, s"
 
 	rowCoordinatorBytes = "Received by the coordinator's node, KiB"
 	rowCoordinatorCPU   = "CPU of the coordinator's node, s"
@@ -36,7 +39,7 @@ type burst struct {
 func (b *bench) selectedBurst(ctx context.Context) error {
 	return b.burst(ctx, burst{
 		what: "selected claims", work: atOnce(b.claims, selected), args: raisedLimits, thorough: true,
-		targets: map[string]float64{rowBound: 0.6, rowBytes: 0.15, rowCPU: 0.3, rowWrites: 1},
+		targets: map[string]float64{rowBound: 0.6, rowAPICPU: 0.7, rowBytes: 0.088, rowCPU: 0.275, rowWrites: 1},
 	})
 }
 
@@ -103,10 +106,11 @@ func (r *rig) measureBurst(ctx context.Context, work workload, d deployment, c c
 		var err error
 		writes, err = r.drainWrites(ctx)
 		return err
-	}, d.all...)
+	}, append(slices.Clone(d.all), r.APIServer)...)
 	if err != nil {
 		return err
 	}
+	c.add(rowAPITotal, costs.cpuSeconds(r.APIServer))
 	addNodeCosts(c, d, costs)
 	addWrites(c, writes, r.bench.claims)
 	return nil
@@ -124,7 +128,7 @@ func (r *rig) timeBurst(ctx context.Context, work workload, d deployment, c colu
 	if err != nil {
 		return err
 	}
-	c.add("  CPU meanwhile of the API server, s", costs.cpuSeconds(r.APIServer))
+	c.add(rowAPICPU, costs.cpuSeconds(r.APIServer))
 	c.add("  of etcd", costs.cpuSeconds(r.Etcd))
 	c.add("  of Kubernetes' controllers", costs.cpuSeconds(r.controllers()...))
 	c.add("  of all sidecars", costs.cpuSeconds(d.all...))

@@ -22,7 +22,7 @@ func latencyRow(kind string, percentile int) string {
 func (b *bench) latency(ctx context.Context) error {
 	t := &table{
 		title:   fmt.Sprintf("latency: %d claims of each kind on %d idle nodes, flags %v", b.samples, latencyNodes, raisedLimits),
-		targets: map[string]float64{latencyRow("Immediate", 50): 0.1},
+		targets: map[string]float64{latencyRow("Selected", 50): 1.2, latencyRow("Immediate", 50): 0.1},
 	}
 	err := b.compare(t, func(s subject, c column) error {
 		return b.withRig(ctx, latencyNodes, cluster.Options{NoScheduler: true}, func(r *rig) error {

@@ -16,7 +16,7 @@ import (
 // A deployment is a subject's sidecar on every node.
 type deployment struct {
 	all []*cluster.Process
-	// coordinator is nil for the peer. ordinary is any other sidecar.
+	// coordinator is nil for the peer. ordinary is any sidecar without a role.
 	coordinator, ordinary *cluster.Sidecar
 }
 
@@ -39,10 +39,14 @@ func (r *rig) deploy(ctx context.Context, s subject, args ...string) (d deployme
 	if err != nil {
 		return d, err
 	}
+	standby, err := r.holderOf(ctx, "standby")
+	if err != nil {
+		return d, err
+	}
 	for name, sidecar := range byNode {
 		if holder == "node/"+name {
 			d.coordinator = sidecar
-		} else {
+		} else if standby != "node/"+name {
 			d.ordinary = sidecar
 		}
 	}
@@ -110,8 +114,10 @@ func (r *rig) awaitServing(ctx context.Context, nodes int) error {
 }
 
 // leaseHolder is empty if there is no coordinator.
-func (r *rig) leaseHolder(ctx context.Context) (string, error) {
-	lease, err := r.api.CoordinationV1().Leases(namespace).Get(ctx, driverName+"-coordinator", metav1.GetOptions{})
+func (r *rig) leaseHolder(ctx context.Context) (string, error) { return r.holderOf(ctx, "coordinator") }
+
+func (r *rig) holderOf(ctx context.Context, role string) (string, error) {
+	lease, err := r.api.CoordinationV1().Leases(namespace).Get(ctx, driverName+"-"+role, metav1.GetOptions{})
 	if err != nil {
 		return "", ignoreNotFound(err)
 	}

@@ -48,6 +48,7 @@ func TestChaos(t *testing.T) {
 				w.storm(min(w.struck.sum()+faultsPerStorm, *faults))
 				w.converge(fmt.Sprintf("after %d faults", w.struck.sum()))
 			}
+			w.awaitIdle()
 			for len(w.workloads) > 0 {
 				w.remove(0)
 			}

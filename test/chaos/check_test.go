@@ -253,3 +253,37 @@ func (in *inspection) satisfiable(c *claim) bool {
 func (in *inspection) awaitedByClone(c *claim) bool {
 	return slices.ContainsFunc(in.claims, func(clone *claim) bool { return clone.source == c && in.waiting(clone) })
 }
+
+const (
+	idleTime = 3 * time.Second
+	// A claim that cannot be satisfied is still tried now and then.
+	idleRequestsPerClaim = 2
+)
+
+// awaitIdle waits until the sidecars ask for no more than their Leases, and fails if that never comes.
+func (w *world) awaitIdle() {
+	ticker := time.NewTicker(2 * tick)
+	defer ticker.Stop()
+	for start := time.Now(); ; <-ticker.C {
+		var recent []string
+		for _, n := range w.nodes {
+			for _, r := range n.proxy.Requests() {
+				if time.Since(r.Time) < idleTime && !r.Watch && r.Resource != "leases" {
+					recent = append(recent, fmt.Sprintf("%s: %s %s %d", n.name, r.Method, r.Path, r.Status))
+				}
+			}
+		}
+		pending := 0
+		for _, pvc := range w.listClaims() {
+			if pvc.Status.Phase != corev1.ClaimBound {
+				pending++
+			}
+		}
+		if len(recent) <= pending*idleRequestsPerClaim {
+			return
+		}
+		if time.Since(start) > *patience {
+			w.fail("after the faults", []problem{{text: fmt.Sprintf("the sidecars are not idle; in the last %s:\n%s", idleTime, strings.Join(recent, "\n"))}})
+		}
+	}
+}

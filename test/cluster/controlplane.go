@@ -2,9 +2,11 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 
@@ -156,4 +158,20 @@ func (c *Cluster) startComponent(ctx context.Context, name string, args, overrid
 		return nil, err
 	}
 	return c.StartProcess(name, Command{Path: binary, Args: slices.Concat(args, overrides)})
+}
+
+// BackUpEtcd copies etcd's data. restore puts that back, with its old revision, and restarts the control plane.
+func (c *Cluster) BackUpEtcd(ctx context.Context) (restore func() error, err error) {
+	data, backup := c.path("etcd"), c.path("etcd-backup")
+	whileDown := func(do func() error) error {
+		c.APIServer.Kill()
+		if err := errors.Join(c.Etcd.Stop(ctx), do(), c.Etcd.Restart(), c.RestartAPIServer(ctx)); err != nil {
+			return err
+		}
+		return c.ControllerManager.Restart()
+	}
+	restore = func() error {
+		return whileDown(func() error { return errors.Join(os.RemoveAll(data), os.Rename(backup, data)) })
+	}
+	return restore, whileDown(func() error { return os.CopyFS(backup, os.DirFS(data)) })
 }

@@ -64,6 +64,11 @@ func Conflict(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
 	writeFailure(w, http.StatusConflict, metav1.StatusReasonConflict)
 }
 
+// Forbid is a [Handler] that answers 403, as a policy or a quota would.
+func Forbid(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+	writeFailure(w, http.StatusForbidden, metav1.StatusReasonForbidden)
+}
+
 // Hang keeps a request waiting until release is closed, and then forwards it.
 // If the client gives up first, as it must with a nil channel, it is dropped.
 func Hang(release <-chan struct{}) Handler {

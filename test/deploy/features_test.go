@@ -1,10 +1,17 @@
 package deploy
 
 import (
+	"context"
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
+	"time"
+
+	flowcontrolv1 "k8s.io/api/flowcontrol/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/rest"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
@@ -209,4 +216,29 @@ storageClasses: [{name: $site, annotations: {csi-node-provisioner.io/on-node-los
 
 	must(t, survivor.Stop(t.Context()))
 	s.awaitLabel(full.name, readyPrefix+s.driver, "")
+}
+
+func TestLeasesHaveThePriorityOfNodeHeartbeats(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, "flow")
+	s.install("storageClasses: []")
+	schema, err := s.Client.FlowcontrolV1().FlowSchemas().Get(t.Context(), s.name+"-leases", metav1.GetOptions{})
+	must(t, err)
+	for _, component := range []string{"sidecar", "coordinator"} {
+		config, err := s.ServiceAccountConfig(t.Context(), s.name, s.name+"-"+component, nil)
+		must(t, err)
+		client, err := rest.HTTPClientFor(config)
+		must(t, err)
+		must(t, wait.PollUntilContextTimeout(t.Context(), 100*time.Millisecond, time.Minute, true, func(ctx context.Context) (bool, error) {
+			request, err := http.NewRequestWithContext(ctx, http.MethodGet, config.Host+"/apis/coordination.k8s.io/v1/namespaces/"+s.name+"/leases/any", nil)
+			if err != nil {
+				return false, err
+			}
+			response, err := client.Do(request)
+			if err != nil {
+				return false, err
+			}
+			return response.Header.Get(flowcontrolv1.ResponseHeaderMatchedFlowSchemaUID) == string(schema.UID), response.Body.Close()
+		}))
+	}
 }

@@ -51,6 +51,7 @@ func (n *node) copyTo(name string, records bool, options ...nodeOption) *node {
 	next.driver = must(driver.New(next.config))(w)
 	next.start()
 	next.awaitLabel(w.readyLabel(), true)
+	w.eventually("a heartbeat", func() bool { return next.report() != "" })
 	return next
 }
 

@@ -49,6 +49,15 @@ var mishaps = map[string]mishap{
 	},
 	"SidecarDies":             func(w *world, _, n *node) (_, _ func()) { return died(n, w) },
 	"CoordinatorsSidecarDies": func(w *world, n, _ *node) (_, _ func()) { return died(n, w) },
+	"CoordinatorFrozen": func(w *world, leader, other *node) (_, _ func()) {
+		return func() { w.check(leader.sidecar.Freeze()) }, func() { w.bind("data", other) }
+	},
+	"CoordinatorStarved": func(w *world, leader, other *node) (_, _ func()) {
+		return func() { w.starve(leader.sidecar.Process) }, func() { w.bind("data", other) }
+	},
+	"CoordinatorBlind": func(w *world, leader, other *node) (_, _ func()) {
+		return func() { w.Cleanup(leader.proxy.HoldWatches("persistentvolumeclaims")) }, func() { w.bind("data", other) }
+	},
 	"CleanHandover": func(w *world, leader, other *node) (_, _ func()) {
 		return func() { w.check(leader.sidecar.Signal(syscall.SIGTERM)) }, func() {
 			w.eventually("a successor", func() bool { return w.coordinator() == "node/"+other.name })
@@ -91,6 +100,7 @@ func BenchmarkRecovery(b *testing.B) {
 				other := w.node("b", "10Gi")
 				other.awaitCapacity("10Gi")
 				other.awaitLabel(w.readyLabel(), true)
+				w.awaitMetric(other.sidecar, metric+"standby", 1)
 				strike, recovered := mishaps[name](w, leader, other)
 				b.StartTimer()
 				strike()

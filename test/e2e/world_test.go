@@ -3,6 +3,7 @@ package e2e
 import (
 	"context"
 	"fmt"
+	"math"
 	"os/exec"
 	"slices"
 	"strings"
@@ -110,8 +111,12 @@ func (w *world) check(err error) {
 	}
 }
 
+// poll looks less often the longer it has waited, as the tests' own requests are much of the API server's load.
 func (w *world) poll(limit time.Duration, done func() bool) bool {
-	return wait.PollUntilContextTimeout(w.ctx, 100*time.Millisecond, limit, true, func(context.Context) (bool, error) { return done(), nil }) == nil
+	ctx, cancel := context.WithTimeout(w.ctx, limit)
+	defer cancel()
+	pace := wait.Backoff{Duration: 50 * time.Millisecond, Factor: 1.25, Steps: math.MaxInt32, Cap: 400 * time.Millisecond}
+	return pace.DelayFunc().Until(ctx, true, true, func(context.Context) (bool, error) { return done(), nil }) == nil
 }
 
 func (w *world) eventually(what string, holds func() bool) {
@@ -179,10 +184,8 @@ func (w *world) trackCapacity() {
 // events returns the events with a reason about the named claim, PV, class or node.
 func (w *world) events(about, reason string) (found []corev1.Event) {
 	selector := metav1.ListOptions{FieldSelector: "involvedObject.name=" + about + ",reason=" + reason}
-	for _, e := range must(w.api.CoreV1().Events(metav1.NamespaceAll).List(w.ctx, selector))(w).Items {
-		if e.InvolvedObject.Namespace == "" || e.InvolvedObject.Namespace == w.name {
-			found = append(found, e)
-		}
+	for _, namespace := range []string{w.name, metav1.NamespaceDefault} { // The second has those about objects without a namespace.
+		found = append(found, must(w.api.CoreV1().Events(namespace).List(w.ctx, selector))(w).Items...)
 	}
 	return found
 }
@@ -207,9 +210,12 @@ func (w *world) timesSaid(about, reason string) (times int) {
 	return times
 }
 
-// coordinator returns who holds the coordinator's Lease.
-func (w *world) coordinator() string {
-	lease, err := w.api.CoordinationV1().Leases(w.name).Get(w.ctx, w.driver+"-coordinator", metav1.GetOptions{})
+// coordinator and standby return who holds the Lease of that role.
+func (w *world) coordinator() string { return w.holder("coordinator") }
+func (w *world) standby() string     { return w.holder("standby") }
+
+func (w *world) holder(role string) string {
+	lease, err := w.api.CoordinationV1().Leases(w.name).Get(w.ctx, w.driver+"-"+role, metav1.GetOptions{})
 	if err != nil {
 		return ""
 	}

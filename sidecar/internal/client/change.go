@@ -1,6 +1,12 @@
 package client
 
 import (
+	"maps"
+	"slices"
+	"strings"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
@@ -48,3 +54,29 @@ func release() change {
 }
 
 func (c change) patch() []byte { return Patch(Fields{"metadata": c}) }
+
+// content identifies the change, whichever version it is made to.
+func (c change) content() string {
+	c.ResourceVersion = ""
+	return string(c.patch())
+}
+
+// kind identifies the keys that the change sets, whatever their values.
+func (c change) kind() string {
+	var set []string
+	for _, e := range []edits{c.Labels, c.Annotations} {
+		for key, value := range e {
+			if value != nil {
+				set = append(set, key)
+			}
+		}
+	}
+	slices.Sort(set)
+	return strings.Join(set, " ")
+}
+
+// shownBy reports whether an object has the change.
+func (c change) shownBy(object metav1.Object) bool {
+	shown := func(e edits, values map[string]string) bool { return maps.Equal(values, e.applyTo(maps.Clone(values))) }
+	return shown(c.Labels, object.GetLabels()) && shown(c.Annotations, object.GetAnnotations())
+}

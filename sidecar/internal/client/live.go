@@ -114,7 +114,11 @@ func (l Live) patchFinalizer(ctx context.Context, seen *model.Volume, present bo
 		"resourceVersion": seen.ResourceVersion,
 		directive:         []string{names.VolumeFinalizer},
 	}})
-	_, err := l.API.PersistentVolumes().Patch(ctx, seen.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{})
+	stored, err := l.API.PersistentVolumes().Patch(ctx, seen.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{})
+	// The reply to a write that ends an object's deletion shows the object as it was before.
+	if err == nil && !seen.Terminating && model.VolumeOf(stored).Finalized != present {
+		return errUndone
+	}
 	return err
 }
 

@@ -1,10 +1,16 @@
 package client
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -21,19 +27,39 @@ import (
 // list, so what a gang stores grows with the square of its size.
 const maxGang = 32 << 10
 
-// A Writer assigns, routes and releases claims.
+// A Gate decides whether it is this process's turn to write a claim.
+type Gate interface {
+	// Admit returns a loop.Later until it is.
+	Admit(*model.Claim) error
+	// Landed is told of each admitted write that took effect.
+	Landed()
+}
+
+// A Writer assigns, routes and releases claims. Its methods return a loop.Later for a
+// write that has to wait, because it keeps being refused or undone.
 type Writer struct {
+	// Gate is nil unless the process may be a standby.
+	Gate Gate
+
 	api      typedcorev1.CoreV1Interface
 	events   *events.Recorder
 	mayPatch bool
 	// replaced holds versions that we have overwritten, and that a cache may still show.
 	replaced *utilcache.Expiring
+	// refusals paces a kind of write that an object is not allowed, and repeats the very same one.
+	refusals, repeats *loop.Damper
 }
+
+// errUndone marks a write that the API server accepted, and did not store.
+var errUndone = errors.New("it accepted the write, but admission undid it")
 
 // NewWriter returns a writer. Without the patch verb, which external-provisioner's
 // RBAC lacks for claims, each write takes a read and an update.
 func NewWriter(api typedcorev1.CoreV1Interface, recorder *events.Recorder, mayPatch bool) *Writer {
-	return &Writer{api: api, events: recorder, mayPatch: mayPatch, replaced: utilcache.NewExpiring()}
+	return &Writer{
+		api: api, events: recorder, mayPatch: mayPatch, replaced: utilcache.NewExpiring(),
+		refusals: loop.NewDamper(1, 5*time.Minute), repeats: loop.NewDamper(4, 30*time.Second),
+	}
 }
 
 // Route sets the claim's route and gang. Empty ones are removed.
@@ -65,14 +91,14 @@ func (w *Writer) Reschedule(ctx context.Context, seen *model.Claim) (bool, error
 	return w.apply(ctx, seen, release())
 }
 
-// ReleaseFailed is Release for a claim that kept failing on its node, which it notes on the claim.
+// ReleaseFailed is Reschedule for a claim that kept failing on its node, which it notes on the claim.
 func (w *Writer) ReleaseFailed(ctx context.Context, seen *model.Claim) (bool, error) {
 	c := release()
 	if !slices.Contains(seen.FailedOn, seen.Selected) {
 		c.Annotations[names.FailedOn] = new(strings.Join(append(slices.Clip(seen.FailedOn), seen.Selected), " "))
 	}
 	released, err := w.send(ctx, seen, c)
-	if Rejected(err) {
+	if refused(err) || loop.Postponed(err) > 0 {
 		return w.Reschedule(ctx, seen) // The first release's admission policy does not allow the note.
 	}
 	return released, Failure(err, "write claim "+seen.Key())
@@ -89,26 +115,28 @@ func (w *Writer) Nudge(ctx context.Context, seen *model.Claim) (bool, error) {
 func (w *Writer) RouteVolume(ctx context.Context, seen *model.Volume, route string) (bool, error) {
 	klog.FromContext(ctx).V(4).Info("Routing", "pv", seen.Name, "route", route)
 	c := change{ResourceVersion: seen.ResourceVersion, Labels: edits{names.RouteLabel: orRemove(route)}}
-	_, err := w.api.PersistentVolumes().Patch(ctx, seen.Name, types.MergePatchType, c.patch(), metav1.PatchOptions{})
+	err := w.paced(seen.UID, "", c, func() (metav1.Object, error) {
+		return w.api.PersistentVolumes().Patch(ctx, seen.Name, types.MergePatchType, c.patch(), metav1.PatchOptions{})
+	})
 	return err == nil, Failure(err, "write PV "+seen.Name)
 }
 
 // listOf returns a gang's annotation, or "" and a warning if it is too large to have one.
 func (w *Writer) listOf(member *model.Claim, gang []string) string {
 	list := strings.Join(gang, ",")
-	if len(list) <= maxGang {
+	if len(list) <= maxGang && len(gang) <= model.MaxGang {
 		return list
 	}
 	w.events.WarnOnce(member.Subject(), names.TooManyClaims,
-		"The names of the %d claims that are mounted together take %d bytes, over the limit of %d. Their volumes are made one by one, "+
-			"so some may be left on a node that has no room for the rest. Use fewer claims or shorter names.", len(gang), len(list), maxGang)
+		"The %d claims that are mounted together, whose names take %d bytes, are over the limit of %d claims or %d bytes. Their volumes are made one by one, "+
+			"so some may be left on a node that has no room for the rest. Use fewer claims or shorter names.", len(gang), len(list), model.MaxGang, maxGang)
 	return ""
 }
 
 // apply makes a change that the claim cannot do without.
 func (w *Writer) apply(ctx context.Context, seen *model.Claim, c change) (bool, error) {
 	landed, err := w.send(ctx, seen, c)
-	if Rejected(err) && w.events.First(seen.Subject(), "write refused") {
+	if refused(err) && w.events.First(seen.Subject(), "write refused") {
 		w.events.Warn(seen.Subject(), names.RoutingRefused,
 			"The claim waits, as the API server refuses to change its node: %v. Allow writes to label %s and annotations %s and %s; it will be tried again.",
 			err, names.RouteLabel, names.SelectedNode, names.Gang)
@@ -116,30 +144,56 @@ func (w *Writer) apply(ctx context.Context, seen *model.Claim, c change) (bool, 
 	return landed, Failure(err, "write claim "+seen.Key())
 }
 
+func refused(err error) bool { return Rejected(err) || errors.Is(err, errUndone) }
+
 func (w *Writer) send(ctx context.Context, seen *model.Claim, c change) (landed bool, err error) {
 	c.ResourceVersion = seen.ResourceVersion
 	if version, _ := w.replaced.Get(seen.UID); version == c.ResourceVersion {
 		return false, nil
 	}
-	if w.mayPatch {
-		_, err = w.api.PersistentVolumeClaims(seen.Namespace).Patch(ctx, seen.Name, types.MergePatchType, c.patch(), metav1.PatchOptions{})
-	} else {
-		err = w.update(ctx, seen, c)
+	if w.Gate != nil {
+		if err := w.Gate.Admit(seen); err != nil {
+			return false, err
+		}
 	}
-	if err == nil {
-		w.replaced.Set(seen.UID, c.ResourceVersion, 10*time.Second)
+	api := w.api.PersistentVolumeClaims(seen.Namespace)
+	err = w.paced(seen.UID, seen.Selected, c, func() (metav1.Object, error) {
+		if w.mayPatch {
+			return api.Patch(ctx, seen.Name, types.MergePatchType, c.patch(), metav1.PatchOptions{})
+		}
+		pvc, err := api.Get(ctx, seen.Name, metav1.GetOptions{})
+		if err != nil {
+			return nil, err
+		}
+		pvc.ResourceVersion = c.ResourceVersion
+		pvc.Labels, pvc.Annotations = c.Labels.applyTo(pvc.Labels), c.Annotations.applyTo(pvc.Annotations)
+		return api.Update(ctx, pvc, metav1.UpdateOptions{})
+	})
+	if err != nil {
+		return false, err
 	}
-	return err == nil, err
+	if w.replaced.Set(seen.UID, c.ResourceVersion, 10*time.Second); w.Gate != nil {
+		w.Gate.Landed()
+	}
+	return true, nil
 }
 
-func (w *Writer) update(ctx context.Context, seen *model.Claim, c change) error {
-	api := w.api.PersistentVolumeClaims(seen.Namespace)
-	pvc, err := api.Get(ctx, seen.Name, metav1.GetOptions{})
-	if err != nil {
+// paced makes a change to an object that selects node, unless it is too soon, and checks that it took effect.
+func (w *Writer) paced(uid types.UID, node string, c change, write func() (metav1.Object, error)) error {
+	kind, same := [...]string{string(uid), c.kind()}, [...]string{string(uid), node, c.content()}
+	if err := cmp.Or(w.refusals.Check(kind), w.repeats.Check(same)); err != nil {
 		return err
 	}
-	pvc.ResourceVersion = c.ResourceVersion
-	pvc.Labels, pvc.Annotations = c.Labels.applyTo(pvc.Labels), c.Annotations.applyTo(pvc.Annotations)
-	_, err = api.Update(ctx, pvc, metav1.UpdateOptions{})
+	stored, err := write()
+	if err == nil && !c.shownBy(stored) {
+		err = errUndone
+	}
+	switch {
+	case refused(err):
+		w.refusals.Count(kind)
+	case err == nil, apierrors.IsConflict(err):
+		w.refusals.Forget(kind)
+		w.repeats.Count(same)
+	}
 	return err
 }

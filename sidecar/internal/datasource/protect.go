@@ -102,7 +102,7 @@ func (s *Sweeper) Consider(source model.Source) { s.sources.Add(source) }
 
 // ClaimChanged considers the sources that a change to a claim bears on.
 func (s *Sweeper) ClaimChanged(old, current *model.Claim) {
-	if old != nil && old.Source != nil && old.Provisioner == s.Driver && (current == nil || !current.Pending()) {
+	if old != nil && old.Source != nil && old.Unsupported == "" && old.Provisioner == s.Driver && (current == nil || !current.Pending()) {
 		s.Consider(*old.Source)
 	}
 	// A claim that was bound by hand names no provisioner, and could be anyone's source.

@@ -6,6 +6,7 @@ package fakecluster
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"slices"
 	"strconv"
 	"sync"
@@ -13,6 +14,10 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/apiconn"
 
 	"github.com/prometheus/client_golang/prometheus"
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -61,14 +66,30 @@ func Test(t *testing.T, test func(*testing.T, *Cluster)) {
 		c.API.PrependReactor("*", "leases", func(action clienttesting.Action) (bool, runtime.Object, error) {
 			if write, isWrite := action.(clienttesting.CreateAction); isWrite {
 				c.stamp(write.GetObject())
+				write.GetObject().(metav1.Object).SetManagedFields(WrittenAt(time.Now()))
 			}
 			return false, nil, nil
 		})
-		c.View = state.New(state.Options{Client: c.API, Driver: Driver, LeaseNamespace: Namespace})
+		c.View = state.New(state.Options{
+			Client: c.API, Driver: Driver, LeaseNamespace: Namespace,
+			LastLed: func(string) time.Time { return time.Time{} }, Age: new(apiconn.Clock).LeastAge,
+		})
 		c.Events = events.NewRecorder(t.Context(), c.API.CoreV1(), "test", "")
 		t.Cleanup(c.Events.Close)
 		c.Writer = client.NewWriter(c.API.CoreV1(), c.Events, true)
 		test(t, c)
+	})
+}
+
+// RefuseStaleLeases has updates of Leases conflict, as the API server would. Call it before anything runs.
+func (c *Cluster) RefuseStaleLeases() {
+	c.API.PrependReactor("update", "leases", func(action clienttesting.Action) (bool, runtime.Object, error) {
+		lease := action.(clienttesting.UpdateAction).GetObject().(*coordinationv1.Lease)
+		stored, err := c.API.Tracker().Get(action.GetResource(), Namespace, lease.Name)
+		if err == nil && stored.(*coordinationv1.Lease).ResourceVersion != lease.ResourceVersion {
+			return true, nil, apierrors.NewConflict(action.GetResource().GroupResource(), lease.Name, errors.New("it has changed"))
+		}
+		return false, nil, nil
 	})
 }
 
@@ -126,6 +147,11 @@ func (c *Cluster) Said(about string, reason names.Reason) bool {
 		}
 		return false
 	})
+}
+
+// WrittenAt returns the managed fields of an object that the API server last wrote at that time.
+func WrittenAt(at time.Time) []metav1.ManagedFieldsEntry {
+	return []metav1.ManagedFieldsEntry{{Time: &metav1.Time{Time: at.Truncate(time.Second)}}}
 }
 
 // Node returns a Node with its topology label.

@@ -1,6 +1,5 @@
-// Package lease keeps the project's two kinds of Lease: a heartbeat per node,
-// and one that the coordinator holds. Nobody compares clocks: silence is always
-// timed by whoever observes it.
+// Package lease keeps the project's Leases: a heartbeat per node, the coordinator's and
+// the standby's. No single clock is trusted: silence is timed by whoever observes it.
 package lease
 
 import (
@@ -8,7 +7,12 @@ import (
 	"encoding/json"
 	"fmt"
 	"math"
+	"sync/atomic"
 	"time"
+
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -37,6 +41,8 @@ type HeartbeatOptions struct {
 	// Leading reports whether this sidecar renews the coordinator's Lease, which
 	// then stands in for a heartbeat that has nothing new to say.
 	Leading func() bool
+	// Refused is called each time that the API server refuses a heartbeat.
+	Refused func(error)
 }
 
 // A Heartbeat tells the coordinator that a sidecar lives, and how its node is doing.
@@ -46,6 +52,7 @@ type Heartbeat struct {
 
 	current *coordinationv1.Lease
 	sent    time.Time
+	refusal atomic.Pointer[error]
 }
 
 // NewHeartbeat returns a heartbeat.
@@ -90,7 +97,21 @@ func (h *Heartbeat) sync(ctx context.Context) (time.Duration, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, max(h.Interval/3, 2*time.Second))
 	defer cancel()
-	return h.Interval, h.send(ctx, node, report)
+	err := h.send(ctx, node, report)
+	if err == nil || client.Rejected(err) {
+		h.refusal.Store(&err)
+	}
+	if client.Rejected(err) {
+		h.Refused(err)
+		return h.Interval, nil // Unlike an outage, this is not going to pass in a moment.
+	}
+	return h.Interval, err
+}
+
+// Outcome returns whether the API server has answered a heartbeat yet, and why it refused the last one if it did.
+func (h *Heartbeat) Outcome() (answered bool, refusal error) {
+	last := h.refusal.Load()
+	return last != nil, ptr.Deref(last, nil)
 }
 
 func (h *Heartbeat) send(ctx context.Context, node *model.Node, report string) error {

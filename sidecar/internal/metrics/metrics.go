@@ -75,11 +75,12 @@ func (n Node) Register(r prometheus.Registerer) {
 }
 
 // Election describes the election as one process sees it.
-type Election struct{ Leading, Held func() bool }
+type Election struct{ Leading, StandingBy, Held func() bool }
 
 // Register adds the election's gauges to r.
 func (e Election) Register(r prometheus.Registerer) {
 	flag(r, opts("coordinator", "1 if this process is the coordinator."), e.Leading)
+	flag(r, opts("standby", "1 if this process is the coordinator's standby."), e.StandingBy)
 	flag(r, opts("coordinator_present", "1 if this process sees a live coordinator."), e.Held)
 }
 

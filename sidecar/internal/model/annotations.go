@@ -8,6 +8,9 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
+// maxUnknown is how many unknown annotations of one object get a warning.
+const maxUnknown = 4
+
 // settings reads our annotations as people type them, in any case and with
 // stray spaces, and collects what it cannot make sense of.
 type settings struct {
@@ -24,7 +27,7 @@ func readSettings(annotations map[string]string, known ...string) settings {
 		}
 	}
 	slices.Sort(unknown)
-	for _, key := range unknown {
+	for _, key := range unknown[:min(len(unknown), maxUnknown)] {
 		s.problems = append(s.problems, fmt.Sprintf("annotation %s is not known on this kind of object and has no effect", key))
 	}
 	return s
@@ -44,7 +47,7 @@ func (s *settings) choice(key, on, off string) (chosen, valid bool) {
 	raw, set := s.annotations[key]
 	value := strings.ToLower(strings.TrimSpace(raw))
 	if set && value != on && value != off {
-		s.problems = append(s.problems, fmt.Sprintf("annotation %s is %q, but must be %q or %q", key, raw, on, off))
+		s.problems = append(s.problems, fmt.Sprintf("annotation %s is %.64q, but must be %q or %q", key, raw, on, off))
 		return false, false
 	}
 	return value == on, true

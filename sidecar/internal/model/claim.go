@@ -5,11 +5,15 @@ package model
 import (
 	"cmp"
 	"fmt"
+	"iter"
 	"math"
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 	"unique"
+
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -50,6 +54,9 @@ type Claim struct {
 	Source *Source
 	// Problems are the annotations that make no sense.
 	Problems []string
+
+	// Written is when a pending claim was last written to, in Unix seconds by the API server's clock.
+	Written int64
 
 	// Bound is the claim's phase.
 	Bound bool
@@ -102,14 +109,31 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 	if c.Volume == "" {
 		c.Source, c.Populated = sourceOf(pvc)
 		c.Unsupported = Unsupported(pvc)
-		c.FailedOn = strings.Fields(pvc.Annotations[names.FailedOn])
+		c.FailedOn = firstOf(strings.FieldsSeq(pvc.Annotations[names.FailedOn]), maxFailedOn)
+		c.Written = LastWrite(pvc).Unix()
 		c.Replica = len(pvc.Labels) > 0 && ordinal.MatchString(pvc.Name)
 		c.Scheduled = slices.ContainsFunc(pvc.ManagedFields, func(f metav1.ManagedFieldsEntry) bool { return strings.Contains(f.Manager, "scheduler") })
 		if gang := pvc.Annotations[names.Gang]; gang != "" {
-			c.Gang = strings.Split(gang, ",")
+			c.Gang = firstOf(strings.SplitSeq(gang, ","), MaxGang)
 		}
 	}
 	return c
+}
+
+// Anyone who can write a claim can write our annotations on it, so only this much of each is read.
+const (
+	// MaxGang is the most claims that a gang can have.
+	MaxGang     = 256
+	maxFailedOn = 16
+)
+
+func firstOf(words iter.Seq[string], limit int) (first []string) {
+	for word := range words {
+		if first = append(first, word); len(first) == limit {
+			break
+		}
+	}
+	return first
 }
 
 var ordinal = regexp.MustCompile(`-[0-9]+$`)
@@ -135,6 +159,8 @@ func Unsupported(pvc *corev1.PersistentVolumeClaim) string {
 		return fmt.Sprintf("the request of %s is too large, as CSI sizes end below 8Ei; create the claim again with a smaller one", asked)
 	case source != nil && source.Namespace != pvc.Namespace:
 		return fmt.Sprintf("source %s is in another namespace, and CrossNamespaceVolumeDataSource is not supported; create the claim again there", source)
+	case source != nil && len(validation.IsDNS1123Subdomain(source.Name)) > 0:
+		return fmt.Sprintf("%.64q cannot be the name of a %s; create the claim again with another data source", source.Name, source.Kind)
 	}
 	return ""
 }
@@ -250,3 +276,13 @@ func ClaimRef(namespace, name string, uid types.UID) *corev1.ObjectReference {
 }
 
 func key(namespace, name string) string { return namespace + "/" + name }
+
+// LastWrite returns the time that the API server noted for the latest write of an object, or zero.
+func LastWrite(object metav1.Object) (last time.Time) {
+	for _, entry := range object.GetManagedFields() {
+		if entry.Time != nil && entry.Time.After(last) {
+			last = entry.Time.Time
+		}
+	}
+	return last
+}

@@ -2,8 +2,10 @@ package model
 
 import (
 	"encoding/json"
+	"fmt"
 	"math"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
@@ -102,6 +104,30 @@ func TestSize(t *testing.T) {
 	for bytes, want := range map[int64]string{0: "0", 1000: "1k", 5 << 30: "5Gi", 10<<30 - 1: "10.0Gi", 1536 << 20: "1536Mi", 1234567: "1.2Mi", math.MaxInt64: "8.0Ei", -1234567: "-1234567"} {
 		if got := Size(bytes); got != want {
 			t.Errorf("%d: got %q, want %q", bytes, got, want)
+		}
+	}
+}
+
+func TestWhatTenantsWriteIsBounded(t *testing.T) {
+	many := strings.Repeat("name, ", 10_000)
+	annotations := map[string]string{names.Gang: many, names.FailedOn: many, names.EveryNode: many}
+	for i := range 1000 {
+		annotations[fmt.Sprint(names.Domain, "/unknown", i)] = ""
+	}
+	c := ClaimOf(&corev1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Annotations: annotations}})
+	if len(c.Gang) != MaxGang || len(c.FailedOn) != maxFailedOn || len(c.Problems) != maxUnknown+1 || len(strings.Join(c.Problems, "")) > 1000 {
+		t.Errorf("%d in the gang, %d failed nodes, and the problems %.1000q", len(c.Gang), len(c.FailedOn), c.Problems)
+	}
+
+	term := corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{{Key: "absent", Operator: corev1.NodeSelectorOpExists}}}
+	for terms, ignored := range map[int]bool{maxRules: false, maxRules + 1: true} {
+		required := &corev1.NodeSelector{NodeSelectorTerms: slices.Repeat([]corev1.NodeSelectorTerm{term}, terms)}
+		pod := readPod(&corev1.Pod{Spec: corev1.PodSpec{
+			Affinity:    &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{RequiredDuringSchedulingIgnoredDuringExecution: required}},
+			Tolerations: make([]corev1.Toleration, terms),
+		}})
+		if matches, _ := pod.Affinity.Match(&corev1.Node{}); matches != ignored || len(pod.Tolerations) > maxRules {
+			t.Errorf("with %d terms, any node matches: %t, and %d tolerations are kept", terms, matches, len(pod.Tolerations))
 		}
 	}
 }

@@ -78,6 +78,7 @@ func readPod(pod *corev1.Pod) *Pod {
 	}
 	p.Requests[corev1.ResourcePods] = *resource.NewQuantity(1, resource.DecimalSI)
 	p.readTerms(&pod.Spec)
+	p.dropExcess(&pod.Spec)
 	return p
 }
 
@@ -122,6 +123,33 @@ func (t PodTerm) Matches(pod *Pod) bool {
 // maxTerms bounds the work that one pod can cause. Further terms of a kind are left to the scheduler.
 const maxTerms = 8
 
+// maxSelector bounds the size of a term's selector, in bytes, in the same way.
+const maxSelector = 4 << 10
+
+// maxRules bounds the lists of a pod that are checked against every node.
+const maxRules = 256
+
+// dropExcess leaves a list that is too long to the scheduler, by taking it to allow every node.
+func (p *Pod) dropExcess(spec *corev1.PodSpec) {
+	rules := len(spec.NodeSelector)
+	if spec.Affinity != nil && spec.Affinity.NodeAffinity != nil {
+		for _, term := range ptr.Deref(spec.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution, corev1.NodeSelector{}).NodeSelectorTerms {
+			for _, rule := range slices.Concat(term.MatchExpressions, term.MatchFields) {
+				rules += 1 + len(rule.Values)/64 // Comparing a value costs far less than a rule does.
+			}
+		}
+	}
+	if rules > maxRules {
+		p.Affinity = nodeaffinity.RequiredNodeAffinity{}
+	}
+	if len(p.Tolerations) > maxRules {
+		p.Tolerations = []corev1.Toleration{{Operator: corev1.TolerationOpExists}}
+	}
+	if len(p.Requests) > maxRules {
+		p.Requests = nil
+	}
+}
+
 func (p *Pod) readTerms(spec *corev1.PodSpec) {
 	affinity := ptr.Deref(spec.Affinity, corev1.Affinity{})
 	anti := ptr.Deref(affinity.PodAntiAffinity, corev1.PodAntiAffinity{})
@@ -142,7 +170,7 @@ func (p *Pod) readTerms(spec *corev1.PodSpec) {
 // appendTerm adds a term for each namespace. Namespaces that are selected by label are left to the scheduler.
 func (p *Pod) appendTerm(terms []PodTerm, term corev1.PodAffinityTerm) []PodTerm {
 	selector, err := metav1.LabelSelectorAsSelector(term.LabelSelector)
-	if err != nil || term.LabelSelector == nil {
+	if err != nil || term.LabelSelector == nil || term.LabelSelector.Size() > maxSelector {
 		return terms
 	}
 	namespaces := term.Namespaces

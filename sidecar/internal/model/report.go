@@ -47,6 +47,9 @@ type Report struct {
 	// Grace is the sender's --rescue-grace, in nanoseconds.
 	Grace time.Duration `json:"grace,omitempty"`
 
+	// Coordinator is set only on the coordinator's Lease, and not by the first release.
+	Coordinator *CoordinatorReport `json:"coordinator,omitempty"`
+
 	// OpenRecords counts the creates that are not finished.
 	OpenRecords int `json:"openRecords,omitempty"`
 	// Sources are being copied here, and must keep their finalizers.
@@ -73,6 +76,16 @@ type Report struct {
 	Problems []string `json:"problems,omitempty"`
 	// RecoveryOff repeats the problem that matters only to classes which delete the claims of lost nodes.
 	RecoveryOff string `json:"recoveryOff,omitempty"`
+}
+
+// A CoordinatorReport is what a coordinator tells its successor and the sidecars.
+type CoordinatorReport struct {
+	// Node is empty for a coordinator that runs on its own. It stays when the Lease is given up.
+	Node string `json:"node,omitempty"`
+	// InTouch is how long one coordinator after another has been in touch with the API server, in nanoseconds.
+	InTouch time.Duration `json:"inTouch,omitempty"`
+	// ListSpread is the time over which the sidecars should spread their lists after an outage, in nanoseconds.
+	ListSpread time.Duration `json:"listSpread,omitempty"`
 }
 
 // A JournalRun is one start of a sidecar on one state directory. A directory that
@@ -176,8 +189,8 @@ type Heartbeat struct {
 	Namespace, Name string
 	UID             types.UID
 	ResourceVersion string
-	// Renewed is by the sender's clock, and Seen by ours.
-	Renewed, Seen time.Time
+	// Renewed is by the sender's clock, Written by the API server's, and Seen by ours.
+	Renewed, Written, Seen time.Time
 	// LeaseDuration is how long the sender may be silent and still count as alive.
 	LeaseDuration time.Duration
 }
@@ -196,6 +209,7 @@ func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
 		Name:            lease.Name,
 		UID:             lease.UID,
 		ResourceVersion: lease.ResourceVersion,
+		Written:         LastWrite(lease),
 		LeaseDuration:   time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 45)) * time.Second,
 	}
 	if lease.Spec.RenewTime != nil {

@@ -116,6 +116,9 @@ func HeartbeatLease(driver, node string) string {
 // CoordinatorLease is the name of the Lease that a driver's coordinator holds.
 func CoordinatorLease(driver string) string { return strings.ToLower(driver) + "-coordinator" }
 
+// StandbyLease is the name of the Lease that a driver's standby holds.
+func StandbyLease(driver string) string { return strings.ToLower(driver) + "-standby" }
+
 func shorten(name string, limit int, separator string) string {
 	if len(name) <= limit {
 		return name

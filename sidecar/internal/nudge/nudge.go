@@ -36,7 +36,7 @@ type Options struct {
 	Claim  func(key string) *model.Claim
 	Status func(*model.Claim) Status
 	// Backlog returns how far the scheduler's writes may lag behind its decisions.
-	Backlog func() time.Duration
+	Backlog func(namespace string) time.Duration
 	Write   func(context.Context, *model.Claim) (bool, error)
 }
 
@@ -92,7 +92,7 @@ func (n *Nudger) sync(ctx context.Context, key string) (time.Duration, error) {
 		p.version, p.since = c.ResourceVersion, time.Now()
 		n.followed.Set(key, p)
 	}
-	if left := firstDelay<<p.nudges + n.Backlog() - time.Since(p.since); left > 0 {
+	if left := firstDelay<<p.nudges + n.Backlog(c.Namespace) - time.Since(p.since); left > 0 {
 		return min(left, firstDelay), nil
 	}
 	// A write that fails counts too: nothing depends on it but speed.

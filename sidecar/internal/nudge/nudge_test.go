@@ -33,7 +33,7 @@ func TestNudgesAreFewAndKeepOutOfTheSchedulersWay(t *testing.T) {
 					Status: func(*model.Claim) Status {
 						return map[bool]Status{true: c.before, false: c.after}[time.Since(start) < 5*s]
 					},
-					Backlog: func() time.Duration { return c.backlog },
+					Backlog: func(string) time.Duration { return c.backlog },
 					Write: func(context.Context, *model.Claim) (bool, error) {
 						got = append(got, time.Since(start))
 						return true, nil

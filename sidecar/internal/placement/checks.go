@@ -34,8 +34,8 @@ func checkPins(r filterState, c Candidate) Status {
 }
 
 func checkNodeState(r filterState, c Candidate) Status {
-	// Another provisioner bids for claims itself, and is sent only those that must go to it.
-	if c.NodeState == Serving || (c.NodeState == Foreign && r.pinned()) {
+	// Another provisioner bids for claims itself, and is sent only those that must go to it. So is a node whose capacity is unknown.
+	if c.NodeState == Serving || ((c.NodeState == Foreign || c.NodeState == Unheard) && r.pinned()) {
 		return Status{}
 	}
 	return Status{Reason: Unserved, Subject: string(c.NodeState)}

@@ -102,7 +102,9 @@ const (
 	Failing    NodeState = "backing off after failed creates"
 	Stopped    NodeState = "sidecar stopped"
 	Silent     NodeState = "sidecar silent"
-	NoNode     NodeState = "node does not exist"
+	// Unheard nodes carry our ready label, but have never sent a heartbeat.
+	Unheard NodeState = "sidecar sends no heartbeat"
+	NoNode  NodeState = "node does not exist"
 )
 
 // A Candidate is a node and what is known of it.

@@ -32,11 +32,16 @@ func (r *Rescuer) stillSilent(h *model.Heartbeat) func(context.Context) (bool, e
 	}
 }
 
+func (r *Rescuer) stillUnheard(node string) func(context.Context) (bool, error) {
+	return func(ctx context.Context) (bool, error) {
+		_, err := r.Client.CoordinationV1().Leases(r.View.LeaseNamespace).Get(ctx, names.HeartbeatLease(r.View.Driver, node), metav1.GetOptions{})
+		return notFound(err)
+	}
+}
+
 func (r *Rescuer) stillDriverless(node string) func(context.Context) (bool, error) {
 	return func(ctx context.Context) (bool, error) {
-		name := names.HeartbeatLease(r.View.Driver, node)
-		_, err := r.Client.CoordinationV1().Leases(r.View.LeaseNamespace).Get(ctx, name, metav1.GetOptions{})
-		if absent, err := notFound(err); !absent {
+		if absent, err := r.stillUnheard(node)(ctx); !absent {
 			return false, err
 		}
 		csiNode, err := r.Client.StorageV1().CSINodes().Get(ctx, node, metav1.GetOptions{})

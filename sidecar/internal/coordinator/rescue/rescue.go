@@ -3,6 +3,7 @@
 package rescue
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,15 +39,19 @@ type Options struct {
 	LabelNodes bool
 	// Leading reports whether we have been in touch with the API server all along.
 	Leading func() bool
+	// Watched returns for how much of the time since a moment some coordinator has been in touch.
+	Watched func(since time.Time) time.Duration
 }
 
 // A Rescuer watches over the nodes.
 type Rescuer struct {
 	Options
 	nodes *loop.Loop[string]
-	// waiting times claims on nodes without a driver, and unserved those nodes' labels.
-	waiting  loop.Timers[types.UID]
-	unserved loop.Timers[string]
+	// waiting holds since when claims have waited on nodes that send no heartbeat.
+	waiting loop.Map[types.UID, time.Time]
+	// unserved times the labels of nodes without a driver.
+	unserved   loop.Timers[string]
+	challenges loop.Map[string, challenge]
 }
 
 // New returns a rescuer that follows o.View.
@@ -54,6 +59,7 @@ func New(o Options) *Rescuer {
 	r := &Rescuer{Options: o}
 	r.nodes = loop.New(r.sync, loop.Options{Name: "rescue", Workers: 8})
 	r.nodes.Resync(r.suspects)
+	r.inherit()
 	o.View.Claims.OnChange(r.claimChanged)
 	o.View.Heartbeats.OnEach(func(h *model.Heartbeat) { r.nodes.Add(h.Node) })
 	o.View.Registrations.OnEach(func(reg *model.Registration) { r.nodes.Add(reg.Node) })
@@ -68,6 +74,17 @@ func New(o Options) *Rescuer {
 
 // Run rescues until ctx ends.
 func (r *Rescuer) Run(ctx context.Context) { r.nodes.Run(ctx) }
+
+// inherit dates the claims that were waiting before this term, so that a coordinator that keeps restarting still gets to them.
+func (r *Rescuer) inherit() {
+	for _, node := range r.View.AwaitingOn.Terms() {
+		for _, c := range r.View.AwaitingOn.Get(node) {
+			if written := time.Unix(c.Written, 0); c.Written > 0 && r.View.NodeState(node) == placement.NoDriver {
+				r.waiting.Set(c.UID, time.Now().Add(-r.View.Age(written, written)))
+			}
+		}
+	}
+}
 
 // suspects returns the nodes that are not serving, whether they exist or are only named by a claim or a capacity object.
 func (r *Rescuer) suspects() []string {
@@ -97,6 +114,9 @@ func (r *Rescuer) claimChanged(old, current *model.Claim) {
 type failure struct {
 	reason names.Reason
 	cause  string
+	// stranded are the claims to take from the node, and withdraw says to take its labels and capacity too.
+	stranded []*model.Claim
+	withdraw bool
 	// prove confirms it with live reads.
 	prove func(context.Context) (bool, error)
 }
@@ -106,78 +126,111 @@ func (r *Rescuer) sync(ctx context.Context, node string) (time.Duration, error) 
 	if nodeState != placement.NoDriver {
 		r.unserved.Delete(node)
 	}
+	ch, _ := r.challenges.Get(node)
+	down := failure{reason: names.SidecarDown, stranded: r.View.AwaitingOn.Get(node), withdraw: true}
 	switch {
 	case nodeState == placement.NoNode:
-		return 0, r.evacuate(ctx, node, r.gone(node), r.View.AwaitingOn.Get(node), true)
+		r.challenges.Delete(node)
+		return r.evacuate(ctx, node, r.gone(node))
 	case nodeState == placement.NoDriver:
 		return r.syncDriverless(ctx, node)
+	case nodeState == placement.Foreign && ch.sent.IsZero():
+		r.challenges.Delete(node)
+		return 0, nil
 	case h == nil:
-		return 0, nil // Another provisioner serves it.
+		down.cause, down.prove = fmt.Sprintf("The sidecar on node %s has sent no heartbeat, and does not answer", node), r.stillUnheard(node)
+		return r.evacuate(ctx, node, down)
 	}
 
-	left, cause := r.View.LifeLeft(h), fmt.Sprintf("has sent no heartbeat for %s", h.LeaseDuration)
+	left, cause := h.LeaseDuration-r.Watched(r.View.LastHeard(h)), fmt.Sprintf("has sent no heartbeat for %s", h.LeaseDuration)
 	if nodeState == placement.Stopped {
-		left, cause = r.Grace-time.Since(h.Seen), fmt.Sprintf("stopped and did not return within %s", r.Grace)
+		left, cause = r.Grace-r.Watched(h.Seen), fmt.Sprintf("stopped and did not return within %s", r.Grace)
 	}
 	if left > 0 {
+		r.challenges.Delete(node)
 		return left, nil
 	}
 	if r.handedBack(h) {
+		r.challenges.Delete(node)
 		return 0, r.forget(ctx, h)
 	}
-	down := failure{names.SidecarDown, fmt.Sprintf("The sidecar on node %s %s", node, cause), r.stillSilent(h)}
-	return 0, r.evacuate(ctx, node, down, r.View.AwaitingOn.Get(node), true)
+	down.cause, down.prove = fmt.Sprintf("The sidecar on node %s %s", node, cause), r.stillSilent(h)
+	return r.evacuate(ctx, node, down)
 }
 
 func (r *Rescuer) gone(node string) failure {
+	f := failure{reason: names.NodeGone, cause: fmt.Sprintf("Node %s does not exist", node), prove: r.stillGone(node), stranded: r.View.AwaitingOn.Get(node), withdraw: true}
 	if node == state.Blank {
-		return failure{names.NodeGone, "The selected-node annotation is empty", func(context.Context) (bool, error) { return true, nil }}
+		f.cause = "The selected-node annotation is empty"
 	}
-	return failure{names.NodeGone, fmt.Sprintf("Node %s does not exist", node), r.stillGone(node)}
+	return f
 }
 
 // syncDriverless gives each claim, and any label that the node was born with, its own grace.
-func (r *Rescuer) syncDriverless(ctx context.Context, name string) (again time.Duration, err error) {
-	expired := func(left time.Duration) bool {
-		if left > 0 && (again == 0 || left < again) {
-			again = left
-		}
-		return left <= 0
-	}
-	var overdue []*model.Claim
-	for _, c := range r.View.AwaitingOn.Get(name) {
-		if expired(r.waiting.Left(c.UID, r.Grace)) {
-			overdue = append(overdue, c)
-		}
-	}
+func (r *Rescuer) syncDriverless(ctx context.Context, name string) (time.Duration, error) {
+	f := failure{reason: names.NoDriver, cause: fmt.Sprintf("Driver %s has not started on node %s within %s", r.View.Driver, name, r.Grace), prove: r.stillDriverless(name)}
+	overdue, next := r.overdue(name)
+	f.stranded = overdue
 	// Under the startup taint, a label is a promise that an autoscaler made.
-	node := r.View.Nodes.Get(name)
-	withdraw := node != nil && !node.Tainted(names.StartupTaint(r.View.Driver)) && r.advertises(name) && expired(r.unserved.Left(name, r.Grace))
-	cause := fmt.Sprintf("Driver %s has not started on node %s within %s", r.View.Driver, name, r.Grace)
-	return again, r.evacuate(ctx, name, failure{names.NoDriver, cause, r.stillDriverless(name)}, overdue, withdraw)
+	if node := r.View.Nodes.Get(name); node != nil && !node.Tainted(names.StartupTaint(r.View.Driver)) && r.advertises(name) {
+		left := r.unserved.Left(name, r.Grace)
+		f.withdraw, next = left <= 0, sooner(next, left)
+	}
+	again, err := r.evacuate(ctx, name, f)
+	return sooner(again, next), err
 }
 
-func (r *Rescuer) evacuate(ctx context.Context, node string, p failure, stranded []*model.Claim, withdraw bool) error {
-	withdraw = withdraw && r.advertises(node)
-	if len(stranded) == 0 && !withdraw {
-		return nil
+// overdue returns the claims that have waited on a node for the grace, and when the next will have.
+func (r *Rescuer) overdue(node string) (claims []*model.Claim, next time.Duration) {
+	for _, c := range r.View.AwaitingOn.Get(node) {
+		since := r.waiting.Update(c.UID, func(since time.Time, _ bool) time.Time { return cmp.Or(since, time.Now()) })
+		left := r.Grace - r.Watched(since)
+		if next = sooner(next, left); left <= 0 {
+			claims = append(claims, c)
+		}
 	}
-	if proven, err := p.prove(ctx); err != nil || !proven || !r.Leading() {
-		return err // If the view is behind, its catching up brings the node back here.
+	return claims, next
+}
+
+// sooner returns the shorter of two waits. One that is not positive stands for none.
+func sooner(a, b time.Duration) time.Duration {
+	if a <= 0 || (b > 0 && b < a) {
+		return max(b, 0)
 	}
-	var errs error
+	return a
+}
+
+// evacuate withdraws what a node advertises and, unless its sidecar puts that back, reschedules its claims.
+func (r *Rescuer) evacuate(ctx context.Context, node string, f failure) (again time.Duration, errs error) {
+	if wait := r.spare(node); wait > 0 {
+		return wait, nil
+	}
+	_, challenged := r.challenges.Get(node)
+	withdraw := f.withdraw && r.advertises(node)
+	if len(f.stranded) == 0 && !withdraw && !(challenged && r.View.Heartbeat(node) == nil) {
+		return 0, nil
+	}
+	if proven, err := f.prove(ctx); err != nil || !proven || !r.Leading() {
+		return 0, err // If the view is behind, its catching up brings the node back here.
+	}
 	if withdraw {
 		errs = r.withdraw(ctx, node)
 	}
-	for _, c := range stranded {
+	if ch, _ := r.challenges.Get(node); time.Since(ch.sent) < answerTime && f.reason != names.NodeGone {
+		return answerTime - time.Since(ch.sent), errs
+	}
+	for _, c := range f.stranded {
 		released, err := r.Writer.Reschedule(ctx, c)
 		if released {
-			r.Metrics.Rescued(p.reason)
-			r.Events.Warn(c.Subject(), p.reason, "%s. The claim is released so that another node can be chosen.%s", p.cause, r.advice(ctx, c, p))
+			r.Metrics.Rescued(f.reason)
+			r.Events.Warn(c.Subject(), f.reason, "%s. The claim is released so that another node can be chosen.%s", f.cause, r.advice(ctx, c, f))
 		}
 		errs = errors.Join(errs, err)
 	}
-	return errs
+	if r.View.Heartbeat(node) == nil && errs == nil {
+		r.challenges.Delete(node) // It may be another provisioner's from here on.
+	}
+	return 0, errs
 }
 
 // advice says what to turn on if nothing keeps the scheduler from choosing the node again.

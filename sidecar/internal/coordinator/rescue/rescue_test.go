@@ -4,6 +4,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+
 	coordinationv1 "k8s.io/api/coordination/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -19,7 +21,7 @@ const grace = 30 * time.Second
 
 func start(c *fakecluster.Cluster, leading bool) {
 	c.Add(fakecluster.Class(nil), fakecluster.Pending("data", "a"))
-	c.Start(New(Options{View: c.View, Client: c.API, Writer: c.Writer, Events: c.Events, Metrics: c.Metrics, Grace: grace, Leading: func() bool { return leading }}).Run)
+	c.Start(New(Options{View: c.View, Client: c.API, Writer: c.Writer, Events: c.Events, Metrics: c.Metrics, Grace: grace, Watched: time.Since, Leading: func() bool { return leading }}).Run)
 }
 
 func TestClaimIsRescheduledWhenItsNodeHasHadItsTime(t *testing.T) {
@@ -73,6 +75,51 @@ func TestClaimIsLeftAlone(t *testing.T) {
 					t.Error("it was rescheduled")
 				}
 			})
+		})
+	}
+}
+
+func TestSilentNodeKeepsItsClaimsForAsLongAsItAnswers(t *testing.T) {
+	fakecluster.Test(t, func(t *testing.T, c *fakecluster.Cluster) {
+		node, ready := fakecluster.Node("a"), names.ReadyLabel(fakecluster.Driver)
+		node.Labels[ready] = "true"
+		c.Add(node, fakecluster.Heartbeat("a", model.Report{State: model.Ready}))
+		start(c, true)
+		withdrawals := 0
+		for range 600 {
+			if c.Pass(time.Second); c.View.Nodes.Get("a").Labels[ready] == "" {
+				withdrawals++
+				node.ResourceVersion += "0"
+				if _, err := c.API.CoreV1().Nodes().Update(t.Context(), node, metav1.UpdateOptions{}); err != nil {
+					t.Fatal(err)
+				}
+			}
+		}
+		if c.Claim("data").Selected != "a" || withdrawals < 2 || withdrawals > 6 || !c.Said("a", names.HeartbeatMissing) {
+			t.Fatalf("after %d withdrawals, it selects %q; the cause was named: %t", withdrawals, c.Claim("data").Selected, c.Said("a", names.HeartbeatMissing))
+		}
+		if c.Pass(9 * grace); c.Claim("data").Selected != "" {
+			t.Error("it was not rescheduled once the node had stopped answering")
+		}
+	})
+}
+
+func TestOldHeartbeatCountsOnlyIfBothClocksCallItOld(t *testing.T) {
+	for name, tc := range map[string]struct {
+		noted, stamped time.Duration
+		want           placement.NodeState
+	}{
+		"both":            {time.Hour, time.Hour, placement.Silent},
+		"only the node's": {0, time.Hour, placement.Serving},
+		"only the server": {time.Hour, 0, placement.Serving},
+	} {
+		fakecluster.Test(t, func(t *testing.T, c *fakecluster.Cluster) {
+			lease := fakecluster.Heartbeat("a", model.Report{State: model.Ready})
+			lease.ManagedFields, lease.Spec.RenewTime = fakecluster.WrittenAt(time.Now().Add(-tc.noted)), &metav1.MicroTime{Time: time.Now().Add(-tc.stamped)}
+			c.Add(fakecluster.Node("a"), lease)
+			if start(c, true); c.View.NodeState("a") != tc.want {
+				t.Errorf("%s: the node is %q", name, c.View.NodeState("a"))
+			}
 		})
 	}
 }

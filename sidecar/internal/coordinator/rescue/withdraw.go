@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -33,9 +34,17 @@ func (r *Rescuer) capacitiesOf(node string) []*model.Capacity {
 func (r *Rescuer) withdraw(ctx context.Context, name string) (errs error) {
 	klog.FromContext(ctx).Info("Withdrawing the labels and capacity of a node that cannot answer", "node", name)
 	node := r.View.Nodes.Get(name)
+	ch, _ := r.challenges.Get(name)
+	if ch.sent.IsZero() || r.answered(name, ch) {
+		ch = challenge{sent: time.Now(), round: ch.round + 1, capacities: r.capacitiesOf(name)}
+	}
+	defer func() { r.challenges.Set(name, ch) }()
 	if labels := r.labelsOn(node); len(labels) > 0 {
 		patch := client.Patch(client.Fields{"metadata": client.Fields{"resourceVersion": node.ResourceVersion, "labels": labels}})
 		_, err := r.Client.CoreV1().Nodes().Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
+		if err == nil {
+			ch.nodeVersion = node.ResourceVersion
+		}
 		errs = client.Failure(err, "remove the labels of node "+name)
 	}
 	for _, c := range r.capacitiesOf(name) {

@@ -96,8 +96,13 @@ func (r *Router) routeSelected(ctx context.Context, c *model.Claim) (time.Durati
 		}
 	}
 	gang, pods, complete := r.gangOf(c)
+	if rest, pods := r.leftBehind(c); !complete && rest != nil {
+		if again, held, err := r.followSource(ctx, c, rest, pods); held || err != nil {
+			return again, err
+		}
+	}
 	if !complete && (c.Route != route || !r.gangStands(c)) {
-		untried, unschedulable := r.View.Backlog()
+		untried, unschedulable := r.View.Backlog(c.Namespace)
 		if left := r.incomplete.Left(c.UID, siblingTimeout+time.Duration(untried+unschedulable)*perWaitingPod); left > 0 {
 			return left, nil
 		}
@@ -111,19 +116,19 @@ func (r *Router) routeSelected(ctx context.Context, c *model.Claim) (time.Durati
 	if again, held, err := r.followSource(ctx, c, gang, pods); held || err != nil {
 		return again, err
 	}
-	if r.View.Heartbeat(c.Selected) == nil || (c.Route == route && r.gangStands(c)) {
-		return 0, nil // Without a heartbeat, the node's first one will bring the claim back here.
+	if !r.View.Routable(c.Selected) || (c.Route == route && r.gangStands(c)) {
+		return 0, nil // A node's first sign of life brings its claims back here.
 	}
 	_, err := r.Writer.Route(ctx, c, route, state.Names(gang))
 	return 0, err
 }
 
-// gangStands reports whether no claim in c's recorded gang is pending elsewhere.
+// gangStands reports whether every claim in c's recorded gang exists, and selects c's node.
 // Bound ones are left in, as rewriting the list would race with the PV controller.
 func (r *Router) gangStands(c *model.Claim) bool {
 	return !slices.ContainsFunc(c.Gang, func(name string) bool {
 		sibling := r.View.Claims.Get(cache.Key(c.Namespace, name))
-		return sibling != nil && sibling.Pending() && sibling.Selected != c.Selected
+		return sibling == nil || sibling.Selected != c.Selected
 	})
 }
 

@@ -11,8 +11,8 @@ import (
 func (r *Router) newNudger() *nudge.Nudger {
 	return nudge.New(nudge.Options{
 		Claim: r.View.Claims.Get, Status: r.podStatus, Write: r.Writer.Nudge,
-		Backlog: func() time.Duration {
-			untried, _ := r.View.Backlog()
+		Backlog: func(namespace string) time.Duration {
+			untried, _ := r.View.Backlog(namespace)
 			return time.Duration(untried) * perWaitingPod
 		},
 	})
@@ -33,14 +33,14 @@ func (r *Router) lostNode(old, current *model.Claim) bool {
 
 func (r *Router) podStatus(c *model.Claim) nudge.Status {
 	pods := r.View.PodsOf(c)
+	unseenPod := !r.View.SeePods && c.Pending() && c.Selected == "" && !r.View.Immediate(c)
+	nudgedFirst := func(other *model.Claim) bool { return other.Name < c.Name && r.nudger.Follows(other) }
 	switch {
-	case !r.View.SeePods && c.Pending() && c.Selected == "" && !r.View.Immediate(c):
-		return nudge.SetAside
-	case len(pods) == 0:
+	case len(pods) == 0 && !unseenPod:
 		return nudge.Done
-	case slices.ContainsFunc(r.View.Mounted(pods[0]), func(other *model.Claim) bool { return other.Name < c.Name && r.nudger.Follows(other) }):
+	case len(pods) > 0 && slices.ContainsFunc(r.View.Mounted(pods[0]), nudgedFirst):
 		return nudge.Done // One write wakes the pod, and a second would conflict with the scheduler's.
-	case slices.ContainsFunc(pods, r.underWay):
+	case slices.ContainsFunc(pods, r.underWay), r.StandingBy():
 		return nudge.Busy
 	}
 	return nudge.SetAside

@@ -3,13 +3,12 @@
 package route
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
 
-	"golang.org/x/time/rate"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/kubernetes"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
@@ -26,30 +25,23 @@ import (
 // Options are a Router's dependencies.
 type Options struct {
 	View    *state.View
-	Client  kubernetes.Interface
 	Sources datasource.Client
 	Writer  *client.Writer
 	Events  *events.Recorder
 	Metrics *metrics.Cluster
-	// Grace is how long into a term the labelling of old PVs waits.
-	Grace time.Duration
+	// StandingBy reports whether another process is the coordinator.
+	StandingBy func() bool
 }
 
-// A Router labels claims and PVs.
+// A Router labels claims. It runs in the standby too.
 type Router struct {
 	Options
-	claims, volumes *loop.Loop[string]
-	// rescan queues the PVs that need a node and the bound claims that do.
-	rescan loop.Task
-	// backfilling works through backlog, a batch of the unrouted PVs.
-	backfilling             loop.Task
-	backlog                 []*model.Volume
-	started                 time.Time
-	volumesInNeed, unrouted *cache.Index[model.Volume]
-	claimsInNeed            *cache.Index[model.Claim]
-	// finalizerRate paces the routing that nobody is waiting for.
-	finalizerRate *rate.Limiter
-	nudger        *nudge.Nudger
+	claims *loop.Loop[string]
+	// rescan queues the bound claims that need their node.
+	rescan  loop.Task
+	inNeed  *cache.Index[model.Claim]
+	nudger  *nudge.Nudger
+	running *state.RunningPods
 
 	incomplete, podless loop.Timers[types.UID]
 	moves               loop.Map[types.UID, moves]
@@ -57,37 +49,32 @@ type Router struct {
 	helperLeft loop.Map[types.UID, string]
 }
 
-const all = "all"
+const (
+	// all is the one term of an index that serves as a set.
+	all = "all"
+	// gather lets changes in quick succession share a rescan.
+	gather = 250 * time.Millisecond
+)
 
 // New returns a router that follows o.View.
 func New(o Options) *Router {
-	r := &Router{Options: o, started: time.Now(), finalizerRate: rate.NewLimiter(1, 1)}
+	r := &Router{Options: o, running: &state.RunningPods{API: o.Sources.Core}}
 	r.claims = loop.New(r.syncClaim, loop.Options{Name: "route_claims", Workers: 16})
-	r.volumes = loop.New(r.syncVolume, loop.Options{Name: "route_volumes", Workers: 8})
 	r.nudger = r.newNudger()
-	r.rescan = loop.NewTask(r.queueWaiting, loop.Options{})
-	r.volumesInNeed = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return state.When(r.needsNode(pv), all) })
-	r.backfilling = loop.NewTask(r.backfill, loop.Options{RetryStart: time.Second, RetryMax: 5 * time.Minute})
-	r.unrouted = o.View.Volumes.IndexBy(func(pv *model.Volume) string { return state.When(pv.Driver == o.View.Driver && pv.Route == "", all) })
-	r.claimsInNeed = o.View.Claims.IndexBy(func(c *model.Claim) string { return state.When(c.Needs != 0, all) })
-
+	r.rescan = loop.NewTask(r.queueInNeed, loop.Options{})
+	r.inNeed = o.View.Claims.IndexBy(func(c *model.Claim) string { return state.When(c.Needs != 0, all) })
 	r.claims.Resync(r.due)
-	r.volumes.Resync(func() (due []string) {
-		for _, pv := range r.volumesInNeed.Get(all) {
-			if pv.Route != "" || !pv.NeedsFinalizer() { // The others wait their turn, by a timer of their own.
-				due = append(due, pv.Name)
-			}
-		}
-		return due
-	})
 
 	o.View.Claims.OnChange(r.claimChanged)
-	o.View.Volumes.OnChange(r.volumeChanged)
-	o.View.Heartbeats.OnChange(r.heartbeatChanged)
-	o.View.Classes.OnEach(func(*model.Class) { r.rescan.KickAfter(100 * time.Millisecond) })
+	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
+		if current != nil && (old == nil || old.Serves != current.Serves) {
+			r.nodeChanged(current.Node)
+		}
+	})
+	o.View.Classes.OnEach(func(*model.Class) { r.rescan.KickAfter(gather) })
 	o.View.Nodes.OnChange(func(old, current *model.Node) {
 		if !model.SameNode(old, current) {
-			r.rescan.KickAfter(time.Second)
+			r.nodeChanged(cmp.Or(current, old).Name)
 		}
 	})
 	o.View.Pods.OnEach(func(pod *model.Pod) {
@@ -100,7 +87,7 @@ func New(o Options) *Router {
 
 // Run routes until ctx ends.
 func (r *Router) Run(ctx context.Context) {
-	loop.All(ctx, r.claims.Run, r.volumes.Run, r.rescan.Run, r.nudger.Run, r.backfilling.Run)
+	loop.All(ctx, r.claims.Run, r.rescan.Run, r.nudger.Run)
 }
 
 func (r *Router) claimChanged(old, current *model.Claim) {
@@ -141,7 +128,7 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 
 // due returns the claims that are pending, or bound and in need of their node.
 func (r *Router) due() (keys []string) {
-	for _, c := range slices.Concat(r.View.Unbound(), r.claimsInNeed.Get(all)) {
+	for _, c := range slices.Concat(r.View.Unbound(), r.inNeed.Get(all)) {
 		if r.concerns(c) {
 			keys = append(keys, c.Key())
 		}
@@ -163,31 +150,15 @@ func (r *Router) queueIfSelected(c *model.Claim) {
 	}
 }
 
-func (r *Router) volumeChanged(_, pv *model.Volume) {
-	if pv != nil && pv.Driver == r.View.Driver && (r.needsNode(pv) || pv.EveryNode || (pv.Route != "" && pv.Route != names.Route(pv.Creator))) {
-		r.volumes.Add(pv.Name)
+func (r *Router) nodeChanged(node string) {
+	for _, c := range r.View.AwaitingOn.Get(node) {
+		r.claims.Add(c.Key())
 	}
+	r.rescan.KickAfter(gather)
 }
 
-func (r *Router) heartbeatChanged(old, current *model.Heartbeat) {
-	if old != nil {
-		for _, name := range old.DeletableCopies {
-			r.volumes.Add(name)
-		}
-	}
-	if current != nil && (old == nil || old.Serves != current.Serves) {
-		for _, c := range r.View.AwaitingOn.Get(current.Node) {
-			r.claims.Add(c.Key())
-		}
-		r.rescan.KickAfter(100 * time.Millisecond)
-	}
-}
-
-func (r *Router) queueWaiting(context.Context) (time.Duration, error) {
-	for _, pv := range r.volumesInNeed.Get(all) {
-		r.volumes.Add(pv.Name)
-	}
-	for _, c := range r.claimsInNeed.Get(all) {
+func (r *Router) queueInNeed(context.Context) (time.Duration, error) {
+	for _, c := range r.inNeed.Get(all) {
 		r.claims.Add(c.Key())
 	}
 	return 0, nil

@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/fakecluster"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -19,7 +20,7 @@ import (
 func start(c *fakecluster.Cluster, objects ...runtime.Object) {
 	c.View.SeePods = true
 	c.Add(append(objects, fakecluster.Class(nil), fakecluster.Node("a"))...)
-	c.Start(New(Options{View: c.View, Client: c.API, Writer: c.Writer, Events: c.Events, Metrics: c.Metrics, Grace: time.Minute}).Run)
+	c.Start(New(Options{View: c.View, Sources: datasource.Client{Core: c.API.CoreV1()}, Writer: c.Writer, Events: c.Events, Metrics: c.Metrics, StandingBy: func() bool { return false }}).Run)
 }
 
 func serving(operations model.Operations) *coordinationv1.Lease {
@@ -84,4 +85,18 @@ func TestBoundClaimIsRoutedOnlyForWhatItsNodeServes(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestMoveThatWasCutShortIsFinished(t *testing.T) {
+	fakecluster.Test(t, func(t *testing.T, c *fakecluster.Cluster) {
+		origin, pv := fakecluster.Bound("origin", "a")
+		moved, clone := fakecluster.Pending("moved", "a"), fakecluster.Pending("clone", "b")
+		moved.Labels, moved.Annotations[names.Gang] = map[string]string{names.RouteLabel: "a"}, "clone,moved"
+		clone.Spec.DataSource = &corev1.TypedLocalObjectReference{Kind: "PersistentVolumeClaim", Name: "origin"}
+		ready := fakecluster.Heartbeat("a", model.Report{State: model.Ready, Space: map[string]model.FreeSpace{fakecluster.Driver: {}}})
+		start(c, ready, fakecluster.Node("b"), origin, pv, moved, clone, podOf("moved", "clone"))
+		if c.Pass(time.Second); c.Claim("clone").Selected != "a" {
+			t.Errorf("the clone selects %q", c.Claim("clone").Selected)
+		}
+	})
 }

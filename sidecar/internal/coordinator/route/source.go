@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
@@ -59,6 +60,20 @@ func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model
 	return again, true, err
 }
 
+// leftBehind returns c's gang and its pod, if some of the gang have been moved and the write to c did not land.
+func (r *Router) leftBehind(c *model.Claim) (gang []*model.Claim, pods []*model.Pod) {
+	for _, pod := range r.View.PodsOf(c) {
+		gang := r.View.Siblings(c, pod)
+		moved := func(sibling *model.Claim) bool {
+			return sibling.Selected != c.Selected && slices.Contains(sibling.Gang, c.Name)
+		}
+		if slices.ContainsFunc(gang, moved) && !slices.ContainsFunc(gang, func(sibling *model.Claim) bool { return sibling.Selected == "" }) {
+			return gang, []*model.Pod{pod}
+		}
+	}
+	return nil, nil
+}
+
 // obstacle says why the request cannot be served on a node, or returns "".
 func (r *Router) obstacle(ctx context.Context, name string, request placement.Request) (string, error) {
 	node := r.View.Nodes.Get(name)
@@ -68,7 +83,7 @@ func (r *Router) obstacle(ctx context.Context, name string, request placement.Re
 	status := placement.Filter(request, r.View.Candidate(node))
 	if status.Reason == placement.None {
 		var err error
-		if request.Neighbours, err = r.View.RunningNeighbours(ctx, r.Client.CoreV1(), request.Pods, name); err != nil {
+		if request.Neighbours, err = r.View.RunningNeighbours(ctx, r.running, request.Pods, name); err != nil {
 			return "", err
 		}
 		status = placement.Filter(request, r.View.Candidate(node))
@@ -83,9 +98,15 @@ func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, 
 		return wait, nil
 	}
 	members := state.Names(gang)
+	var postponed error
 	for _, member := range gang {
+		if member.Selected == source.Node {
+			continue
+		}
 		moved, err := r.Writer.Move(ctx, member, source.Source, source.Node, members)
-		if err != nil {
+		if loop.Postponed(err) > 0 {
+			postponed = err // The standby's waits for all of them run side by side.
+		} else if err != nil {
 			return 0, err
 		}
 		if moved {
@@ -97,5 +118,5 @@ func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, 
 			}
 		}
 	}
-	return recheck, nil
+	return recheck, postponed
 }

@@ -1,15 +1,12 @@
 package state
 
 import (
-	"context"
 	"slices"
 
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 )
 
@@ -18,7 +15,7 @@ func colocationKey(c *model.Claim) string {
 	if c.Group != "" {
 		return cache.Key(c.Namespace, c.Group)
 	}
-	return string(c.Owner)
+	return When(c.Owner != "", c.Namespace+" "+string(c.Owner))
 }
 
 // Mounted returns those of a pod's claims that exist.
@@ -127,26 +124,6 @@ func (v *View) NodeOf(c *model.Claim) string {
 		return ""
 	}
 	return c.Selected
-}
-
-// Sources returns where the claims' sources confine them to. An error says
-// which source is not ready.
-func (v *View) Sources(ctx context.Context, client datasource.Client, claims []*model.Claim) (sources []placement.Source, err error) {
-	seen := sets.New[model.Source]()
-	for _, c := range claims {
-		if class := v.Class(c.Class); c.Source == nil || class == nil || class.CopiesBetweenNodes || seen.Has(*c.Source) {
-			continue
-		}
-		seen.Insert(*c.Source)
-		data, err := client.Find(ctx, *c.Source)
-		if err != nil {
-			return nil, err
-		}
-		if node, _ := data.Where(func(pv *model.Volume) (owner.Owner, error) { return v.Owner(pv), nil }); node != "" {
-			sources = append(sources, placement.Source{Source: data.Source, Node: node})
-		}
-	}
-	return sources, nil
 }
 
 // Request describes claims that are to be made on one node for these pods.

@@ -22,6 +22,8 @@ const (
 	// A node is chosen only on lists that are fresh, but ruled out on any that is kept.
 	freshFor = time.Second
 	keptFor  = 10 * time.Second
+	// maxTermPods bounds what is read for one term, which may select every pod of the cluster.
+	maxTermPods = 500
 )
 
 // A PodQuery selects running pods: those on one node, or those that a term is about.
@@ -59,12 +61,12 @@ func (r *RunningPods) Stale(pods []*model.Pod, node string, since time.Time) (st
 	return stale
 }
 
-// Read brings lists up to date. The API server answers from its cache, which is indexed by node.
+// Read brings lists up to date.
 func (r *RunningPods) Read(ctx context.Context, queries []PodQuery) error {
 	for _, query := range queries {
-		options := metav1.ListOptions{ResourceVersion: "0", LabelSelector: query.labels}
-		if query.node != "" {
-			options.FieldSelector = fields.OneTermEqualSelector("spec.nodeName", query.node).String()
+		options := metav1.ListOptions{LabelSelector: query.labels, Limit: maxTermPods}
+		if query.node != "" { // The API server answers this from its cache, which is indexed by node.
+			options = metav1.ListOptions{ResourceVersion: "0", FieldSelector: fields.OneTermEqualSelector("spec.nodeName", query.node).String()}
 		}
 		found, err := r.API.Pods(query.namespace).List(ctx, options)
 		if err != nil {
@@ -123,8 +125,7 @@ func (v *View) destination(pod *model.Pod, placed func(*model.Claim) string) str
 
 // RunningNeighbours is Neighbours for a request that only one node can serve. Pods
 // that merely wait for that node are left out, or two of them would hold each other up for good.
-func (v *View) RunningNeighbours(ctx context.Context, api typedcorev1.PodsGetter, pods []*model.Pod, node string) ([]placement.Neighbour, error) {
-	running := &RunningPods{API: api}
+func (v *View) RunningNeighbours(ctx context.Context, running *RunningPods, pods []*model.Pod, node string) ([]placement.Neighbour, error) {
 	if err := running.Read(ctx, running.Stale(pods, node, time.Now())); err != nil {
 		return nil, err
 	}

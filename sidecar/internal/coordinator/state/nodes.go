@@ -18,6 +18,8 @@ func (v *View) NodeState(node string) placement.NodeState {
 	switch {
 	case v.Nodes.Get(node) == nil:
 		return placement.NoNode
+	case h == nil && v.Registrations.Get(node) != nil && v.labelledReady(node):
+		return placement.Unheard
 	case h == nil && v.Registrations.Get(node) != nil:
 		return placement.Foreign
 	case h == nil:
@@ -32,6 +34,20 @@ func (v *View) NodeState(node string) placement.NodeState {
 		return placement.DriverAway
 	}
 	return placement.Serving
+}
+
+// labelledReady reports whether a node has the ready label, and that is no promise of an autoscaler's.
+func (v *View) labelledReady(name string) bool {
+	node := v.Nodes.Get(name)
+	return node != nil && node.Labels[names.ReadyLabel(v.Driver)] != "" && !node.Tainted(names.StartupTaint(v.Driver))
+}
+
+// Routable reports whether a node has shown that it runs our sidecar, by a heartbeat or by its label.
+func (v *View) Routable(node string) bool { return v.Heartbeat(node) != nil || v.labelledReady(node) }
+
+// UnheardAdvice says why a running sidecar's heartbeats may be missing.
+func UnheardAdvice(leaseNamespace string) string {
+	return "Look for a HeartbeatRefused event on the Node, and check that the sidecar keeps its Lease in namespace " + leaseNamespace + "."
 }
 
 // Candidate returns what placement needs to know about a node.

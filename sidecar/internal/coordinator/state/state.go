@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	utilcache "k8s.io/apimachinery/pkg/util/cache"
+
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
@@ -26,11 +28,10 @@ type Options struct {
 	LeaseNamespace, CapacityNamespace string
 	// SeePods and SeeCapacity are false where RBAC forbids it. Those caches then stay empty.
 	SeePods, SeeCapacity bool
-	// CoordinatorNode is the node whose sidecar holds the coordinator's Lease,
-	// which stands in for its heartbeat.
-	CoordinatorNode string
-	// TrustClocks dates a heartbeat by its sender, for a reader that cannot stay to time silence.
-	TrustClocks bool
+	// LastLed returns when a node's sidecar last renewed the coordinator's Lease, which stands in for its heartbeat.
+	LastLed func(node string) time.Time
+	// Age returns how old a write is at least, from the times that the API server and the writer gave it.
+	Age func(noted, stamped time.Time) time.Duration
 }
 
 // A View is a set of caches, and the questions that they can answer together.
@@ -60,10 +61,12 @@ type View struct {
 	targets, helpers            *cache.Index[model.Claim]
 	withoutOrigin               *cache.Index[model.Volume]
 	nodesReady                  *cache.Index[model.Node]
-	podsOf, podsIn              *cache.Index[model.Pod]
+	podsOf, untried, setAside   *cache.Index[model.Pod]
 	heartbeatOf, inSegment      *cache.Index[model.Heartbeat]
 	copying, holding            *cache.Index[model.Heartbeat]
 	reporting, overflowing      *cache.Index[model.Heartbeat]
+	// snapshots holds the latest look at each snapshot that a claim restores.
+	snapshots *utilcache.Expiring
 }
 
 // Terms of AwaitingOn that are not node names.
@@ -78,7 +81,7 @@ const (
 func New(o Options) *View {
 	core, storage := o.Client.CoreV1(), o.Client.StorageV1()
 	ofDriver := func(key string) cache.Selector { return cache.Selector{Labels: labels.Set{key: o.Driver}.String()} }
-	v := &View{Options: o}
+	v := &View{Options: o, snapshots: utilcache.NewExpiring()}
 	v.Claims = cache.New(core.PersistentVolumeClaims(metav1.NamespaceAll), cache.Selector{}, model.ClaimOf)
 	v.Volumes = cache.New(core.PersistentVolumes(), cache.Selector{}, model.VolumeOf)
 	v.Classes = cache.New(storage.StorageClasses(), cache.Selector{}, model.ClassOf)
@@ -108,8 +111,13 @@ func (v *View) trimHeartbeat(lease *coordinationv1.Lease) *model.Heartbeat {
 	if h == nil {
 		return nil
 	}
-	if h.Seen = time.Now(); v.TrustClocks {
-		h.Seen = h.Renewed
+	switch last := v.Heartbeats.Get(cache.Key(h.Namespace, h.Name)); {
+	case last == nil:
+		h.Seen = time.Now().Add(-v.Age(h.Written, h.Renewed))
+	case last.ResourceVersion == h.ResourceVersion:
+		return last // Listing it again is no sign of life.
+	default:
+		h.Seen = time.Now()
 	}
 	return h
 }
@@ -121,12 +129,8 @@ func (v *View) index() {
 	v.unbound = v.Claims.IndexBy(func(c *model.Claim) string { return When(!c.Bound && !c.Terminating, Nowhere) })
 	v.targets = v.Claims.IndexBy(func(c *model.Claim) string { return When(c.Populated, string(c.UID)) })
 	v.helpers = v.Claims.IndexBy(func(c *model.Claim) string { return string(c.HelperOf) })
-	v.podsIn = v.Pods.IndexBy(func(pod *model.Pod) string {
-		if pod.Unschedulable {
-			return setAside
-		}
-		return When(pod.Schedulable(), queued)
-	})
+	v.untried = v.Pods.IndexBy(func(pod *model.Pod) string { return When(pod.Schedulable() && !pod.Unschedulable, pod.Namespace) })
+	v.setAside = v.Pods.IndexBy(func(pod *model.Pod) string { return When(pod.Unschedulable, pod.Namespace) })
 	v.VolumesAt = v.Volumes.IndexBy(v.Origin)
 	v.withoutOrigin = v.Volumes.IndexBy(func(pv *model.Volume) string { return When(pv.Driver == v.Driver && v.Origin(pv) == "", Nowhere) })
 	v.CapacitiesBy = v.Capacities.IndexBy(func(c *model.Capacity) string { return c.ManagedBy })
@@ -160,15 +164,21 @@ func When(condition bool, term string) string {
 	return ""
 }
 
-// Terms of podsIn.
-const (
-	queued   = "queued"
-	setAside = "set aside"
-)
+// maxForeignBacklog is how many of another namespace's pods count, so that one tenant's stuck pods cannot delay the rest for long.
+const maxForeignBacklog = 200
 
-// Backlog counts the pods with claims that the scheduler has not tried yet, and those that it will try again.
-func (v *View) Backlog() (untried, unschedulable int) {
-	return v.podsIn.Count(queued), v.podsIn.Count(setAside)
+// Backlog counts, for a claim of this namespace, the pods with claims that the scheduler has not tried yet, and those that it will try again.
+func (v *View) Backlog(namespace string) (untried, unschedulable int) {
+	count := func(pods *cache.Index[model.Pod]) int {
+		total := pods.Count(namespace)
+		for _, other := range pods.Terms() {
+			if other != namespace {
+				total += min(pods.Count(other), maxForeignBacklog)
+			}
+		}
+		return total
+	}
+	return count(v.untried), count(v.setAside)
 }
 
 // Unbound returns the claims, of any driver, that are not bound and not being deleted.
@@ -240,10 +250,15 @@ func (v *View) SourceInUse(source model.Source) bool {
 // WouldDeleteCopy reports whether some node still takes an every-node PV's policy to be Delete.
 func (v *View) WouldDeleteCopy(pv string) bool { return v.holding.Count(pv) > 0 }
 
+// LastHeard returns when a sidecar last showed that it lives.
+func (v *View) LastHeard(h *model.Heartbeat) time.Time {
+	if led := v.LastLed(h.Node); led.After(h.Seen) {
+		return led
+	}
+	return h.Seen
+}
+
 // LifeLeft returns how much longer a sidecar counts as alive without another heartbeat.
 func (v *View) LifeLeft(h *model.Heartbeat) time.Duration {
-	if h.Node == v.CoordinatorNode {
-		return h.LeaseDuration
-	}
-	return h.LeaseDuration - time.Since(h.Seen)
+	return h.LeaseDuration - time.Since(v.LastHeard(h))
 }

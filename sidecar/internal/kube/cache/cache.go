@@ -10,6 +10,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"k8s.io/apimachinery/pkg/util/sets"
 )
@@ -21,11 +22,17 @@ type Cache[T any] struct {
 	synced       chan struct{}
 	markSynced   func()
 
-	mu        sync.RWMutex
-	items     map[string]*T
-	indexes   []*Index[T]
-	handlers  []func(old, current *T)
-	witnesses []func(last *T)
+	// Stagger, if it is set before Run, says how long to wait before each list but the first.
+	Stagger func() time.Duration
+	source  *source[T]
+
+	// delivering keeps changes in order, and handlers from being added in the middle of one.
+	delivering sync.Mutex
+	mu         sync.RWMutex
+	items      map[string]*T
+	indexes    []*Index[T]
+	handlers   []func(old, current *T)
+	witnesses  []func(last *T)
 }
 
 // Key returns the key of a namespaced object.
@@ -65,9 +72,16 @@ func (m *Cache[T]) Len() int {
 	return len(m.items)
 }
 
-// OnChange has handle called after each change, with a nil old for an addition
-// and a nil current for a removal. It must not block. Call OnChange before Run.
-func (m *Cache[T]) OnChange(handle func(old, current *T)) { m.handlers = append(m.handlers, handle) }
+// OnChange has handle called after each change, with a nil old for an addition and a nil
+// current for a removal. What the cache holds already counts as added. handle must not block.
+func (m *Cache[T]) OnChange(handle func(old, current *T)) {
+	m.delivering.Lock()
+	defer m.delivering.Unlock()
+	m.handlers = append(m.handlers, handle)
+	for _, value := range m.List() {
+		handle(nil, value)
+	}
+}
 
 // OnEach is OnChange for handlers that only need to know which object changed.
 func (m *Cache[T]) OnEach(handle func(*T)) {
@@ -85,10 +99,15 @@ type Index[T any] struct {
 	byTerm map[string]sets.Set[*T]
 }
 
-// Index returns an index on the terms that termOf gives. Call it before Run.
+// Index returns an index on the terms that termOf gives.
 func (m *Cache[T]) Index(termOf func(*T) []string) *Index[T] {
 	index := &Index[T]{cache: m, termOf: termOf, byTerm: map[string]sets.Set[*T]{}}
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	m.indexes = append(m.indexes, index)
+	for _, value := range m.items {
+		index.replace(nil, value)
+	}
 	return index
 }
 
@@ -153,6 +172,8 @@ func (i *Index[T]) replace(old, current *T) {
 
 // put stores value under key, or removes key if value is nil.
 func (m *Cache[T]) put(key string, value *T) {
+	m.delivering.Lock()
+	defer m.delivering.Unlock()
 	m.mu.Lock()
 	old := m.items[key]
 	if value == nil {

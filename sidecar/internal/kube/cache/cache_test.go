@@ -2,9 +2,15 @@ package cache
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strconv"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -50,5 +56,73 @@ func TestListIsPagedTrimmedAndReplaced(t *testing.T) {
 	slices.Sort(removed)
 	if err != nil || !slices.Equal(removed, []string{"avocado", "banana"}) || !slices.Equal(byInitial.Terms(), []string{"a"}) || byInitial.Count("a") != 1 {
 		t.Errorf("removed %v, with terms %v and error %v", removed, byInitial.Terms(), err)
+	}
+}
+
+// A server has a resource version, and lets the test end its watches.
+type server struct {
+	version, lists atomic.Int64
+	forbidden      atomic.Bool
+	watches        chan *watch.FakeWatcher
+}
+
+func (s *server) List(_ context.Context, o metav1.ListOptions) (*corev1.NodeList, error) {
+	if s.forbidden.Load() {
+		return nil, apierrors.NewForbidden(corev1.Resource("nodes"), "", errors.New("no"))
+	}
+	if o.Limit == pageSize {
+		s.lists.Add(1)
+	}
+	return &corev1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: strconv.FormatInt(s.version.Load(), 10)}}, nil
+}
+
+func (s *server) Watch(_ context.Context, o metav1.ListOptions) (watch.Interface, error) {
+	if o.SendInitialEvents != nil {
+		return nil, apierrors.NewBadRequest("lists are not streamed here")
+	}
+	w := watch.NewFake()
+	s.watches <- w
+	return w, nil
+}
+
+func TestWatchThatEndsIsResumedUnlessTheServerHasGoneBack(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &server{watches: make(chan *watch.FakeWatcher, 1)}
+		s.version.Store(100)
+		m := New(s, Selector{}, Whole[corev1.Node])
+		m.Stagger = func() time.Duration { return time.Minute }
+		go m.Run(t.Context())
+		breakWatch := func(lists int64, within time.Duration) {
+			t.Helper()
+			time.Sleep(2 * time.Second)
+			(<-s.watches).Stop()
+			if time.Sleep(within); s.lists.Load() != lists {
+				t.Fatalf("%d lists, and not %d", s.lists.Load(), lists)
+			}
+		}
+		breakWatch(1, time.Hour)
+		s.version.Store(50)
+		breakWatch(1, 59*time.Second)
+		if time.Sleep(5 * time.Second); s.lists.Load() != 2 || m.Trouble(time.Second) != nil {
+			t.Fatalf("%d lists after its turn has come, with trouble %v", s.lists.Load(), m.Trouble(time.Second))
+		}
+
+		s.forbidden.Store(true)
+		breakWatch(2, 20*time.Second)
+		if err := m.Trouble(15 * time.Second); !apierrors.IsForbidden(err) {
+			t.Errorf("its trouble is %v", err)
+		}
+	})
+}
+
+func TestLateHandlersAndIndexesSeeWhatIsThere(t *testing.T) {
+	m := New(pages{"apple", "avocado"}, Selector{}, func(n *corev1.Node) *string { return &n.Name })
+	if err := m.Load(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	added := 0
+	m.OnEach(func(*string) { added++ })
+	if indexed := m.IndexBy(func(name *string) string { return (*name)[:1] }).Count("a"); added != 2 || indexed != 2 {
+		t.Errorf("%d added, and %d indexed", added, indexed)
 	}
 }

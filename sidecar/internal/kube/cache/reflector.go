@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -8,7 +9,6 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
-	"k8s.io/apimachinery/pkg/apis/meta/internalversion"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -16,12 +16,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 	toolscache "k8s.io/client-go/tools/cache"
-)
-
-const (
-	pageSize = 500
-	// Long watches keep an idle node's request rate down.
-	minWatchTime = 30 * time.Minute
 )
 
 // A Client lists and watches one resource, as every typed client does.
@@ -55,44 +49,42 @@ func Whole[O any, P object[O]](obj P) *O {
 func New[T, O any, P object[O], L runtime.Object](client Client[L], selector Selector, trim func(P) *T) *Cache[T] {
 	m := &Cache[T]{items: map[string]*T{}, synced: make(chan struct{})}
 	m.markSynced = sync.OnceFunc(func() { close(m.synced) })
-	m.storeAdapter = storeAdapter[T]{
-		cache:    m,
-		selector: selector,
-		example:  P(new(O)),
-		watch:    client.Watch,
-		page: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
-			return client.List(ctx, o)
-		},
-		trim: func(obj any) *entry[T] {
-			if trimmed, ok := obj.(*entry[T]); ok {
-				return trimmed
-			}
-			typed := obj.(P)
-			return &entry[T]{key: toolscache.MetaObjectToName(typed).String(), value: trim(typed)}
-		},
+	m.source = &source[T]{
+		cache: m, selector: selector, example: P(new(O)), watch: client.Watch,
+		page: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) { return client.List(ctx, o) },
 	}
+	m.storeAdapter = storeAdapter[T]{cache: m, trim: func(obj any) *entry[T] {
+		if trimmed, ok := obj.(*entry[T]); ok {
+			return trimmed
+		}
+		typed := obj.(P)
+		m.source.health.progressed()
+		return &entry[T]{key: toolscache.MetaObjectToName(typed).String(), value: trim(typed)}
+	}}
 	return m
 }
 
 // Run follows the API server until ctx ends.
 func (m *Cache[T]) Run(ctx context.Context) {
-	source := &toolscache.ListWatch{
-		ListWithContextFunc: m.storeAdapter.list,
-		WatchFuncWithContext: func(ctx context.Context, o metav1.ListOptions) (watch.Interface, error) {
-			o.LabelSelector, o.FieldSelector = m.storeAdapter.selector.Labels, m.storeAdapter.selector.Fields
-			return m.storeAdapter.watch(ctx, o)
-		},
-	}
-	toolscache.NewReflectorWithOptions(source, m.storeAdapter.example, m.storeAdapter, toolscache.ReflectorOptions{
-		Name:            fmt.Sprintf("%T", m.storeAdapter.example),
-		MinWatchTimeout: minWatchTime,
+	source := &toolscache.ListWatch{ListWithContextFunc: m.source.list, WatchFuncWithContext: m.source.follow}
+	toolscache.NewReflectorWithOptions(source, m.source.example, m.storeAdapter, toolscache.ReflectorOptions{
+		Name:            m.source.kind(),
+		MinWatchTimeout: 30 * time.Minute, // Long watches keep an idle node's request rate down.
 		Backoff:         &wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Cap: 2 * time.Second, Steps: 3, Jitter: 1},
 	}).RunWithContext(ctx)
 }
 
+// Trouble says why the cache has not been able to follow the API server for longer than limit, or returns nil.
+func (m *Cache[T]) Trouble(limit time.Duration) error {
+	if err := m.source.health.trouble(limit); err != nil {
+		return fmt.Errorf("cannot list or watch %s objects: %w", m.source.kind(), err)
+	}
+	return nil
+}
+
 // Load fills the cache once, in place of Run.
 func (m *Cache[T]) Load(ctx context.Context) error {
-	list, err := m.storeAdapter.list(ctx, metav1.ListOptions{})
+	list, err := m.source.list(ctx, metav1.ListOptions{})
 	if err != nil {
 		return err
 	}
@@ -107,6 +99,7 @@ type Set []interface {
 	Run(context.Context)
 	Load(context.Context) error
 	Synced() <-chan struct{}
+	Trouble(limit time.Duration) error
 }
 
 // Load fills every cache once.
@@ -128,6 +121,14 @@ func (s Set) Run(ctx context.Context) {
 	running.Wait()
 }
 
+// Trouble returns that of the first cache that has any.
+func (s Set) Trouble(limit time.Duration) (err error) {
+	for _, m := range s {
+		err = cmp.Or(err, m.Trouble(limit))
+	}
+	return err
+}
+
 // WaitSynced blocks until every cache is synced or ctx ends.
 func (s Set) WaitSynced(ctx context.Context) {
 	for _, m := range s {
@@ -147,41 +148,10 @@ type entry[T any] struct {
 func (*entry[T]) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
 func (e *entry[T]) DeepCopyObject() runtime.Object { return e }
 
-// A storeAdapter is the side of a cache that the reflector sees.
+// A storeAdapter is the side of a cache that the reflector writes to.
 type storeAdapter[T any] struct {
-	cache    *Cache[T]
-	selector Selector
-	example  runtime.Object
-	page     func(context.Context, metav1.ListOptions) (runtime.Object, error)
-	watch    func(context.Context, metav1.ListOptions) (watch.Interface, error)
-	trim     func(any) *entry[T]
-}
-
-// list trims page by page. It ignores the reflector's options, whose resource
-// version would make the server ignore the page size.
-func (f storeAdapter[T]) list(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
-	all := &internalversion.List{}
-	options := metav1.ListOptions{LabelSelector: f.selector.Labels, FieldSelector: f.selector.Fields, Limit: pageSize}
-	for {
-		page, err := f.page(ctx, options)
-		if err != nil {
-			return nil, err
-		}
-		err = meta.EachListItemWithAlloc(page, func(item runtime.Object) error {
-			if e := f.trim(item); e.value != nil {
-				all.Items = append(all.Items, e)
-			}
-			return nil
-		})
-		if err != nil {
-			return nil, err
-		}
-		listMeta := page.(metav1.ListInterface)
-		if options.Continue = listMeta.GetContinue(); options.Continue == "" {
-			all.ResourceVersion = listMeta.GetResourceVersion()
-			return all, nil
-		}
-	}
+	cache *Cache[T]
+	trim  func(any) *entry[T]
 }
 
 // Transformer makes the reflector trim a streamed list as it arrives.
@@ -221,6 +191,7 @@ func (f storeAdapter[T]) Replace(objects []any, _ string) error {
 	for key := range gone {
 		f.cache.put(key, nil)
 	}
+	f.cache.source.listed()
 	f.cache.markSynced()
 	return nil
 }

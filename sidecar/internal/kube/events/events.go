@@ -23,6 +23,9 @@ import (
 // after an hour, so it must come back before then.
 const quietTime = 30 * time.Minute
 
+// maxMessage bounds what users and drivers can have us repeat, in characters.
+const maxMessage = 2048
+
 // A Subject is the object that an event is about.
 type Subject = *corev1.ObjectReference
 
@@ -34,6 +37,9 @@ func Node(name string) Subject {
 
 // A Recorder logs events and sends them in the background.
 type Recorder struct {
+	// Muted, if it is set, reports whether another process speaks of lasting conditions.
+	Muted func() bool
+
 	broadcaster record.EventBroadcaster
 	recorder    record.EventRecorder
 	logger      klog.Logger
@@ -79,7 +85,7 @@ func (r *Recorder) First(about Subject, topic string) bool {
 		uid   types.UID
 		topic string
 	}{about.UID, topic}
-	if _, said := r.said.Get(key); said {
+	if _, said := r.said.Get(key); said || (r.Muted != nil && r.Muted()) {
 		return false
 	}
 	r.said.Set(key, nil, quietTime)
@@ -87,6 +93,7 @@ func (r *Recorder) First(about Subject, topic string) bool {
 }
 
 func (r *Recorder) record(about Subject, kind string, reason names.Reason, message string) {
+	message = fmt.Sprintf("%.*s", maxMessage, message)
 	r.logger.Info(message, "reason", reason, "kind", about.Kind, "object", klog.KRef(about.Namespace, about.Name))
 	r.recorder.Event(about, kind, string(reason), message)
 }

@@ -34,10 +34,12 @@ type Loop[K comparable] struct {
 // New returns a loop that accepts keys at once and handles them in Run.
 func New[K comparable](sync Sync[K], o Options) *Loop[K] {
 	if o.RetryStart == 0 {
-		o.RetryStart, o.RetryMax = 100*time.Millisecond, 5*time.Second
+		o.RetryStart, o.RetryMax = 100*time.Millisecond, ResyncPeriod
 	}
 	limiter := workqueue.NewTypedItemExponentialFailureRateLimiter[K](o.RetryStart, o.RetryMax)
-	queue := workqueue.NewTypedRateLimitingQueueWithConfig(limiter, workqueue.TypedRateLimitingQueueConfig[K]{Name: o.Name})
+	fair := workqueue.NewTypedWithConfig(workqueue.TypedQueueConfig[K]{Name: o.Name, Queue: &fairQueue[K]{queues: map[string][]K{}}})
+	delaying := workqueue.NewTypedDelayingQueueWithConfig(workqueue.TypedDelayingQueueConfig[K]{Name: o.Name, Queue: fair})
+	queue := workqueue.NewTypedRateLimitingQueueWithConfig(limiter, workqueue.TypedRateLimitingQueueConfig[K]{DelayingQueue: delaying})
 	return &Loop[K]{queue: queue, sync: sync, workers: max(o.Workers, 1)}
 }
 
@@ -88,6 +90,8 @@ func (l *Loop[K]) handle(ctx context.Context, key K) {
 	again, err := l.sync(ctx, key)
 	switch {
 	case ctx.Err() != nil:
+	case Postponed(err) > 0:
+		l.queue.AddAfter(key, Postponed(err))
 	case err != nil:
 		klog.FromContext(ctx).Error(err, "Sync failed, will retry", "key", key)
 		l.queue.AddRateLimited(key)
@@ -139,5 +143,21 @@ func Pause(ctx context.Context, d time.Duration) bool {
 		return false
 	case <-time.After(d):
 		return true
+	}
+}
+
+// Persist repeats try until it succeeds or ctx ends.
+func Persist(ctx context.Context, complaint string, try func() error) error {
+	for wait := 250 * time.Millisecond; ; wait = min(2*wait, 4*time.Second) {
+		err := try()
+		if err == nil {
+			return nil
+		}
+		if ctx.Err() == nil {
+			klog.FromContext(ctx).Error(err, complaint)
+		}
+		if !Pause(ctx, wait) {
+			return ctx.Err()
+		}
 	}
 }

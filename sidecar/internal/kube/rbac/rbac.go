@@ -36,30 +36,30 @@ var (
 	Provision = &Feature{"provisioning", []rule{
 		{verbs: "get list watch update", resource: "persistentvolumeclaims"},
 		{verbs: "get list watch create patch delete", resource: "persistentvolumes"},
-		{verbs: "watch", resource: "nodes"},
-		{verbs: "watch", group: storage, resource: "storageclasses"},
+		{verbs: "list watch", resource: "nodes"},
+		{verbs: "list watch", group: storage, resource: "storageclasses"},
 	}}
 	Heartbeat = &Feature{"heartbeats and routing", []rule{
-		{verbs: "get watch create update", group: coordination, resource: "leases", namespaced: true},
+		{verbs: "get list watch create update", group: coordination, resource: "leases", namespaced: true},
 	}}
 	Coordinate = &Feature{"coordinating", []rule{
-		{verbs: "get watch update", resource: "persistentvolumeclaims"},
-		{verbs: "watch patch", resource: "persistentvolumes"},
+		{verbs: "get list watch update", resource: "persistentvolumeclaims"},
+		{verbs: "list watch patch", resource: "persistentvolumes"},
 		{verbs: "get list watch", resource: "nodes"},
-		{verbs: "watch", group: storage, resource: "storageclasses"},
-		{verbs: "get watch", group: storage, resource: "csinodes"},
-		{verbs: "get watch create update", group: coordination, resource: "leases", namespaced: true},
+		{verbs: "list watch", group: storage, resource: "storageclasses"},
+		{verbs: "get list watch", group: storage, resource: "csinodes"},
+		{verbs: "get list watch create update", group: coordination, resource: "leases", namespaced: true},
 	}}
 	PatchClaims = &Feature{"writing claims in one request", []rule{{verbs: "patch", resource: "persistentvolumeclaims"}}}
 	LabelNodes  = &Feature{"node labels and the startup taint", []rule{
 		{verbs: "patch", resource: "nodes"},
-		{verbs: "watch", group: storage, resource: "csinodes"},
+		{verbs: "list watch", group: storage, resource: "csinodes"},
 	}}
 	PublishCapacity = &Feature{"capacity tracking", []rule{
-		{verbs: "watch create update delete", group: storage, resource: "csistoragecapacities", namespaced: true},
+		{verbs: "list watch create update delete", group: storage, resource: "csistoragecapacities", namespaced: true},
 	}}
 	WithdrawCapacity = &Feature{"withdrawing dead nodes' capacity", []rule{
-		{verbs: "watch delete", group: storage, resource: "csistoragecapacities", namespaced: true},
+		{verbs: "list watch delete", group: storage, resource: "csistoragecapacities", namespaced: true},
 	}}
 	SeePods = &Feature{"placing a pod's claims together", []rule{{verbs: "get list watch", resource: "pods"}}}
 	Resize  = &Feature{"volume expansion", []rule{{verbs: "patch", resource: "persistentvolumeclaims/status"}}}
@@ -90,8 +90,8 @@ func (g Grant) Lacking() []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Values(g.lacks)), func(lack string) bool { return lack == "" })
 }
 
-// Review asks the API server about each feature. Namespaced rules are checked in namespace(feature).
-func Review(ctx context.Context, api typed.SelfSubjectAccessReviewsGetter, namespace func(*Feature) string, features ...*Feature) (Grant, error) {
+// review asks the API server about each feature. Namespaced rules are checked in namespace(feature).
+func review(ctx context.Context, api typed.SelfSubjectAccessReviewsGetter, namespace func(*Feature) string, features ...*Feature) (Grant, error) {
 	grant, answers := Grant{lacks: map[*Feature]string{}}, map[authorizationv1.ResourceAttributes]bool{}
 	for _, feature := range features {
 		var lacking []string
@@ -100,12 +100,12 @@ func Review(ctx context.Context, api typed.SelfSubjectAccessReviewsGetter, names
 			var denied []string
 			for ask.Verb = range strings.FieldsSeq(rule.verbs) {
 				if _, asked := answers[ask]; !asked {
-					review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &ask}}
-					review, err := api.SelfSubjectAccessReviews().Create(ctx, review, metav1.CreateOptions{})
+					question := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &ask}}
+					answer, err := api.SelfSubjectAccessReviews().Create(ctx, question, metav1.CreateOptions{})
 					if err != nil {
 						return Grant{}, fmt.Errorf("review permissions for %s: %w", feature.name, err)
 					}
-					answers[ask] = review.Status.Allowed
+					answers[ask] = answer.Status.Allowed
 				}
 				if !answers[ask] {
 					denied = append(denied, ask.Verb)

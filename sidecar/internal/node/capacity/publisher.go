@@ -53,6 +53,8 @@ type Publisher struct {
 
 	locks   loop.Locks
 	written loop.Map[string, written]
+	// creates paces a class whose objects keep being deleted, or changed by admission.
+	creates *loop.Damper
 }
 
 type written struct {
@@ -62,7 +64,7 @@ type written struct {
 
 // NewPublisher returns a publisher. The caller runs its Objects.
 func NewPublisher(o PublisherOptions) *Publisher {
-	p := &Publisher{PublisherOptions: o, labels: labels.Set{
+	p := &Publisher{PublisherOptions: o, creates: loop.NewDamper(4, 30*time.Second), labels: labels.Set{
 		names.CapacityDriver:    o.Local.Driver.Name,
 		names.CapacityManagedBy: names.ManagedBy(o.Local.NodeName),
 	}}
@@ -169,7 +171,12 @@ func (p *Publisher) save(ctx context.Context, c *object) (err error) {
 	class := c.StorageClassName
 	p.written.Delete(class)
 	if c.Name == "" {
-		c, err = p.API.Create(ctx, c, metav1.CreateOptions{})
+		if err := p.creates.Check(class); err != nil {
+			return err
+		}
+		if c, err = p.API.Create(ctx, c, metav1.CreateOptions{}); err == nil {
+			p.creates.Count(class)
+		}
 	} else {
 		c, err = p.API.Update(ctx, c, metav1.UpdateOptions{})
 	}

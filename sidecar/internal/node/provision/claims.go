@@ -2,6 +2,7 @@ package provision
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -98,7 +99,7 @@ func (p *Provisioner) syncClaim(ctx context.Context, key string) (time.Duration,
 	if until, _ := p.backoffUntil.Get(c.UID); time.Until(until) > 0 {
 		return time.Until(until), nil
 	}
-	// A gang is routed claim by claim. Reading the rest live at each arrival would take cubic time.
+	// A gang is routed claim by claim, so the rest is most likely on its way.
 	absent := func(name string) bool { return p.Local.Claims.Get(cache.Key(c.Namespace, name)) == nil }
 	if slices.ContainsFunc(c.Gang, absent) {
 		if left := p.siblingWait.Left(c.UID, gangRecheck); left > 0 {
@@ -133,8 +134,10 @@ func (p *Provisioner) gangOf(ctx context.Context, c *state.Claim) (gang []*state
 		if name == c.Name {
 			continue
 		}
-		sibling, err := p.sibling(ctx, c.Namespace, name)
+		sibling, err := p.sibling(ctx, c, name)
 		switch {
+		case errors.Is(err, errNoReadsLeft):
+			return nil, false, nil
 		case err != nil:
 			return nil, false, err
 		case sibling == nil || !sibling.Pending() || !sibling.Ordinary() || p.Local.Class(sibling.Class) == nil:
@@ -147,14 +150,34 @@ func (p *Provisioner) gangOf(ctx context.Context, c *state.Claim) (gang []*state
 	return gang, true, nil
 }
 
-// sibling returns a claim that may not have been routed here yet, or nil.
-func (p *Provisioner) sibling(ctx context.Context, namespace, name string) (*state.Claim, error) {
-	if c := p.Local.Claims.Get(cache.Key(namespace, name)); c != nil || len(validation.IsDNS1123Subdomain(name)) > 0 {
-		return c, nil
+// Tenants can write any names into a gang, so looking them up has a small budget of its own. What
+// is found to be no concern of ours is remembered for long enough to get through the largest gang.
+const (
+	siblingReadRate  = 2
+	siblingReadBurst = 16
+	siblingMemory    = 10 * time.Minute
+)
+
+var errNoReadsLeft = errors.New("no reads are left for the claims of gangs")
+
+// sibling returns a claim of c's gang that may not have been routed here yet. It returns nil for one that wants no volume.
+func (p *Provisioner) sibling(ctx context.Context, c *state.Claim, name string) (*state.Claim, error) {
+	if sibling := p.Local.Claims.Get(cache.Key(c.Namespace, name)); sibling != nil || len(validation.IsDNS1123Subdomain(name)) > 0 {
+		return sibling, nil
 	}
-	pvc, err := p.Local.Live.PVC(ctx, model.ClaimRef(namespace, name, ""))
-	if pvc == nil {
-		return nil, err
+	member := [...]string{string(c.UID), name}
+	if _, gone := p.goneSiblings.Get(member); gone {
+		return nil, nil
 	}
-	return state.ClaimOf(pvc), nil
+	if !p.siblingReads.Allow() {
+		return nil, errNoReadsLeft
+	}
+	pvc, err := p.Local.Live.PVC(ctx, model.ClaimRef(c.Namespace, name, ""))
+	if pvc != nil && model.ClaimOf(pvc).Pending() {
+		return state.ClaimOf(pvc), nil
+	}
+	if err == nil {
+		p.goneSiblings.Set(member, nil, siblingMemory)
+	}
+	return nil, err
 }

@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/types"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
@@ -86,7 +88,9 @@ type Provisioner struct {
 	turns  sync.Mutex
 	undone atomic.Int64
 	// siblingWait times the wait for the rest of a claim's gang to be routed here.
-	siblingWait loop.Timers[types.UID]
+	siblingWait  loop.Timers[types.UID]
+	siblingReads *rate.Limiter
+	goneSiblings *utilcache.Expiring
 	// backoffUntil holds the time before which a claim that was refused as invalid is not retried.
 	backoffUntil loop.Map[types.UID, time.Time]
 
@@ -102,7 +106,10 @@ type Provisioner struct {
 
 // New returns a provisioner that follows o.Local.
 func New(logger klog.Logger, o Options) *Provisioner {
-	p := &Provisioner{Options: o, refused: utilcache.NewExpiring()}
+	p := &Provisioner{
+		Options: o, refused: utilcache.NewExpiring(),
+		siblingReads: rate.NewLimiter(siblingReadRate, siblingReadBurst), goneSiblings: utilcache.NewExpiring(),
+	}
 	p.library = library.New(logger, library.Options{
 		Provisioner: p, Local: o.Local, EventAPI: o.EventAPI, Registry: o.Registry, Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax,
 	})

@@ -47,7 +47,10 @@ func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duratio
 	}
 	c := p.Local.ClaimFor(name)
 	wanted := p.Local.Assigned(c) && !record.Sent && record.State != journal.Discarding
-	if wanted && !record.Made {
+	if wanted && record.Made {
+		return reconcileEvery, nil // It waits for its gang, which may be large, and reading its claim would change nothing.
+	}
+	if wanted {
 		// The outcome of a create is in doubt; it is repeated whatever the backoff.
 		p.Journal.Idle(name, func() { p.claims.Add(c.Key()) })
 	}

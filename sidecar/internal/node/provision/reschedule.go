@@ -85,6 +85,9 @@ func (p *Provisioner) release(ctx context.Context, c *state.Claim, reason names.
 		if reason != names.ProvisioningFailed {
 			p.Metrics.Rescued(reason)
 		}
+	case loop.Postponed(err) > 0:
+		p.claims.AddAfter(c.Key(), loop.Postponed(err))
+		return nil
 	case err == nil:
 		p.claims.AddAfter(c.Key(), time.Second) // It changed under us, perhaps in a way that brings no retry.
 	}

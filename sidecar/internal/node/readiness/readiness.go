@@ -43,11 +43,14 @@ type Marker struct {
 	task         loop.Task
 	mu           sync.Mutex
 	withdrawn    bool
+	// last is the latest change, and repeats paces it if somebody keeps undoing it.
+	last    string
+	repeats *loop.Damper
 }
 
 // New returns a marker. The caller runs its Registration.
 func New(o Options) *Marker {
-	m := &Marker{Options: o}
+	m := &Marker{Options: o, repeats: loop.NewDamper(4, 30*time.Second)}
 	m.task = loop.NewTask(func(ctx context.Context) (time.Duration, error) { return loop.ResyncPeriod, m.Mark(ctx) }, loop.Options{})
 	m.Registration = cache.New(o.Local.Watch.StorageV1().CSINodes(), cache.Named(o.Local.NodeName), model.RegistrationOf(o.Local.Driver.Name))
 	m.Registration.OnEach(func(*model.Registration) { m.Changed() })
@@ -80,11 +83,27 @@ func (m *Marker) Mark(ctx context.Context) error {
 		return nil
 	}
 	if changes := m.labelChanges(node); len(changes) > 0 {
+		if err := m.pace(string(client.Patch(changes))); err != nil {
+			return err
+		}
 		klog.FromContext(ctx).V(2).Info("Changing the node's labels", "labels", changes)
 		// The change comes back through the watch, with the version that the taint needs.
 		return m.patch(ctx, client.Fields{"metadata": client.Fields{"labels": changes}})
 	}
 	return m.untaint(ctx, node)
+}
+
+// pace returns a loop.Later if we have been making the same change over and over.
+func (m *Marker) pace(change string) error {
+	if change != m.last {
+		m.repeats.Forget(m.last)
+		m.last = change
+	}
+	err := m.repeats.Check(change)
+	if err == nil {
+		m.repeats.Count(change)
+	}
+	return err
 }
 
 // labelChanges returns the labels to set, and with nil values those to remove.
@@ -124,6 +143,9 @@ func (m *Marker) untaint(ctx context.Context, node *model.Node) error {
 	key := names.StartupTaint(m.Local.Driver.Name)
 	if !node.Tainted(key) || !m.Local.Serving() || m.Registration.Get(node.Name) == nil || !m.Advertised() {
 		return nil
+	}
+	if err := m.pace(key); err != nil {
+		return err
 	}
 	klog.FromContext(ctx).Info("Removing the startup taint", "taint", key)
 	rest := slices.DeleteFunc(slices.Clone(node.Taints), func(t corev1.Taint) bool { return t.Key == key })

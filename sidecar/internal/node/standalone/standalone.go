@@ -174,7 +174,7 @@ func (s *Sidecar) sweeper() *datasource.Sweeper {
 func (s *Sidecar) nudger() *nudge.Nudger {
 	// No pods are in view, so any claim that stays without a node is taken to have one waiting.
 	nudger := nudge.New(nudge.Options{
-		Claim: func(key string) *model.Claim { return modelOf(s.Local.Claims.Get(key)) }, Write: s.Writer.Nudge, Backlog: func() time.Duration { return 0 },
+		Claim: func(key string) *model.Claim { return modelOf(s.Local.Claims.Get(key)) }, Write: s.Writer.Nudge, Backlog: func(string) time.Duration { return 0 },
 		Status: func(c *model.Claim) nudge.Status {
 			if class := s.Local.Class(c.Class); class != nil && !class.Immediate() && c.Pending() && c.Selected == "" {
 				return nudge.SetAside
