@@ -135,7 +135,7 @@ func (p *Placer) batchOf(c *model.Claim, byOwner bool) (_ state.Batch, placed bo
 }
 
 func (p *Placer) claimChanged(old, current *model.Claim) {
-	if old != nil && (current == nil || !current.Pending()) {
+	if old != nil && (current == nil || !current.Pending() || current.UID != old.UID) {
 		p.arrived.Delete(old.UID)
 	}
 	if old != nil {

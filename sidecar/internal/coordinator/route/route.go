@@ -43,8 +43,9 @@ type Router struct {
 	nudger  *nudge.Nudger
 	running *state.RunningPods
 
-	incomplete, podless loop.Timers[types.UID]
-	moves               loop.Map[types.UID, moves]
+	incomplete, podless, unrequested loop.Timers[types.UID]
+	// moves slows down a tug of war with a populator that keeps resetting a claim's node.
+	moves *loop.Damper
 	// helperLeft holds, for a populator's target, the node that its helper was released from.
 	helperLeft loop.Map[types.UID, string]
 }
@@ -58,7 +59,7 @@ const (
 
 // New returns a router that follows o.View.
 func New(o Options) *Router {
-	r := &Router{Options: o, running: &state.RunningPods{API: o.Sources.Core}}
+	r := &Router{Options: o, moves: loop.NewDamper(1, 4*time.Minute), running: &state.RunningPods{API: o.Sources.Core}}
 	r.claims = loop.New(r.syncClaim, loop.Options{Name: "route_claims", Workers: 16})
 	r.nudger = r.newNudger()
 	r.rescan = loop.NewTask(r.queueInNeed, loop.Options{})
@@ -91,10 +92,10 @@ func (r *Router) Run(ctx context.Context) {
 }
 
 func (r *Router) claimChanged(old, current *model.Claim) {
-	if old != nil && (current == nil || !current.Pending()) {
+	if old != nil && (current == nil || !current.Pending() || current.UID != old.UID) {
 		r.incomplete.Delete(old.UID)
 		r.podless.Delete(old.UID)
-		r.moves.Delete(old.UID)
+		r.unrequested.Delete(old.UID)
 		r.helperLeft.Delete(old.UID)
 	}
 	if old != nil && old.Selected != "" && current != nil && current.Pending() && current.Selected == "" {
@@ -102,6 +103,10 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 			r.helperLeft.Set(target.UID, old.Selected)
 			r.claims.Add(target.Key())
 		}
+	}
+	// Moves are counted as they are seen, so that the coordinator and its standby keep one pace.
+	if old != nil && current != nil && old.Selected != "" && old.Selected != current.Selected && current.Route == names.Route(current.Selected) && current.Route != "" {
+		r.moves.Count(current.UID)
 	}
 	if r.lostNode(old, current) {
 		r.nudger.Follow(current)
@@ -139,7 +144,7 @@ func (r *Router) due() (keys []string) {
 // concerns spares the queue the bound claims that need nothing, which is nearly all.
 func (r *Router) concerns(c *model.Claim) bool {
 	if c.Volume == "" {
-		return c.Provisioner == r.View.Driver || c.Route != ""
+		return c.Provisioner == r.View.Driver || c.Route != "" || r.routableEarly(c)
 	}
 	return c.Needs != 0 || (c.Route != "" && c.Route != names.Route(c.Selected))
 }

@@ -15,12 +15,6 @@ import (
 // blockedRecheck is the pace for a claim whose source's node cannot take it.
 const blockedRecheck = 5 * time.Second
 
-// moves slows down a tug of war with a populator that keeps resetting a claim's node.
-type moves struct {
-	count int
-	next  time.Time
-}
-
 // followSource moves a gang to the node that holds its source. It reports held
 // if c must not be routed to the node that is selected now.
 func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model.Claim, pods []*model.Pod) (again time.Duration, held bool, err error) {
@@ -93,9 +87,8 @@ func (r *Router) obstacle(ctx context.Context, name string, request placement.Re
 
 // move moves the whole gang, lest a sibling be made on the node that its source has left.
 func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, source placement.Source) (time.Duration, error) {
-	past, _ := r.moves.Get(c.UID)
-	if wait := time.Until(past.next); wait > 0 {
-		return wait, nil
+	if err := r.moves.Check(c.UID); err != nil {
+		return 0, err
 	}
 	members := state.Names(gang)
 	var postponed error
@@ -108,9 +101,6 @@ func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, 
 			postponed = err // The standby's waits for all of them run side by side.
 		} else if err != nil {
 			return 0, err
-		}
-		if moved {
-			r.moves.Set(member.UID, moves{count: past.count + 1, next: time.Now().Add(time.Second << min(past.count, 8))})
 		}
 		if target := r.View.Target(member); moved && target != nil && target.Selected == member.Selected {
 			if _, err := r.Writer.Move(ctx, target, source.Source, source.Node, nil); err != nil {

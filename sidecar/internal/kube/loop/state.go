@@ -38,10 +38,15 @@ func (m *Map[K, V]) Update(key K, change func(old V, found bool) V) V {
 }
 
 // Delete forgets key.
-func (m *Map[K, V]) Delete(key K) {
+func (m *Map[K, V]) Delete(key K) { m.Take(key) }
+
+// Take is Get and Delete in one step.
+func (m *Map[K, V]) Take(key K) (V, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	value, ok := m.values[key]
 	delete(m.values, key)
+	return value, ok
 }
 
 // Keys returns the keys, in no order.

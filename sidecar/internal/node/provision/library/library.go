@@ -8,6 +8,7 @@ package library
 import (
 	"context"
 	"errors"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -60,6 +61,7 @@ type Controller struct {
 	Options
 	library         *controller.ProvisionController
 	claims, volumes *informerShim
+	events          *eventHolder
 	// enqueued holds the PVs that the library may see, and tracked what it is working on or will retry.
 	enqueued loop.Map[string, types.UID]
 	tracked  loop.Map[types.UID, bool]
@@ -71,6 +73,8 @@ type Controller struct {
 func New(logger klog.Logger, o Options) *Controller {
 	l := &Controller{Options: o}
 	l.follow()
+	pending := o.Local.Claims.IndexBy(func(c *state.Claim) string { return strconv.FormatBool(o.Local.Assigned(c)) })
+	l.events = newEventHolder(o.EventAPI, func() bool { return pending.Count("true") > 0 })
 	byUID := o.Local.Claims.IndexBy(func(c *state.Claim) string { return string(c.UID) })
 	l.claims = newInformerShim(func(uid string) (any, bool) {
 		if c := byUID.Any(uid); c != nil && c.Selected == o.Local.NodeName {
@@ -177,7 +181,7 @@ func (l *Controller) Tracks(uid types.UID) bool {
 // Run works until ctx ends, and then lets the calls under way finish.
 func (l *Controller) Run(ctx context.Context) {
 	work, stop := context.WithCancel(context.WithoutCancel(ctx))
-	loop.All(work, l.library.Run, func(context.Context) {
+	loop.All(work, l.library.Run, l.events.Run, func(context.Context) {
 		defer stop()
 		<-ctx.Done()
 		l.draining.Store(true)

@@ -84,7 +84,7 @@ func (c wrappedCore) PersistentVolumes() typedcorev1.PersistentVolumeInterface {
 }
 
 func (c wrappedCore) Events(namespace string) typedcorev1.EventInterface {
-	return c.l.EventAPI.Events(namespace)
+	return holdingEvents{c.l.EventAPI.Events(namespace), c.l.events}
 }
 
 type wrappedVolumes struct {
