@@ -10,6 +10,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
+
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	corev1 "k8s.io/api/core/v1"
@@ -63,7 +65,7 @@ func TestListIsPagedTrimmedAndReplaced(t *testing.T) {
 type server struct {
 	version, lists atomic.Int64
 	forbidden      atomic.Bool
-	watches        chan *watch.FakeWatcher
+	watch          atomic.Pointer[watch.FakeWatcher]
 }
 
 func (s *server) List(_ context.Context, o metav1.ListOptions) (*corev1.NodeList, error) {
@@ -81,13 +83,14 @@ func (s *server) Watch(_ context.Context, o metav1.ListOptions) (watch.Interface
 		return nil, apierrors.NewBadRequest("lists are not streamed here")
 	}
 	w := watch.NewFake()
-	s.watches <- w
+	s.watch.Store(w)
 	return w, nil
 }
 
 func TestWatchThatEndsIsResumedUnlessTheServerHasGoneBack(t *testing.T) {
+	utilruntime.ErrorHandlers = nil // One of them sleeps until a time outside the bubble.
 	synctest.Test(t, func(t *testing.T) {
-		s := &server{watches: make(chan *watch.FakeWatcher, 1)}
+		s := &server{}
 		s.version.Store(100)
 		m := New(s, Selector{}, Whole[corev1.Node])
 		m.Stagger = func() time.Duration { return time.Minute }
@@ -95,7 +98,7 @@ func TestWatchThatEndsIsResumedUnlessTheServerHasGoneBack(t *testing.T) {
 		breakWatch := func(lists int64, within time.Duration) {
 			t.Helper()
 			time.Sleep(2 * time.Second)
-			(<-s.watches).Stop()
+			s.watch.Load().Stop()
 			if time.Sleep(within); s.lists.Load() != lists {
 				t.Fatalf("%d lists, and not %d", s.lists.Load(), lists)
 			}

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net"
+	"net/http/httptrace"
 	"reflect"
 	"strings"
 	"sync"
@@ -35,14 +37,14 @@ type source[T any] struct {
 
 	// relisting says that there has been a list, and streaming that a streamed one has been tried since.
 	relisting, streaming bool
-	// fresh says that a paged list has just ended, so that the watch after it needs no check.
-	fresh bool
+	// trusted is the connection that the last list or watch came over, unless a request has failed since.
+	trusted net.Conn
 }
 
 func (s *source[T]) kind() string { return reflect.TypeOf(s.example).Elem().Name() }
 
 func (s *source[T]) listed() {
-	s.relisting, s.fresh, s.streaming = true, !s.streaming, false
+	s.relisting, s.streaming = true, false
 	s.health.recovered()
 }
 
@@ -64,7 +66,7 @@ func (s *source[T]) list(ctx context.Context, _ metav1.ListOptions) (runtime.Obj
 	all := &internalversion.List{}
 	options := metav1.ListOptions{LabelSelector: s.selector.Labels, FieldSelector: s.selector.Fields, Limit: pageSize}
 	for {
-		page, err := s.page(ctx, options)
+		page, err := s.page(noting(ctx, &s.trusted), options)
 		if err != nil {
 			s.health.waiting(err)
 			return nil, err
@@ -92,21 +94,28 @@ func (s *source[T]) follow(ctx context.Context, o metav1.ListOptions) (w watch.I
 	if ptr.Deref(o.SendInitialEvents, false) {
 		s.startList(ctx)
 		s.streaming, o.ResourceVersion = true, "" // The last version that we saw may be gone with a restore.
-		return s.watch(ctx, o)
+		return s.watch(noting(ctx, &s.trusted), o)
 	}
 	s.health.waiting(nil)
-	if !s.fresh {
-		err = s.checkVersion(ctx, o.ResourceVersion)
-	}
-	if s.fresh = false; err == nil {
-		w, err = s.watch(ctx, o)
+	// A busy server ends watches all the time. One that has not been away in between needs no check.
+	last := s.trusted
+	if w, err = s.watch(noting(ctx, &s.trusted), o); err == nil && (last == nil || last != s.trusted) {
+		if err = s.checkVersion(ctx, o.ResourceVersion); err != nil {
+			w.Stop()
+		}
 	}
 	if err != nil {
+		s.trusted = nil
 		s.health.waiting(err)
 		return nil, err
 	}
 	s.health.recovered()
 	return w, nil
+}
+
+// noting returns a context whose requests store the connection that they use.
+func noting(ctx context.Context, conn *net.Conn) context.Context {
+	return httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) { *conn = info.Conn }})
 }
 
 // checkVersion fails if the API server is behind what the cache has seen, as it is once etcd has been restored
