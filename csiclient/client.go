@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -62,12 +63,36 @@ func (c *Client) Create(ctx context.Context, req *csi.CreateVolumeRequest) (*csi
 }
 
 // Delete removes a volume. Removing one that does not exist succeeds.
+//
+// The specification asks for success then, but some drivers answer NotFound. Others answer that
+// when the volume's pool is missing, so it counts only if no other call contradicts it.
 func (c *Client) Delete(ctx context.Context, id string, secrets map[string]string) error {
 	_, err := c.controller.DeleteVolume(ctx, &csi.DeleteVolumeRequest{VolumeId: id, Secrets: secrets})
-	if OutcomeOf(err) == Missing {
-		return nil // The specification asks for success here, but not every driver follows it.
+	if OutcomeOf(err) != Missing {
+		return err
 	}
-	return err
+	ids, unlisted := c.VolumeIDs(ctx)
+	if unimplemented(unlisted) || errors.Is(unlisted, errEndlessList) {
+		anyUse := &csi.VolumeCapability{
+			AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}},
+			AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_SINGLE_NODE_WRITER},
+		}
+		request := &csi.ValidateVolumeCapabilitiesRequest{VolumeId: id, Secrets: secrets, VolumeCapabilities: []*csi.VolumeCapability{anyUse}}
+		switch _, unlisted = c.controller.ValidateVolumeCapabilities(ctx, request); OutcomeOf(unlisted) {
+		case Done:
+			ids = []string{id}
+		case Missing, Invalid:
+			return nil
+		default:
+		}
+	}
+	switch {
+	case unlisted != nil:
+		return fmt.Errorf("%w, and the driver cannot confirm that the volume is gone: %s", err, unlisted.Error())
+	case slices.Contains(ids, id):
+		return fmt.Errorf("%w, although the driver still has the volume", err)
+	}
+	return nil
 }
 
 // Expand grows a volume.
@@ -118,6 +143,8 @@ func (c *Client) Lacks(ctx context.Context, req *csi.ValidateVolumeCapabilitiesR
 // maxListReply is the largest reply to ListVolumes. Asking for pages would not do, as some drivers refuse that.
 const maxListReply = 64 << 20
 
+var errEndlessList = errors.New("the driver's ListVolumes repeats a page token")
+
 // VolumeIDs lists every volume that the driver holds.
 func (c *Client) VolumeIDs(ctx context.Context) ([]string, error) {
 	var ids []string
@@ -135,5 +162,5 @@ func (c *Client) VolumeIDs(ctx context.Context) ([]string, error) {
 			return ids, nil
 		}
 	}
-	return nil, errors.New("the driver's ListVolumes repeats a page token")
+	return nil, errEndlessList
 }

@@ -383,6 +383,23 @@ spec:
   volumeLifecycleModes:
   - Persistent
 ---
+# Source: csi-node-provisioner/templates/flowschema.yaml
+# Under overload, the Leases share the priority of kubelets' heartbeats. They would otherwise queue with all workloads.
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: example-leases
+spec:
+  priorityLevelConfiguration: {name: node-high}
+  matchingPrecedence: 450
+  distinguisherMethod: {type: ByUser}
+  rules:
+    - subjects:
+        - {kind: ServiceAccount, serviceAccount: {name: example-sidecar, namespace: "example-csi"}}
+        - {kind: ServiceAccount, serviceAccount: {name: example-coordinator, namespace: "example-csi"}}
+      resourceRules:
+        - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update], namespaces: ["example-csi"]}
+---
 # Source: csi-node-provisioner/templates/policy/capacity.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 
+	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -177,4 +178,24 @@ func TestTerminatingClaimGetsNoVolume(t *testing.T) {
 	a.start()
 	w.bind("later", a)
 	equal(w, "creates", len(a.creates()), 1)
+}
+
+func TestNotFoundEndsADeletionOnlyIfTheVolumeIsGone(t *testing.T) {
+	t.Parallel()
+	for name, options := range map[string][]nodeOption{"listed": nil, "validated": {noListing}} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, "--retry-interval-max=1s")
+			w.class()
+			a := w.node("a", "10Gi", options...)
+			volume := w.bind("data", a)
+			poolReturns := a.driver.Inject("DeleteVolume", driver.Fault{Code: codes.NotFound})
+			w.deleteClaim("data")
+			w.awaitEvent(volume, "VolumeFailedDelete", "still has the volume")
+
+			a.driver.Inject("DeleteVolume", driver.Fault{Code: codes.NotFound, AfterEffect: true})
+			poolReturns()
+			w.awaitNoPV(volume)
+			a.awaitVolumes(0)
+		})
+	}
 }

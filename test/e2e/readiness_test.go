@@ -159,3 +159,19 @@ metadata: {namespace: WORLD, name: %s, labels: {csi.storage.k8s.io/drivername: D
 	a.remove()
 	w.eventually("the capacity to go", func() bool { return len(a.capacities()) == 0 })
 }
+
+func TestStartingOverLeavesNoGoroutinesBehind(t *testing.T) {
+	w := newWorld(t, "--enable-pprof")
+	w.class()
+	a := w.node("a", "10Gi", follower)
+	broadcasters := func() int {
+		return strings.Count(must(a.sidecar.Get(w.ctx, "/debug/pprof/goroutine?debug=2"))(w), "watch.(*Broadcaster).loop")
+	}
+	before := broadcasters()
+	a.driver.Stop()
+	a.config.NoClone = true
+	a.driver = must(driver.New(a.config))(w)
+	a.serve()
+	w.eventually("the sidecar to start over", func() bool { return strings.Count(a.sidecar.Log(), `"Serving"`) == 2 })
+	awaitEqual(w, "event broadcasters", broadcasters, before)
+}

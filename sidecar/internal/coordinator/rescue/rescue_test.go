@@ -21,7 +21,7 @@ const grace = 30 * time.Second
 
 func start(c *fakecluster.Cluster, leading bool) {
 	c.Add(fakecluster.Class(nil), fakecluster.Pending("data", "a"))
-	c.Start(New(Options{View: c.View, Client: c.API, Writer: c.Writer, Events: c.Events, Metrics: c.Metrics, Grace: grace, Watched: time.Since, Leading: func() bool { return leading }}).Run)
+	c.Start(New(Options{View: c.View, Client: c.API, Writer: c.Writer, Events: c.Events, Metrics: c.Metrics, Grace: grace, LabelNodes: true, Watched: time.Since, Leading: func() bool { return leading }}).Run)
 }
 
 func TestClaimIsRescheduledWhenItsNodeHasHadItsTime(t *testing.T) {

@@ -25,19 +25,12 @@ const (
 	// podLag is how long a claim that the scheduler selected waits for its pod to
 	// come through the other watch. Routed without it, it would have no gang.
 	podLag = 3 * time.Second
-	// binderLag is how long the PV controller has to ask for a volume before the claim is routed anyway. If it is quick, our
-	// write would conflict with its own. If it is behind, a later write would have it look at the claim, and write an event, once more.
-	binderLag = 100 * time.Millisecond
 	// recheck is the pace for held claims whose way clears without a watch event of ours.
 	recheck = 2 * time.Second
 )
 
-// routableEarly reports whether a claim is selected, and lacks only the PV controller's request for a volume.
-func (r *Router) routableEarly(c *model.Claim) bool {
-	return c.Provisioner == "" && c.Selected != "" && c.Ordinary() && c.Source == nil && r.View.Class(c.Class) != nil
-}
-
-// syncClaim writes to a pending claim after the scheduler has and before the PV exists, so as not to make their writes conflict.
+// syncClaim writes to a pending claim only after the scheduler and the PV
+// controller have, and before the PV exists, so as not to make their writes conflict.
 func (r *Router) syncClaim(ctx context.Context, key string) (time.Duration, error) {
 	c := r.View.Claims.Get(key)
 	switch {
@@ -47,13 +40,10 @@ func (r *Router) syncClaim(ctx context.Context, key string) (time.Duration, erro
 		return 0, r.routeBound(ctx, c)
 	case c.Terminating:
 		return 0, nil
-	case c.Provisioner == "" && r.View.Class(c.Class) != nil && c.Selected == "":
-		return 0, r.setRoute(ctx, c, "") // Copied along with a manifest.
-	case r.routableEarly(c):
-		if left := r.unrequested.Left(c.UID, binderLag); left > 0 {
-			return left, nil
-		}
 	case c.Provisioner != r.View.Driver:
+		if c.Provisioner == "" && r.View.Class(c.Class) != nil && c.Selected == "" {
+			return 0, r.setRoute(ctx, c, "") // Copied along with a manifest.
+		}
 		return 0, nil
 	}
 

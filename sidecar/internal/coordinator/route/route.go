@@ -43,7 +43,7 @@ type Router struct {
 	nudger  *nudge.Nudger
 	running *state.RunningPods
 
-	incomplete, podless, unrequested loop.Timers[types.UID]
+	incomplete, podless loop.Timers[types.UID]
 	// moves slows down a tug of war with a populator that keeps resetting a claim's node.
 	moves *loop.Damper
 	// helperLeft holds, for a populator's target, the node that its helper was released from.
@@ -95,7 +95,6 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 	if old != nil && (current == nil || !current.Pending() || current.UID != old.UID) {
 		r.incomplete.Delete(old.UID)
 		r.podless.Delete(old.UID)
-		r.unrequested.Delete(old.UID)
 		r.helperLeft.Delete(old.UID)
 	}
 	if old != nil && old.Selected != "" && current != nil && current.Pending() && current.Selected == "" {
@@ -144,7 +143,7 @@ func (r *Router) due() (keys []string) {
 // concerns spares the queue the bound claims that need nothing, which is nearly all.
 func (r *Router) concerns(c *model.Claim) bool {
 	if c.Volume == "" {
-		return c.Provisioner == r.View.Driver || c.Route != "" || r.routableEarly(c)
+		return c.Provisioner == r.View.Driver || c.Route != ""
 	}
 	return c.Needs != 0 || (c.Route != "" && c.Route != names.Route(c.Selected))
 }

@@ -8,6 +8,7 @@ package library
 import (
 	"context"
 	"errors"
+	"reflect"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -188,6 +189,14 @@ func (l *Controller) Run(ctx context.Context) {
 		l.awaitIdle(drainTime)
 	})
 	l.awaitIdle(time.Second) // The library returns without waiting for the calls that it cancels.
+	l.stopEvents()
+}
+
+// stopEvents ends the library's event broadcaster, which it never stops and does not expose. Its
+// goroutines would keep this controller's caches in memory each time that the sidecar starts over.
+func (l *Controller) stopEvents() {
+	field := reflect.ValueOf(l.library).Elem().FieldByName("eventRecorder")
+	reflect.NewAt(field.Type(), field.Addr().UnsafePointer()).Elem().Interface().(interface{ Shutdown() }).Shutdown()
 }
 
 // begin counts a call as under way until the returned function is called.
