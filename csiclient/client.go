@@ -100,6 +100,12 @@ func (c *Client) Expand(ctx context.Context, req *csi.ControllerExpandVolumeRequ
 	return c.controller.ControllerExpandVolume(ctx, req)
 }
 
+// Modify changes a volume's mutable parameters.
+func (c *Client) Modify(ctx context.Context, req *csi.ControllerModifyVolumeRequest) error {
+	_, err := c.controller.ControllerModifyVolume(ctx, req)
+	return err
+}
+
 // Capacity is the room that a driver has for volumes with given parameters.
 type Capacity struct {
 	Available int64

@@ -77,3 +77,12 @@ func SymptomOf(err error) Symptom {
 }
 
 func unimplemented(err error) bool { return status.Code(err) == codes.Unimplemented }
+
+// Describe returns the name of the code of a call's error, such as "InvalidArgument", and the driver's message.
+func Describe(err error) (code, message string) {
+	s := status.Convert(err)
+	return s.Code().String(), s.Message()
+}
+
+// InvalidArgument reports whether the driver objects to a request's parameters as such.
+func InvalidArgument(err error) bool { return status.Code(err) == codes.InvalidArgument }

@@ -30,10 +30,10 @@ type clients struct {
 	// leases has no rate limit either, and reconnects when a request times out.
 	leases kubernetes.Interface
 	// api provisions, and coordinator coordinates.
-	api, coordinator kubernetes.Interface
-	events, capacity kubernetes.Interface
-	snapshots        snapshotclient.SnapshotV1Interface
-	metadata         metadata.Interface
+	api, coordinator         kubernetes.Interface
+	events, capacity         kubernetes.Interface
+	snapshots, snapshotWatch snapshotclient.SnapshotV1Interface
+	metadata                 metadata.Interface
 }
 
 func newClients(c Config) (*clients, error) {
@@ -43,7 +43,7 @@ func newClients(c Config) (*clients, error) {
 	if err != nil {
 		return nil, fmt.Errorf("configure the API client: %w", err)
 	}
-	timed := &http.Client{Transport: shared, Timeout: requestTimeout}
+	endless, timed := &http.Client{Transport: shared}, &http.Client{Transport: shared, Timeout: requestTimeout}
 	limited := func(qps float32, burst int) *rest.Config {
 		config := rest.CopyConfig(base)
 		config.QPS, config.Burst = qps, cmp.Or(burst, rest.DefaultBurst)
@@ -60,7 +60,7 @@ func newClients(c Config) (*clients, error) {
 	}
 	all := &clients{
 		Connection:  shared,
-		watch:       build(&http.Client{Transport: shared}, -1, 0),
+		watch:       build(endless, -1, 0),
 		leases:      build(&http.Client{Transport: shared.Reconnecting(), Timeout: requestTimeout}, -1, 0),
 		unthrottled: build(timed, -1, 0),
 		api:         build(timed, c.KubeAPIQPS, c.KubeAPIBurst),
@@ -70,6 +70,9 @@ func newClients(c Config) (*clients, error) {
 	}
 	if err == nil {
 		all.snapshots, err = snapshotclient.NewForConfigAndClient(limited(c.KubeAPIQPS, c.KubeAPIBurst), timed)
+	}
+	if err == nil {
+		all.snapshotWatch, err = snapshotclient.NewForConfigAndClient(limited(-1, 0), endless)
 	}
 	if err == nil {
 		all.metadata, err = metadata.NewForConfigAndClient(base, timed)

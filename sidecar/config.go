@@ -63,6 +63,8 @@ type Config struct {
 	RescueGrace          time.Duration
 	AuditInterval        time.Duration
 	EnableResize         bool
+	EnableModify         bool
+	ExtraModifyMetadata  bool
 	LostNodeGrace        time.Duration
 	LostNodeMaxPercent   int
 

@@ -25,7 +25,7 @@ import (
 )
 
 // coordinatorExtras are what a coordinator can do without.
-var coordinatorExtras = []*rbac.Feature{rbac.PatchClaims, rbac.LabelNodes, rbac.WithdrawCapacity, rbac.SeePods, rbac.Recover}
+var coordinatorExtras = []*rbac.Feature{rbac.PatchClaims, rbac.LabelNodes, rbac.WithdrawCapacity, rbac.SeePods, rbac.RouteSnapshots, rbac.Recover}
 
 // RunCoordinator stands for election as the coordinator of c.Driver, on its own,
 // until ctx ends. Any number may run. It returns once everything has stopped.

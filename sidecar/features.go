@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/modify"
+
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -53,6 +55,7 @@ var features = []feature{
 	{name: "provision", build: (*node).buildProvisioner},
 	{name: "everynode", build: (*node).buildEveryNode},
 	{name: "expand", build: (*node).buildExpander, enabled: func(c Config) bool { return c.EnableResize }, rules: rbac.Resize, serves: model.Resize},
+	{name: "modify", build: (*node).buildModifier, enabled: func(c Config) bool { return c.EnableModify }, rules: rbac.Modify, serves: model.Modify},
 	{name: "audit", build: (*node).buildAuditor},
 	{name: "heartbeat", build: (*node).buildHeartbeat, rules: rbac.Heartbeat},
 	{name: "election", build: (*node).buildElection, when: (*connection).wantsRouting},
@@ -200,6 +203,14 @@ func (n *node) buildExpander(context.Context) (runner, error) {
 	}).Run, nil
 }
 
+func (n *node) buildModifier(context.Context) (runner, error) {
+	c := n.config
+	return modify.New(modify.Options{
+		Local: n.local, Events: n.events, ExtraMetadata: c.ExtraModifyMetadata,
+		Workers: min(c.WorkerThreads, 10), RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
+	}).Run, nil
+}
+
 func (n *node) buildAuditor(context.Context) (runner, error) {
 	if n.auditOff() != "" {
 		return nil, nil
@@ -212,7 +223,7 @@ func (n *node) buildStandalone(context.Context) (runner, error) {
 	c := n.config
 	n.standalone = standalone.New(standalone.Options{
 		Local: n.local, Journal: n.journal, Sources: n.clients.sources(n.clients.api), Writer: n.writer, Events: n.events, Metrics: n.metrics,
-		Report: n.report, Spaces: n.capacity.Spaces, Bid: c.ImmediateBinding, BaseDelay: c.ImmediateBaseDelay, MaxDelay: c.ImmediateMaxDelay,
+		Serves: n.serves, Report: n.report, Spaces: n.capacity.Spaces, Bid: c.ImmediateBinding, BaseDelay: c.ImmediateBaseDelay, MaxDelay: c.ImmediateMaxDelay,
 		Grace: c.RescueGrace, SweepWorkers: c.CloningProtectionThreads, SweepInterval: c.SnapshotOrphanSweepInterval,
 	})
 	return n.standalone.Run, nil

@@ -6,6 +6,8 @@ import (
 	"runtime/debug"
 	"time"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/snapshot"
+
 	"k8s.io/klog/v2"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
@@ -50,6 +52,7 @@ var controllers = []controller{
 	{name: "rescue", build: (*term).buildRescuer},
 	{name: "lostnode", build: (*term).buildRecoverer},
 	{name: "diagnose", build: (*term).buildDiagnoser},
+	{name: "snapshots", build: (*term).buildSnapshotRouter},
 	{name: "sources", build: (*term).buildSweeper},
 }
 
@@ -157,6 +160,16 @@ func (t *term) buildRecoverer() runner {
 	return lostnode.New(lostnode.Options{
 		View: t.view, Client: t.clients.coordinator, Events: t.recorder, Metrics: t.metrics,
 		Grace: t.config.LostNodeGrace, MaxPercent: t.config.LostNodeMaxPercent, MayDelete: t.grant.Allows(rbac.Recover), Leading: t.election.Leading,
+	}).Run
+}
+
+func (t *term) buildSnapshotRouter() runner {
+	if !t.grant.Allows(rbac.RouteSnapshots) {
+		return nil
+	}
+	return snapshot.New(snapshot.Options{
+		View: t.view, Sources: t.sources, Watch: t.clients.snapshotWatch.VolumeSnapshotContents(), Events: t.recorder,
+		Grace: t.config.RescueGrace, LostGrace: t.config.LostNodeGrace, Leading: t.election.Leading,
 	}).Run
 }
 

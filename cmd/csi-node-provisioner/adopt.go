@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,11 +56,11 @@ Without --yes it only shows the plan. It never deletes data, and can be interrup
 		if err := format.print(cmd, report); err != nil {
 			return err
 		}
-		if changes := report.count(inspect.ReplacePV, inspect.CreatePV, inspect.FinishPV); changes > 0 && !*yes {
+		if changes := report.count(inspect.ReplacePV, inspect.CreatePV, inspect.FinishPV, inspect.RelabelSnapshot); changes > 0 && !*yes {
 			cmd.PrintErrln("\nNothing was changed. To carry this out, add --yes.")
 		} else if changes > 0 {
 			for _, plan := range report.Plans {
-				err = errors.Join(err, inspector.Adopt(cmd.Context(), plan, func(s inspect.AdoptionStep) { cmd.PrintErrln("Adopted", s.PV) }))
+				err = errors.Join(err, inspector.Adopt(cmd.Context(), plan, func(s inspect.AdoptionStep) { cmd.PrintErrln("Adopted", cmp.Or(s.PV, s.Content)) }))
 			}
 		}
 		if refused := report.count(inspect.RefuseVolume); refused > 0 {

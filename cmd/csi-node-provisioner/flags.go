@@ -35,6 +35,8 @@ func (o *options) addSidecarFlags(f *pflag.FlagSet) {
 	f.BoolVar(&o.Coordinator, "coordinator", o.Coordinator, "Stand for election as the coordinator.")
 	f.BoolVar(&o.Routing, "routing", o.Routing, "Watch only this node's claims and PVs, which needs a coordinator.")
 	f.BoolVar(&o.EnableResize, "enable-resize", false, "Expand this node's volumes. Do not run external-resizer as well.")
+	f.BoolVar(&o.EnableModify, "enable-modify", false, "Apply changes of VolumeAttributesClass to this node's volumes. Do not run external-resizer as well.")
+	f.BoolVar(&o.ExtraModifyMetadata, "extra-modify-metadata", false, "Send the driver the names of the claim and the PV with each change of attributes.")
 	f.DurationVar(&o.AuditInterval, "audit-interval", o.AuditInterval, "Time between comparisons of the driver's volumes with the PVs; 0 for never.")
 
 	f.DurationVar(&o.Timeout, "timeout", o.Timeout, "Time limit of each call to the driver.")

@@ -81,6 +81,23 @@ capacity:
 resize:
   enabled: false
 
+# Apply changes of VolumeAttributesClass. Do not run external-resizer as well.
+modify:
+  enabled: false
+
+# Run csi-snapshotter on each node. The cluster needs the snapshot CRDs and a snapshot controller, with any flags.
+snapshots:
+  enabled: false
+  # Required: Kubernetes' csi-snapshotter image, version 8.
+  image: ""
+  imagePullPolicy: IfNotPresent
+  extraArgs: []
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  # Each entry has a name and any of deletionPolicy, parameters, annotations and labels.
+  classes: []
+#    - name: local
+
 # Needed by classes that name any Secret.
 secrets:
   enabled: false

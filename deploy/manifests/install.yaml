@@ -87,7 +87,7 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get]}
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, update]}
-  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, patch]}
 ---
 # Source: csi-node-provisioner/templates/sidecar-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -658,7 +658,7 @@ spec:
     - message: a sidecar may change only a PV's provisioner finalizer
       expression: >-
         request.operation != 'UPDATE' || (variables.changedMetadata.all(k, k == 'finalizers') &&
-        size(variables.changedSpec) == 0 &&
+        variables.changedSpec.all(k, k == 'capacity' && false || k == 'volumeAttributesClassName' && false) &&
         object.metadata.?finalizers.orValue([]).filter(f, f != 'external-provisioner.volume.kubernetes.io/finalizer') ==
         oldObject.metadata.?finalizers.orValue([]).filter(f, f != 'external-provisioner.volume.kubernetes.io/finalizer'))
     - message: a sidecar may not delete a bound PV

@@ -41,6 +41,8 @@ const (
 	CreatePV AdoptionAction = "create"
 	// FinishPV completes a replacement that was interrupted.
 	FinishPV AdoptionAction = "finish"
+	// RelabelSnapshot sends a snapshot that was on the same disk to the node.
+	RelabelSnapshot AdoptionAction = "relabel"
 	// SkipVolume leaves a volume that cannot or need not have a PV.
 	SkipVolume AdoptionAction = "skip"
 	// RefuseVolume leaves a volume whose adoption would not be safe now.
@@ -52,6 +54,8 @@ type AdoptionStep struct {
 	Action AdoptionAction `json:"action"`
 	Volume string         `json:"volume"`
 	PV     string         `json:"pv,omitempty"`
+	// Content is set, in place of PV, for a step about a snapshot.
+	Content string `json:"content,omitempty"`
 	// Claim is "namespace/name".
 	Claim  string `json:"claim,omitempty"`
 	Reason string `json:"reason"`
@@ -122,11 +126,23 @@ func (i *Inspector) PlanAdoption(ctx context.Context, driver, node string) (Adop
 	}
 	// Of several volumes that were made for one claim's name, the newest has its data.
 	slices.SortStableFunc(found, func(x, y model.FoundVolume) int { return created(y).Compare(created(x)) })
+	formerNames := sets.New[string]()
 	for _, f := range found {
-		if step := a.plan(f); step.Action != "" {
+		step := a.plan(f)
+		if step.Action != "" {
 			plan.Steps = append(plan.Steps, step)
 		}
+		if f.Remembered != nil && step.do != nil {
+			formerNames.Insert(f.Remembered.Node)
+		} else if step.Action == ReplacePV {
+			formerNames.Insert(s.Volumes.Get(step.PV).Creator)
+		}
 	}
+	snapshots, err := i.planSnapshots(ctx, s, node, formerNames)
+	if err != nil {
+		return plan, err
+	}
+	plan.Steps = append(plan.Steps, snapshots...)
 	slices.SortFunc(plan.Steps, func(x, y AdoptionStep) int {
 		return cmp.Or(cmp.Compare(x.Claim, y.Claim), cmp.Compare(x.Volume, y.Volume))
 	})
@@ -267,12 +283,20 @@ func (a *adopter) planCreate(step AdoptionStep, remembered *corev1.PersistentVol
 
 // Adopt carries out a plan from PlanAdoption, and calls done after each step. It
 // can be interrupted at any point: a new plan then has whatever is left to do.
-func (*Inspector) Adopt(ctx context.Context, plan Adoption, done func(AdoptionStep)) (errs error) {
+func (*Inspector) Adopt(ctx context.Context, plan Adoption, done func(AdoptionStep)) error {
+	// Snapshots go first: once the PVs are adopted, nothing tells the node's former names.
+	if err := carryOut(ctx, plan, true, done); err != nil {
+		return err
+	}
+	return carryOut(ctx, plan, false, done)
+}
+
+func carryOut(ctx context.Context, plan Adoption, snapshots bool, done func(AdoptionStep)) (errs error) {
 	var steps errgroup.Group
 	var mu sync.Mutex
 	steps.SetLimit(16)
 	for _, step := range plan.Steps {
-		if step.do == nil || ctx.Err() != nil {
+		if step.do == nil || (step.Action == RelabelSnapshot) != snapshots || ctx.Err() != nil {
 			continue
 		}
 		steps.Go(func() error {

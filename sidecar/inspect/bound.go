@@ -43,8 +43,8 @@ func (q inquiry) bound(ctx context.Context) (Explanation, error) {
 	if e, found, err := q.confinement(ctx, home); found || err != nil {
 		return e, err
 	}
-	if c.NeedsResize() {
-		return q.growing(ctx, home, h)
+	if c.Needs != 0 {
+		return q.changing(ctx, home, h)
 	}
 	if nodeState := q.NodeState(home); h != nil && nodeState != placement.Serving && nodeState != placement.Failing {
 		return stuck("VolumeNodeUnserved", "Start the driver and its sidecar on that node.", "The volume of claim %s is on node %s: %s.", c.Name, home, nodeState), nil
@@ -79,19 +79,6 @@ func (q inquiry) confinement(ctx context.Context, home string) (e Explanation, f
 	}
 	e.Nodes = verdictsOf(verdicts)
 	return e, true, nil
-}
-
-func (q inquiry) growing(ctx context.Context, home string, h *model.Heartbeat) (Explanation, error) {
-	c := q.claim
-	if h != nil && !h.Serves.Overlaps(model.Resize) {
-		return stuck("ResizeOff", "Give the sidecar --enable-resize, unless the driver runs a resizer of its own.",
-			"Claim %s asks to grow, but the sidecar on node %s does not expand volumes.", c.Name, home), nil
-	}
-	failure, err := q.lastWarning(ctx, names.VolumeResizeFailed)
-	if failure != nil {
-		return stuck("ResizeFailed", "Free space on the node, or lower the request.", "The last attempt to grow claim %s failed: %s", c.Name, failure.Message), nil
-	}
-	return fine("Resizing", "Claim %s is growing on node %s. A file system grows once a pod mounts it.", c.Name, home), err
 }
 
 func (q inquiry) copies(ctx context.Context) (Explanation, error) {

@@ -142,7 +142,7 @@ func (a Adoption) String() string {
 	}
 	p.line("Driver %s on node %s:\n\n  ACTION\tCLAIM\tPV\tVOLUME\tWHY", a.Driver, a.Node)
 	for _, s := range a.Steps {
-		p.line("  %s\t%s\t%s\t%s\t%s", s.Action, cmp.Or(s.Claim, "-"), cmp.Or(s.PV, "-"), s.Volume, s.Reason)
+		p.line("  %s\t%s\t%s\t%s\t%s", s.Action, cmp.Or(s.Claim, "-"), cmp.Or(s.PV, s.Content, "-"), s.Volume, s.Reason)
 	}
 	return p.String()
 }

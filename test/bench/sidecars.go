@@ -59,7 +59,7 @@ func (r *rig) deploy(ctx context.Context, s subject, args ...string) (d deployme
 func (r *rig) startSidecar(ctx context.Context, s subject, n *node, args ...string) (*cluster.Sidecar, error) {
 	options := cluster.SidecarOptions{Binary: s.binary, Node: n.name, Socket: n.socket, Kubeconfig: r.sidecarKubeconfig, Args: args}
 	if s.ours {
-		options.Args = slices.Concat(args, []string{"--enable-resize"})
+		options.Args = slices.Concat(args, []string{"--enable-resize", "--enable-modify"})
 		if options.HTTP = r.bench.profile != ""; options.HTTP {
 			options.Args = append(options.Args, "--enable-pprof")
 		}

@@ -14,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
 )
@@ -118,6 +119,8 @@ func (in *inspection) checkClaim(c *claim) {
 	case in.stranded(c):
 	case len(c.written) == 0:
 		in.report(c, "is bound, but could not be written to")
+	case c.attributes != "" && (pvc.Status.ModifyVolumeStatus != nil || ptr.Deref(pvc.Status.CurrentVolumeAttributesClassName, "") != in.name+"-"+c.attributes):
+		in.report(c, "has not become %s: %+v", c.attributes, pvc.Status)
 	case in.config.NodeExpansionRequired && pvc.Status.AllocatedResourceStatuses["storage"] == corev1.PersistentVolumeClaimNodeResizePending:
 	case pvc.Status.Capacity.Storage().Value() < c.bytes:
 		in.report(c, "has not grown to %d bytes", c.bytes)
@@ -144,6 +147,8 @@ func (in *inspection) checkPV(c *claim) {
 		for _, n := range in.homes(pv) {
 			if v, found := find(in.disks[n], pv); !found {
 				in.report(c, "has a PV, but no volume on %s", n.name)
+			} else if c.attributes != "" && !c.deleted && v.MutableParameters["iops"] != c.attributes {
+				in.report(c, "has a volume on %s that is not %s", n.name, c.attributes)
 			} else if v.Bytes < pv.Spec.Capacity.Storage().Value() && !in.config.NodeExpansionRequired {
 				in.report(c, "has a PV that is larger than its volume on %s", n.name)
 			}

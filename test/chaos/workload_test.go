@@ -20,6 +20,7 @@ type claim struct {
 	class        class
 	bytes        int64
 	selected     string
+	attributes   string
 	source       *claim
 	// mates are the claims of its pod, itself included.
 	mates           []*claim
@@ -37,7 +38,7 @@ type workload struct {
 // work does one thing that a user might.
 func (w *world) work() {
 	ordinary := []class{lateClass, lateClass, retainClass, expendableClass, expendableClass}
-	switch roll := w.workDice.IntN(14); {
+	switch roll := w.workDice.IntN(16); {
 	case len(w.workloads) > maxWorkloads, roll == 0 && len(w.workloads) > 0:
 		w.remove(w.workDice.IntN(len(w.workloads)))
 	case roll == 1 && len(w.workloads) > 0:
@@ -58,8 +59,10 @@ func (w *world) work() {
 		w.add(&claim{class: pick(w.workDice, []class{copiesClass, copiesClass, keptCopiesClass})})
 	case roll <= 11:
 		w.withBound(w.clone)
-	default:
+	case roll <= 13:
 		w.withBound(w.expand)
+	default:
+		w.withBound(w.modify)
 	}
 }
 
@@ -85,8 +88,18 @@ func (w *world) expand(c *claim) {
 	}
 	c.bytes += mib
 	w.note("expand %s to %d bytes", c.name, c.bytes)
-	patch := fmt.Appendf(nil, `{"spec":{"resources":{"requests":{"storage":"%d"}}}}`, c.bytes)
-	w.insist("expand "+c.name, func(ctx context.Context) error {
+	w.patch(c, `{"spec":{"resources":{"requests":{"storage":"%d"}}}}`, c.bytes)
+}
+
+func (w *world) modify(c *claim) {
+	c.attributes = pick(w.workDice, attributesClasses)
+	w.note("make %s %s", c.name, c.attributes)
+	w.patch(c, `{"spec":{"volumeAttributesClassName":"%s-%s"}}`, w.name, c.attributes)
+}
+
+func (w *world) patch(c *claim, format string, args ...any) {
+	patch := fmt.Appendf(nil, format, args...)
+	w.insist("patch "+c.name, func(ctx context.Context) error {
 		_, err := w.api.PersistentVolumeClaims(w.name).Patch(ctx, c.name, types.MergePatchType, patch, metav1.PatchOptions{})
 		return unlessGone(err)
 	})

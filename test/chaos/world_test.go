@@ -34,7 +34,7 @@ const (
 var sidecarArgs = []string{
 	"--heartbeat-interval=1s", "--rescue-grace=2s", "--lost-node-grace=2s", "--timeout=1s",
 	"--retry-interval-start=100ms", "--retry-interval-max=2s", "--capacity-poll-interval=1s",
-	"--enable-resize", "--kube-api-qps=100", "--kube-api-burst=200", "--kube-api-capacity-qps=20", "-v=2",
+	"--enable-resize", "--enable-modify", "--kube-api-qps=100", "--kube-api-burst=200", "--kube-api-capacity-qps=20", "-v=2",
 }
 
 // A world is one seed's driver, nodes and namespace. One goroutine drives it.
@@ -90,6 +90,9 @@ var (
 	keptCopiesClass = class{name: "kept-copies", immediate: true, everyNode: true, retain: true}
 )
 
+// attributesClasses each set the parameter iops to their own name.
+var attributesClasses = []string{"slow", "fast", "fastest"}
+
 func newWorld(t *testing.T, p *plane, seed uint64) *world {
 	name := fmt.Sprint("s", seed)
 	w := &world{
@@ -111,6 +114,11 @@ func newWorld(t *testing.T, p *plane, seed uint64) *world {
 	})
 	for _, c := range []class{lateClass, immediateClass, retainClass, expendableClass, scarceClass, copiesClass, keptCopiesClass} {
 		create(w, p.Client.StorageV1().StorageClasses().Create, w.storageClass(c))
+	}
+	for _, name := range attributesClasses {
+		create(w, p.Client.StorageV1().VolumeAttributesClasses().Create, &storagev1.VolumeAttributesClass{
+			ObjectMeta: metav1.ObjectMeta{Name: w.name + "-" + name}, DriverName: w.driver, Parameters: map[string]string{"iops": name},
+		})
 	}
 	w.addNode("a", 3*mib)
 	w.addNode("b", ample)

@@ -61,6 +61,11 @@ func EtcdBinary(ctx context.Context) (string, error) {
 	return tool(ctx, "etcd", "go.etcd.io/etcd/server/v3", "etcd")
 }
 
+// SnapshotterBinary returns "snapshot-controller" or "csi-snapshotter" as tools/snapshotter pins them, building it on first use.
+func SnapshotterBinary(ctx context.Context, name string) (string, error) {
+	return tool(ctx, "snapshotter", "github.com/kubernetes-csi/external-snapshotter/v8/cmd/"+name, name)
+}
+
 // tool returns a command that a module under tools/ pins, building it on first use.
 func tool(ctx context.Context, module, pkg, name string) (string, error) {
 	root, err := moduleDir(ctx, "")
@@ -117,7 +122,7 @@ func buildOnce(ctx context.Context, key, name string, build func(binary string) 
 	if _, err := os.Stat(binary); err == nil {
 		return binary, nil
 	}
-	defer announce("Building %s, which takes a minute or two the first time", key)()
+	defer announce("Building %s, which takes a minute or two the first time", name)()
 	if err := build(binary + ".partial"); err != nil {
 		return "", err
 	}

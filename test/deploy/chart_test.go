@@ -76,6 +76,8 @@ func TestChartRefusesMistakes(t *testing.T) {
 		`resize: {enable: true}`:                   "enable",
 		`daemonSet: {maxUnavailable: 0}`:           "maxUnavailable",
 		`storageClasses: [{name: a, guard: room}]`: "guard",
+		`snapshots: {enabled: true}`:               "snapshots.image",
+		`snapshots: {classes: [{name: a}]}`:        "snapshots.enabled",
 		`templateCapacity: {a: 10GB}`:              "templateCapacity",
 		`storageClasses: [{name: a, annotations: {csi-node-provisioner.io/on-node-loss: " Delete"}}]`: "deleteOnNodeLoss",
 	} {

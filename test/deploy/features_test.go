@@ -9,15 +9,14 @@ import (
 	"testing"
 	"time"
 
-	flowcontrolv1 "k8s.io/api/flowcontrol/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/client-go/rest"
-
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
+	flowcontrolv1 "k8s.io/api/flowcontrol/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/rest"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
@@ -38,6 +37,8 @@ func TestFeatures(t *testing.T) {
 	s := newSite(t, "features")
 	s.install(`
 resize: {enabled: true}
+modify: {enabled: true}
+snapshots: {enabled: true, image: csi-snapshotter, classes: [{name: $site}]}
 secrets: {enabled: true, namespaces: [$site]}
 coordinator: {deleteOnNodeLoss: true}
 storageClasses:
@@ -88,6 +89,13 @@ storageClasses:
 		s.awaitClaim("grown", "grown", func(c *corev1.PersistentVolumeClaim) bool { return c.Status.Capacity.Storage().Value() == 2*gi })
 		s.remove("grown", b)
 	})
+	feature("modify", func(s *site) {
+		s.apply("{apiVersion: storage.k8s.io/v1, kind: VolumeAttributesClass, metadata: {name: $site-new}, driverName: $driver, parameters: {iops: low}}")
+		s.claim("modified", on(b.name))
+		s.bound("modified", b)
+		s.patchClaim("modified", s.expand(`{"spec": {"volumeAttributesClassName": "$site-new"}}`))
+		s.awaitClaim("modified", "modified", func(c *corev1.PersistentVolumeClaim) bool { return c.Status.CurrentVolumeAttributesClassName != nil })
+	})
 	feature("Immediate", func(s *site) {
 		s.claim("immediate", "spec: {storageClassName: $site-now}")
 		s.bound("immediate")
@@ -115,38 +123,22 @@ func testSecrets(s *site, n *node) {
 // testCopies sends each copy to the wrong node, for the coordinator to correct.
 func testCopies(s *site, home, wrong *node) {
 	s.claim("source", on(home.name))
-	source := home.volume(s.bound("source", home))
+	s.bound("source", home)
 	s.claim("clone", on(wrong.name)+"spec: {dataSource: {kind: PersistentVolumeClaim, name: source}}")
 
-	snapshot, err := home.driver.AddSnapshot("snapshot", source.ID)
-	must(s.t, err)
+	s.startSnapshotter(home)
 	s.apply(snapshotOf("source"))
-	get := func(path string) string {
-		return kubectl(s.t, "", "-n", s.name, "get", "volumesnapshot/snapshot", "-o=jsonpath={"+path+"}")
-	}
-	s.apply(fmt.Sprintf(`
-apiVersion: snapshot.storage.k8s.io/v1
-kind: VolumeSnapshotContent
-metadata: {name: $site, labels: {snapshot.storage.kubernetes.io/managed-by: %s}}
-spec:
-  driver: $driver
-  deletionPolicy: Retain
-  source: {volumeHandle: %q}
-  volumeSnapshotRef: {namespace: $site, name: snapshot, uid: %q}
-`, home.name, source.ID, get(".metadata.uid")))
-	for object, status := range map[string]string{
-		"volumesnapshotcontent/$site": "snapshotHandle: " + snapshot.ID,
-		"volumesnapshot/snapshot":     "boundVolumeSnapshotContentName: $site, restoreSize: 1Gi",
-	} {
-		kubectl(s.t, "", "-n", s.name, "patch", s.expand(object), "--subresource=status", "--type=merge", "-p", s.expand("status: {readyToUse: true, "+status+"}"))
-	}
 	s.claim("restored", on(wrong.name)+"spec: {dataSource: {apiGroup: snapshot.storage.k8s.io, kind: VolumeSnapshot, name: snapshot}}")
 
 	s.bound("clone", home)
 	s.bound("restored", home)
 	eventually(s.t, func() error {
-		finalizers := get(".metadata.finalizers")
-		return expect(nil, finalizers == "", "the snapshot still has %s", finalizers)
+		finalizers := kubectl(s.t, "", "-n", s.name, "get", "volumesnapshot/snapshot", "-o=jsonpath={.metadata.finalizers}")
+		return expect(nil, !strings.Contains(finalizers, "provisioner."), "the snapshot still has %s", finalizers)
+	})
+	kubectl(s.t, "", "-n", s.name, "delete", "volumesnapshot/snapshot", "--timeout", patience.String())
+	eventually(s.t, func() error {
+		return expect(nil, len(home.driver.Snapshots()) == 0, "the driver still has the snapshot")
 	})
 	s.remove("source", home)
 }
@@ -156,7 +148,7 @@ func snapshotOf(claim string) string {
 apiVersion: snapshot.storage.k8s.io/v1
 kind: VolumeSnapshot
 metadata: {name: snapshot, namespace: $site}
-spec: {source: {persistentVolumeClaimName: ` + claim + `}}
+spec: {volumeSnapshotClassName: $site, source: {persistentVolumeClaimName: ` + claim + `}}
 `
 }
 

@@ -32,7 +32,8 @@ var (
 		if running, err = cluster.Start(ctx, options); err != nil {
 			return err
 		}
-		return running.InstallSnapshotCRDs(ctx)
+		_, err = running.StartSnapshotController(ctx)
+		return err
 	})
 )
 

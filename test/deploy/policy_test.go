@@ -89,7 +89,7 @@ func TestPolicyWithDefaults(t *testing.T) {
 func TestPolicy(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, "policy")
-	s.install("{resize: {enabled: true}, secrets: {enabled: true, namespaces: [$site]}}")
+	s.install("{resize: {enabled: true}, snapshots: {enabled: true, image: any}, secrets: {enabled: true, namespaces: [$site]}}")
 	s.addNode("policy-a",
 		corev1.Taint{Key: taintPrefix + s.driver, Effect: corev1.TaintEffectNoSchedule}, corev1.Taint{Key: "other", Effect: corev1.TaintEffectNoSchedule})
 	s.addNode("policy-b")
@@ -97,7 +97,7 @@ func TestPolicy(t *testing.T) {
 
 	for kind, attempts := range map[string]func(*site) []attempt{
 		"nodes": nodeAttempts, "claims": claimAttempts, "volumes": volumeAttempts,
-		"capacity": capacityAttempts, "leases": leaseAttempts, "snapshots": snapshotAttempts,
+		"capacity": capacityAttempts, "leases": leaseAttempts, "snapshots": snapshotAttempts, "contents": contentAttempts,
 	} {
 		t.Run(kind, func(t *testing.T) { s.in(t).tryAll(client, attempts(s.in(t))) })
 	}
@@ -180,6 +180,7 @@ spec: {storageClassName: "", %[5]s}
 		{"status", own, grown, allowed},
 		{"status", other, grown, "may resize only"},
 		{"status", foreign, grown, "may resize only"},
+		{"status", own, "status: {currentVolumeAttributesClassName: fast}", "progress of a resize"},
 		{"status", own, "status: {phase: Lost}", "progress of a resize"},
 		{"status", own, on("policy-b"), "progress of a resize"},
 		{"status", own, finalizers(""), "progress of a resize"},
@@ -278,11 +279,41 @@ func snapshotAttempts(s *site) []attempt {
 	const ours, refused = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection", "only add the restore finalizer"
 	snapshot := snapshotOf("own")
 	s.apply(snapshot)
+	// Once the snapshot controller has given up on it, it no longer changes.
+	eventually(s.t, func() error {
+		failure := kubectl(s.t, "", "-n", s.name, "get", "volumesnapshot/snapshot", "-o=jsonpath={.status.error.message}")
+		return expect(nil, failure != "", "the snapshot controller is still at work")
+	})
 	return []attempt{
 		{"update", snapshot, finalizers(ours), allowed},
 		{"update", snapshot, finalizers(ours + ", example.com/other"), refused},
 		{"update", snapshot, labels("a: b"), refused},
 		{"update", snapshot, "spec: {volumeSnapshotClassName: another}", refused},
 		{"delete", snapshot, "", "cannot delete"},
+	}
+}
+
+func contentAttempts(s *site) []attempt {
+	const node, notOurs, onlyProgress = "snapshot.storage.kubernetes.io/managed-by", "sent to it", "only a snapshot's status"
+	save := func(name, driver, on string) string {
+		content := fmt.Sprintf(`
+apiVersion: snapshot.storage.k8s.io/v1
+kind: VolumeSnapshotContent
+metadata: {name: policy-%s, labels: {%s: %s}}
+spec: {driver: %s, deletionPolicy: Retain, source: {snapshotHandle: x}, volumeSnapshotRef: {namespace: $site, name: %[1]s}}
+`, name, node, on, driver)
+		s.apply(content)
+		return content
+	}
+	own, other, foreign := save("own", "$driver", "policy-a"), save("other", "$driver", "policy-b"), save("foreign", "another.driver", "policy-a")
+	return []attempt{
+		{"status", own, "status: {readyToUse: true}", allowed},
+		{"patch", own, annotations("a: b"), allowed},
+		{"status", other, "status: {readyToUse: true}", notOurs},
+		{"patch", foreign, annotations("a: b"), notOurs},
+		{"patch", other, labels(node + ": policy-a"), notOurs},
+		{"patch", own, labels(node + ": policy-b"), onlyProgress},
+		{"patch", own, "spec: {deletionPolicy: Delete}", onlyProgress},
+		{"delete", own, "", "cannot delete"},
 	}
 }

@@ -142,6 +142,20 @@ func (s *site) startSidecar(n *node) *cluster.Sidecar {
 	return s.startOurs(s.sidecarPod(n.name), "--csi-address="+n.socket)
 }
 
+// startSnapshotter runs csi-snapshotter with the token of the node's pod.
+func (s *site) startSnapshotter(n *node) {
+	s.t.Helper()
+	proxy, err := s.StartProxy(s.credentials(s.sidecarPod(n.name)))
+	must(s.t, err)
+	process, err := s.StartSnapshotter(s.t.Context(), n.name, n.socket, proxy.Kubeconfig)
+	must(s.t, err)
+	s.t.Cleanup(func() {
+		if process.Kill(); s.t.Failed() {
+			s.t.Logf("csi-snapshotter on node %s:\n%s", n.name, process.LogTail(25))
+		}
+	})
+}
+
 func (s *site) startCoordinator() *cluster.Sidecar {
 	s.t.Helper()
 	template := s.pod(func(pod *corev1.Pod) bool { return pod.Spec.Containers[0].Name == "coordinator" })

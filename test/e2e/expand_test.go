@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
@@ -131,4 +132,46 @@ func TestResizeIsOffByDefault(t *testing.T) {
 	w.resize("data", "2Gi")
 	w.awaitExplained("pvc/data", "ResizeOff", "--enable-resize")
 	equal(w, "calls", len(a.expands()), 0)
+}
+
+// giveUpOnNode does what kubelet does when NodeExpandVolume finds a size infeasible.
+func (w *world) giveUpOnNode(claim string) {
+	w.awaitResizeState(claim, corev1.PersistentVolumeClaimNodeResizePending, corev1.PersistentVolumeClaimFileSystemResizePending)
+	patch := []byte(`{"status": {"allocatedResourceStatuses": {"storage": "NodeResizeInfeasible"}}}`)
+	must(w.api.CoreV1().PersistentVolumeClaims(w.name).Patch(w.ctx, claim, types.MergePatchType, patch, metav1.PatchOptions{}, "status"))(w)
+}
+
+func TestInfeasibleNodeExpansionCanBeLowered(t *testing.T) {
+	for name, c := range map[string]struct {
+		onlyOnNode bool
+		want       string
+	}{
+		"before any space is allocated":  {onlyOnNode: true, want: "2Gi"},
+		"but allocated space is charged": {want: "9Gi"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, "--enable-resize", "--retry-interval-max=2s")
+			w.class()
+			a := w.node("a", "10Gi", configured(func(d *driver.Config) { d.NoControllerExpansion, d.NodeExpansionRequired = c.onlyOnNode, true }))
+			volume := w.bind("data", a)
+			w.resize("data", "9Gi")
+			w.awaitEvent("data", "FileSystemResizeRequired")
+			w.resize("data", "2Gi")
+			w.giveUpOnNode("data")
+			w.awaitResizeState("data", corev1.PersistentVolumeClaimNodeResizePending, corev1.PersistentVolumeClaimFileSystemResizePending)
+			equal(w, "the PV's size, and what quota charges",
+				[]string{w.getPV(volume).Spec.Capacity.Storage().String(), w.getClaim("data").Status.AllocatedResources.Storage().String()}, []string{c.want, c.want})
+		})
+	}
+}
+
+func TestFullPoolGetsAdviceThatWorks(t *testing.T) {
+	w := newWorld(t, "--enable-resize", "--retry-interval-max=1s")
+	w.class()
+	a := w.node("a", "2Gi")
+	w.bind("data", a)
+	w.resize("data", "5Gi")
+	w.awaitExplained("pvc/data", "ResizeFailed", "Free or add space")
+	a.driver.SetPool(driver.DefaultPool, bytesOf("10Gi"))
+	w.awaitSize("data", "5Gi")
 }

@@ -45,7 +45,7 @@ func runTests(m *testing.M) (code int, err error) {
 		return 0, err
 	}
 	defer func() { err = errors.Join(err, control.Stop()) }()
-	if err := control.InstallSnapshotCRDs(ctx); err != nil {
+	if _, err := control.StartSnapshotController(ctx); err != nil {
 		return 0, err
 	}
 	return m.Run(), nil

@@ -33,6 +33,8 @@ type node struct {
 	driver  *driver.Driver
 	proxy   *cluster.Proxy
 	sidecar *cluster.Sidecar
+	// snapshotter is nil until a test takes a snapshot on the node.
+	snapshotter *cluster.Process
 }
 
 type nodeOption func(*node)
@@ -143,6 +145,9 @@ func (n *node) rejoin() {
 // powerOff ends everything on the node, and tells nobody.
 func (n *node) powerOff() {
 	n.sidecar.Kill()
+	if n.snapshotter != nil {
+		n.snapshotter.Kill()
+	}
 	n.driver.Stop()
 }
 

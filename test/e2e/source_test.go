@@ -5,13 +5,10 @@ import (
 	"slices"
 	"testing"
 
-	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
-	snapshotclient "github.com/kubernetes-csi/external-snapshotter/client/v8/clientset/versioned/typed/volumesnapshot/v1"
 	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/rest"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
 )
@@ -20,44 +17,6 @@ const (
 	cloneFinalizer    = "provisioner.storage.kubernetes.io/cloning-protection"
 	snapshotFinalizer = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection"
 )
-
-func (w *world) snapshots() *snapshotclient.SnapshotV1Client {
-	config := rest.CopyConfig(control.Config)
-	config.ContentType, config.AcceptContentTypes = "", "" // Custom resources speak no protobuf.
-	return must(snapshotclient.NewForConfig(config))(w)
-}
-
-// snapshot takes a snapshot of a claim, and records it as csi-snapshotter's distributed mode does.
-func (w *world) snapshot(name, claim string, n *node) {
-	w.Helper()
-	handle := w.awaitBoundOn(claim, n).Spec.CSI.VolumeHandle
-	taken, api, contentName := must(n.driver.AddSnapshot(name, handle))(w), w.snapshots(), w.name+"-"+name
-	snapshot := must(api.VolumeSnapshots(w.name).Create(w.ctx, &snapshotv1.VolumeSnapshot{
-		ObjectMeta: metav1.ObjectMeta{Name: name},
-		Spec:       snapshotv1.VolumeSnapshotSpec{Source: snapshotv1.VolumeSnapshotSource{PersistentVolumeClaimName: &claim}},
-	}, metav1.CreateOptions{}))(w)
-	content := must(api.VolumeSnapshotContents().Create(w.ctx, &snapshotv1.VolumeSnapshotContent{
-		ObjectMeta: metav1.ObjectMeta{Name: contentName, Labels: map[string]string{"snapshot.storage.kubernetes.io/managed-by": n.name}},
-		Spec: snapshotv1.VolumeSnapshotContentSpec{
-			Driver: w.driver, DeletionPolicy: snapshotv1.VolumeSnapshotContentDelete, SourceVolumeMode: new(corev1.PersistentVolumeFilesystem),
-			Source:            snapshotv1.VolumeSnapshotContentSource{VolumeHandle: &handle},
-			VolumeSnapshotRef: corev1.ObjectReference{Namespace: w.name, Name: name, UID: snapshot.UID},
-		},
-	}, metav1.CreateOptions{}))(w)
-	content.Status = &snapshotv1.VolumeSnapshotContentStatus{SnapshotHandle: &taken.ID, ReadyToUse: new(true)}
-	must(api.VolumeSnapshotContents().UpdateStatus(w.ctx, content, metav1.UpdateOptions{}))(w)
-	snapshot.Status = &snapshotv1.VolumeSnapshotStatus{BoundVolumeSnapshotContentName: &contentName, ReadyToUse: new(true), RestoreSize: new(resource.MustParse("1Gi"))}
-	must(api.VolumeSnapshots(w.name).UpdateStatus(w.ctx, snapshot, metav1.UpdateOptions{}))(w)
-}
-
-func (w *world) getSnapshot(name string) *snapshotv1.VolumeSnapshot {
-	object, err := w.snapshots().VolumeSnapshots(w.name).Get(w.ctx, name, metav1.GetOptions{})
-	return found(w, object, err)
-}
-
-func (w *world) deleteSnapshot(name string) {
-	w.check(w.snapshots().VolumeSnapshots(w.name).Delete(w.ctx, name, metav1.DeleteOptions{}))
-}
 
 func TestCopiesMoveToTheirSource(t *testing.T) {
 	w := newWorld(t)
@@ -80,7 +39,7 @@ func TestCopiesMoveToTheirSource(t *testing.T) {
 		equal(w, "data", a.read(w.awaitBoundOn(name, a).Name)+a.read(w.awaitBoundOn(name+"-now", a).Name), "payloadpayload")
 	}
 	equal(w, "creates on the preferred node", len(b.creates()), 0)
-	w.eventually("the snapshot's finalizer to go", func() bool { return len(w.getSnapshot("snap").Finalizers) == 0 })
+	w.eventually("the snapshot's finalizer to go", func() bool { return !slices.Contains(w.getSnapshot("snap").Finalizers, snapshotFinalizer) })
 }
 
 func TestWithoutACoordinatorACloneStillFindsItsSource(t *testing.T) {
@@ -206,9 +165,8 @@ func TestFinalizersLeftByAnotherProvisionerAreSwept(t *testing.T) {
 	a := w.node("a", "10Gi")
 	w.bind("origin", a, func(c *pvc) { c.Finalizers = []string{cloneFinalizer} })
 	w.snapshot("snap", "origin", a)
-	snapshot := w.getSnapshot("snap")
-	snapshot.Finalizers = []string{snapshotFinalizer}
-	must(w.snapshots().VolumeSnapshots(w.name).Update(w.ctx, snapshot, metav1.UpdateOptions{}))(w)
+	protect := fmt.Appendf(nil, `[{"op": "add", "path": "/metadata/finalizers/-", "value": %q}]`, snapshotFinalizer)
+	must(w.snapshots().VolumeSnapshots(w.name).Patch(w.ctx, "snap", types.JSONPatchType, protect, metav1.PatchOptions{}))(w)
 	w.deleteSnapshot("snap")
 	w.eventually("the snapshot to go", func() bool { return w.getSnapshot("snap") == nil })
 	w.deleteClaim("origin")

@@ -81,16 +81,14 @@ func TestRestoreMovesWhenItsSnapshotIsLabelledLate(t *testing.T) {
 	w := newWorld(t)
 	w.class()
 	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
-	w.bind("origin", a)
+	origin := w.bind("origin", a)
 	w.snapshot("snap", "origin", a)
-	label := func(value string) {
-		patch := `{"metadata":{"labels":{"snapshot.storage.kubernetes.io/managed-by":` + value + `}}}`
-		must(w.snapshots().VolumeSnapshotContents().Patch(w.ctx, w.name+"-snap", types.MergePatchType, []byte(patch), metav1.PatchOptions{}))(w)
-	}
-	label("null")
+	w.deleteClaim("origin") // Otherwise the volume tells the snapshot's node.
+	w.awaitNoPV(origin)
+	w.labelContent("snap", nil)
 	w.claim("restore", "1Gi", on(b), restoreOf("snap"))
 	w.awaitEvent("restore", "ProvisioningFailed")
-	label(`"` + a.name + `"`)
+	w.labelContent("snap", a.name)
 	w.awaitBoundOn("restore", a)
 }
 

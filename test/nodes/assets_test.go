@@ -29,6 +29,9 @@ func prepareAssets(ctx context.Context, work string) error {
 	if _, err := cluster.EtcdBinary(ctx); err != nil {
 		return err
 	}
+	if _, err := cluster.SnapshotterBinary(ctx, "snapshot-controller"); err != nil {
+		return err
+	}
 	kubelet, err := cluster.KubernetesBinary(ctx, "kubelet")
 	if err != nil {
 		return err
@@ -47,8 +50,12 @@ func buildImages(ctx context.Context, work string) error {
 	if err != nil {
 		return err
 	}
+	snapshotter, err := cluster.SnapshotterBinary(ctx, "csi-snapshotter")
+	if err != nil {
+		return err
+	}
 	contents := filepath.Join(work, "context")
-	if err := errors.Join(copyProgram(driver, contents), copyProgram("busybox", contents)); err != nil {
+	if err := errors.Join(copyProgram(driver, contents), copyProgram(snapshotter, contents), copyProgram("busybox", contents)); err != nil {
 		return err
 	}
 	fmt.Fprintln(os.Stderr, "Building the images...")

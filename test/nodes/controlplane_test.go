@@ -54,6 +54,8 @@ func startControlPlane(t *testing.T) *controlPlane {
 
 	p := &controlPlane{Cluster: c, port: server.Port(), certificate: certificate}
 	p.advertisePort(t)
+	_, err = c.StartSnapshotController(t.Context())
+	check(t, err)
 	return p
 }
 

@@ -19,6 +19,7 @@ func TestHealthyCluster(t *testing.T) {
 		"image knows its version":     imageKnowsItsVersion,
 		"StatefulSet keeps its data":  statefulSetKeepsItsData,
 		"clone follows its source":    cloneFollowsItsSource,
+		"restore reads the old data":  restoreReadsTheOldData,
 		"volume grows while in use":   volumeGrowsWhileInUse,
 		"every node has its own copy": everyNodeHasItsOwnCopy,
 	} {
@@ -71,6 +72,23 @@ func cloneFollowsItsSource(t *testing.T, l *lab) {
 	l.wantData(t, "clone", "original")
 	l.write(t, "clone", "changed")
 	l.wantData(t, "source", "original")
+}
+
+func restoreReadsTheOldData(t *testing.T, l *lab) {
+	l.createClaim(t, newClaim("ledger"))
+	l.createPod(t, "ledger", "ledger", requiring("node1"))
+	l.awaitRunningOn(t, "ledger", "node1")
+	l.write(t, "ledger", "monday")
+	l.snapshot(t, "monday", "ledger")
+	l.write(t, "ledger", "tuesday")
+
+	restored := newClaim("restored")
+	restored.Spec.DataSource = &corev1.TypedLocalObjectReference{APIGroup: new("snapshot.storage.k8s.io"), Kind: "VolumeSnapshot", Name: "monday"}
+	l.createClaim(t, restored)
+	l.createPod(t, "restored", "restored", preferring("node2"))
+	l.awaitRunningOn(t, "restored", "node1")
+	l.wantData(t, "restored", "monday")
+	l.wantData(t, "ledger", "tuesday")
 }
 
 // The driver leaves the last step to kubelet, so the claim's size shows that both acted.

@@ -121,3 +121,16 @@ func (l *lab) awaitEvent(t *testing.T, claim, reason string) {
 		return nil
 	})
 }
+
+// snapshot returns once a snapshot of the claim is ready.
+func (l *lab) snapshot(t *testing.T, name, claim string) {
+	t.Helper()
+	check(t, l.Apply(t.Context(), fmt.Sprintf(`
+apiVersion: snapshot.storage.k8s.io/v1
+kind: VolumeSnapshot
+metadata: {name: %s}
+spec: {volumeSnapshotClassName: local, source: {persistentVolumeClaimName: %s}}
+`, name, claim)))
+	_, err := l.kubectl("wait", "volumesnapshot/"+name, "--for=jsonpath={.status.readyToUse}=true", "--timeout", patience.String())
+	check(t, err)
+}

@@ -40,6 +40,9 @@ spec:
             {{- if .Values.resize.enabled }}
             - --enable-resize
             {{- end }}
+            {{- if .Values.modify.enabled }}
+            - --enable-modify
+            {{- end }}
             {{- range .Values.sidecar.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -50,6 +53,22 @@ spec:
           volumeMounts:
             - {name: socket-dir, mountPath: /csi}
           {{- include "cnp.container" (list . .Values.sidecar) | nindent 10 }}
+        {{- if .Values.snapshots.enabled }}
+        - name: csi-snapshotter
+          image: {{ required "snapshots.image must name a csi-snapshotter image" .Values.snapshots.image | quote }}
+          imagePullPolicy: {{ .Values.snapshots.imagePullPolicy }}
+          args:
+            - --csi-address=/csi/{{ .Values.driver.socket }}
+            - --node-deployment
+            {{- range .Values.snapshots.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          volumeMounts:
+            - {name: socket-dir, mountPath: /csi}
+          {{- dict "resources" .Values.snapshots.resources "securityContext" .Values.sidecar.securityContext | toYaml | nindent 10 }}
+        {{- end }}
         {{- range prepend (.Values.driver.extraContainers | default list) .Values.driver.container }}
         {{- include "cnp.driverContainer" . | nindent 8 }}
         {{- end }}

@@ -1,6 +1,6 @@
 {{- define "cnp.sidecar.clusterRules" }}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update, patch]}
-{{- if .Values.resize.enabled }}
+{{- if or .Values.resize.enabled .Values.modify.enabled }}
 - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
 {{- end }}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
@@ -11,6 +11,12 @@
 - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list]}
 - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, update]}
 - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get]}
+{{- if .Values.snapshots.enabled }}
+# For csi-snapshotter.
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, list, watch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [list, watch, update, patch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [update, patch]}
+{{- end }}
 {{- end }}
 
 {{- define "cnp.sidecar.namespacedRules" }}

@@ -5,6 +5,8 @@ import (
 	"context"
 	"fmt"
 
+	"k8s.io/apimachinery/pkg/api/equality"
+
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
 	"k8s.io/client-go/util/retry"
@@ -77,7 +79,9 @@ func (l Live) EditStatus(ctx context.Context, ref *corev1.ObjectReference, edit 
 			return cmp.Or(err, fmt.Errorf("claim %s/%s is gone", ref.Namespace, ref.Name))
 		}
 		after := before.DeepCopy()
-		edit(after)
+		if edit(after); equality.Semantic.DeepEqual(before, after) {
+			return nil
+		}
 		before.ResourceVersion = "" // So that the patch carries it.
 		patch, err := strategicpatch.CreateTwoWayMergePatch(Patch(before), Patch(after), after)
 		if err == nil {

@@ -15,9 +15,11 @@ import (
 	snapshotclient "github.com/kubernetes-csi/external-snapshotter/client/v8/clientset/versioned/typed/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
@@ -33,9 +35,9 @@ type Client struct {
 type Data struct {
 	model.Source
 	Content *csi.VolumeContentSource
-	// Node holds a snapshot. It is empty if nothing records that.
-	Node string
-	// PV is set for a source that is a claim. Package owner says where that is.
+	// Snapshot is set for a source that is a snapshot.
+	Snapshot *model.Content
+	// PV is the volume to copy, or the one that an unlabelled snapshot was taken of. Package owner says where that is.
 	PV *model.Volume
 
 	driver      string
@@ -48,8 +50,11 @@ type Data struct {
 // Where returns the node that the data can be copied on, or "" for any. held is the
 // owner of its PV, if it has one. A volume that no node holds waits for its creator.
 func (d Data) Where(held func(*model.Volume) (owner.Owner, error)) (string, error) {
-	if d.PV == nil || d.PV.EveryNode {
-		return d.Node, nil
+	switch {
+	case d.Snapshot != nil && d.Snapshot.Node != "":
+		return d.Snapshot.Node, nil
+	case d.PV == nil || d.PV.EveryNode:
+		return "", nil
 	}
 	o, err := held(d.PV)
 	return cmp.Or(o.Node, d.PV.Creator), err
@@ -122,17 +127,50 @@ func (c Client) findSnapshot(ctx context.Context, s model.Source) (Data, error) 
 		Content: &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{
 			Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: *content.Status.SnapshotHandle},
 		}},
-		Node:    content.Labels[names.SnapshotNode],
-		driver:  content.Spec.Driver,
-		mode:    content.Spec.SourceVolumeMode,
-		anyMode: anyMode,
+		Snapshot: model.ContentOf(content),
+		driver:   content.Spec.Driver,
+		mode:     content.Spec.SourceVolumeMode,
+		anyMode:  anyMode,
 		// A snapshot that is held for restores stays usable, so that they can finish.
 		terminating: snapshot.DeletionTimestamp != nil && !slices.Contains(snapshot.Finalizers, names.SnapshotFinalizer),
 	}
 	if status.RestoreSize != nil {
 		data.bytes = status.RestoreSize.Value()
 	}
-	return data, nil
+	if data.Snapshot.Node == "" {
+		data.PV, err = c.volumeOf(ctx, snapshot, data.Snapshot)
+	}
+	return data, err
+}
+
+// volumeOf returns the PV that a snapshot was taken of, or nil if its claim no longer has that.
+func (c Client) volumeOf(ctx context.Context, snapshot *snapshotv1.VolumeSnapshot, content *model.Content) (*model.Volume, error) {
+	name, live := ptr.Deref(snapshot.Spec.Source.PersistentVolumeClaimName, ""), client.Live{API: c.Core}
+	if len(validation.IsDNS1123Subdomain(name)) > 0 {
+		return nil, nil
+	}
+	claim, err := live.Claim(ctx, model.ClaimRef(snapshot.Namespace, name, ""))
+	if claim == nil || claim.Volume == "" {
+		return nil, err
+	}
+	pv, err := live.PV(ctx, claim.Volume)
+	if pv == nil || model.VolumeOf(pv).Handle != content.VolumeHandle {
+		return nil, err
+	}
+	return model.VolumeOf(pv), nil
+}
+
+// VolumeOf returns the PV that a content was taken of, by its snapshot's claim. It returns nil if that does not tell.
+func (c Client) VolumeOf(ctx context.Context, content *model.Content) (*model.Volume, error) {
+	ref := content.Subject()
+	if content.VolumeHandle == "" {
+		return nil, nil
+	}
+	snapshot, err := c.Snapshots.VolumeSnapshots(ref.Namespace).Get(ctx, ref.Name, metav1.GetOptions{})
+	if err != nil || snapshot.UID != ref.UID {
+		return nil, client.Failure(err, "read snapshot "+ref.Namespace+"/"+ref.Name)
+	}
+	return c.volumeOf(ctx, snapshot, content)
 }
 
 // Suits returns why the data cannot fill target, a claim on driver, or nil.

@@ -1,6 +1,8 @@
 package findings
 
 import (
+	"time"
+
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -42,4 +44,17 @@ func AnnounceUnowned(recorder *events.Recorder, pv *model.Volume, held owner.Own
 	if doubt := held.Doubt(pv); doubt != "" {
 		recorder.WarnOnce(pv.Subject(), names.VolumeFailedDelete, "No node will delete this volume. %s", doubt)
 	}
+}
+
+// ModifyGrace is how long another controller, such as a driver's own resizer, has to take up a change of attributes.
+const ModifyGrace = 3 * time.Second
+
+// AnnounceUnmodified says why nothing applies a claim's new attributes. node holds its volume, or is empty for an every-node volume.
+func AnnounceUnmodified(recorder *events.Recorder, c *model.Claim, node string) {
+	if node == "" {
+		recorder.WarnOnce(c.Subject(), names.VolumeModifyFailed, "The attributes of a volume on every node cannot be changed. Create a new claim in its place.")
+		return
+	}
+	recorder.WarnOnce(c.Subject(), names.VolumeModifyFailed,
+		"The new VolumeAttributesClass is not applied, as the sidecar on node %s does not modify volumes. Give it --enable-modify, and the RBAC rules for that.", node)
 }

@@ -13,12 +13,11 @@ import (
 	"time"
 	"unique"
 
-	"k8s.io/apimachinery/pkg/util/validation"
-
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/validation"
 	storagehelpers "k8s.io/component-helpers/storage/volume"
 	"k8s.io/utils/ptr"
 
@@ -73,8 +72,10 @@ type Claim struct {
 	Terminating bool
 	// Needs is what a bound claim waits for its node to do.
 	Needs Operations
-	// Protected claims carry the finalizer of a clone's source.
-	Protected bool
+	// ModifyBegun says that some controller has taken up the change of the claim's attributes.
+	ModifyBegun bool
+	// Protected claims carry the finalizer of a clone's source, and Snapshotting ones that of a snapshot that is being taken.
+	Protected, Snapshotting bool
 }
 
 // ClaimOf reads a claim.
@@ -102,6 +103,8 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		Unclear:         !understood,
 		Terminating:     pvc.DeletionTimestamp != nil,
 		Needs:           needsOf(pvc),
+		ModifyBegun:     pvc.Status.ModifyVolumeStatus != nil,
+		Snapshotting:    slices.Contains(pvc.Finalizers, names.SnapshotSourceFinalizer),
 		Protected:       slices.Contains(pvc.Finalizers, names.CloneFinalizer),
 	}
 	c.Problems = s.problems
@@ -192,7 +195,22 @@ func needsOf(pvc *corev1.PersistentVolumeClaim) (needs Operations) {
 	if pvc.Status.Phase == corev1.ClaimBound && pvc.Spec.Resources.Requests.Storage().Cmp(*pvc.Status.Capacity.Storage()) > 0 {
 		needs |= Resize
 	}
+	if pvc.Status.Phase == corev1.ClaimBound && needsModify(pvc) {
+		needs |= Modify
+	}
 	return needs
+}
+
+func needsModify(pvc *corev1.PersistentVolumeClaim) bool {
+	status := pvc.Status.ModifyVolumeStatus
+	if wanted := ptr.Deref(pvc.Spec.VolumeAttributesClassName, ""); wanted != "" {
+		return status != nil || wanted != ptr.Deref(pvc.Status.CurrentVolumeAttributesClassName, "")
+	}
+	// A change that was called off leaves its last status behind.
+	return status != nil && (status.Status == corev1.PersistentVolumeClaimModifyVolumeInProgress ||
+		slices.ContainsFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
+			return c.Type == corev1.PersistentVolumeClaimVolumeModifyingVolume
+		}))
 }
 
 // NeedsResize reports whether the claim is bound, and asks for more than it has.
@@ -264,8 +282,12 @@ func intern(s string) string { return unique.Make(s).Value() }
 // Heartbeats carry it as a number, so a bit never changes its meaning.
 type Operations uint
 
-// Resize is needed by a claim that asks for more than it has.
-const Resize Operations = 1 << iota
+const (
+	// Resize is needed by a claim that asks for more than it has.
+	Resize Operations = 1 << iota
+	// Modify is needed by a claim whose VolumeAttributesClass has changed.
+	Modify
+)
 
 // Overlaps reports whether the sets have an operation in common.
 func (o Operations) Overlaps(other Operations) bool { return o&other != 0 }

@@ -35,6 +35,8 @@ const (
 
 	// Replaces, on a PV that was made again under its name, is the UID of the one before.
 	Replaces = "status." + Domain + "/replaces"
+	// SourceClass, on a VolumeSnapshotContent, is the StorageClass of the volume that it was taken of.
+	SourceClass = "status." + Domain + "/source-class"
 	// listRequestPrefix starts the Node annotation in which adopt asks a driver's sidecar for its volumes.
 	listRequestPrefix = "list." + Domain + "/"
 	// Replacement labels the ConfigMap that holds a PV while it is being replaced, with its node's route.
@@ -71,6 +73,11 @@ const (
 	VolumeFinalizer   = "external-provisioner.volume.kubernetes.io/finalizer"
 	CloneFinalizer    = "provisioner.storage.kubernetes.io/cloning-protection"
 	SnapshotFinalizer = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection"
+
+	// The snapshot controller puts these on a claim while its snapshot is taken, and on a content until its node has deleted it.
+	SnapshotSourceFinalizer = "snapshot.storage.kubernetes.io/pvc-as-source-protection"
+	ContentFinalizer        = "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection"
+	SnapshotBeingCreated    = "snapshot.storage.kubernetes.io/volumesnapshot-being-created"
 
 	SnapshotNode    = "snapshot.storage.kubernetes.io/managed-by"
 	AllowModeChange = "snapshot.storage.kubernetes.io/allow-volume-mode-change"

@@ -13,6 +13,10 @@ const (
 	Resizing                 Reason = "Resizing"
 	FileSystemResizeRequired Reason = "FileSystemResizeRequired"
 	VolumeResizeSuccessful   Reason = "VolumeResizeSuccessful"
+	VolumeModify             Reason = "VolumeModify"
+	VolumeModifySuccessful   Reason = "VolumeModifySuccessful"
+	VolumeModifyFailed       Reason = "VolumeModifyFailed"
+	VolumeModifyCanceled     Reason = "VolumeModifyCanceled"
 	VolumeResizeFailed       Reason = "VolumeResizeFailed"
 )
 
@@ -58,6 +62,7 @@ const (
 	HeartbeatRefused    Reason = "HeartbeatRefused"
 	HeartbeatMissing    Reason = "HeartbeatMissing"
 	PermissionRevoked   Reason = "PermissionRevoked"
+	SnapshotUnserved    Reason = "SnapshotUnserved"
 	NodeLost            Reason = "NodeLost"
 	LostNodeCleanup     Reason = "LostNodeCleanup"
 	LostNodeBrake       Reason = "LostNodeBrake"

@@ -8,18 +8,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"strings"
 	"time"
-
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	typedstoragev1 "k8s.io/client-go/kubernetes/typed/storage/v1"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/kubernetes-csi/csi-lib-utils/accessmodes"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	typedstoragev1 "k8s.io/client-go/kubernetes/typed/storage/v1"
 	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
@@ -158,9 +158,7 @@ func (p *Planner) request(o Order, fs string) (*csi.CreateVolumeRequest, error) 
 		return nil, err
 	}
 	if p.settings.ExtraMetadata {
-		request.Parameters[prefix+"pvc/name"] = o.Claim.Name
-		request.Parameters[prefix+"pvc/namespace"] = o.Claim.Namespace
-		request.Parameters[prefix+"pv/name"] = request.Name
+		maps.Copy(request.Parameters, Metadata(o.Claim, request.Name))
 	}
 	for _, mode := range o.Claim.Spec.AccessModes {
 		capability, err := capabilityFor(p.driver.Can, o.Claim.Spec.VolumeMode, fs, o.Class.MountOptions, mode)
@@ -176,6 +174,11 @@ func (p *Planner) request(o Order, fs string) (*csi.CreateVolumeRequest, error) 
 		request.MutableParameters = o.Attributes.Parameters
 	}
 	return request, nil
+}
+
+// Metadata returns the parameters that tell a driver the names of a claim and its PV.
+func Metadata(claim *corev1.PersistentVolumeClaim, pv string) map[string]string {
+	return map[string]string{prefix + "pvc/name": claim.Name, prefix + "pvc/namespace": claim.Namespace, prefix + "pv/name": pv}
 }
 
 // Capability describes how an existing volume is used.

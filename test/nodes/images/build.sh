@@ -20,7 +20,7 @@ build() {
   buildah build --isolation chroot --pull-never --cni-config-dir /var/lib/containers/cni --tag "localhost/$1:test" "${@:2}"
 }
 
-for image in busybox testdriver golang; do
+for image in busybox testdriver csi-snapshotter golang; do
   build $image --target $image --build-arg GOROOT="$goroot" --build-arg GOMODCACHE="$modules" \
     --file "$here/Containerfile" "$context"
 done
@@ -30,6 +30,6 @@ build csi-node-provisioner --platform "linux/$(go env GOARCH)" \
   --build-arg GO_IMAGE=localhost/golang:test --build-arg VERSION="$version" \
   --volume "$goroot:$goroot:ro" --volume "$modules:$modules" --volume "$cache:/gocache" "$here/../../.."
 
-for image in busybox testdriver csi-node-provisioner; do
+for image in busybox testdriver csi-snapshotter csi-node-provisioner; do
   buildah push --quiet localhost/$image:test "docker-archive:$out/$image.tar:localhost/$image:test"
 done

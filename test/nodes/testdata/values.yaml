@@ -48,6 +48,12 @@ coordinator:
             matchLabels: {app.kubernetes.io/component: coordinator}
 
 resize: {enabled: true}
+modify: {enabled: true}
+snapshots:
+  enabled: true
+  image: localhost/csi-snapshotter:test
+  imagePullPolicy: Never
+  classes: [{name: local}]
 
 storageClasses:
   - name: local

@@ -8,13 +8,15 @@
 - message: a sidecar may resize only its driver's claims on its node
   expression: variables.ourDriver && (variables.routed || variables.selected)
 # A write to the status can change metadata too.
-- message: a sidecar may change only the progress of a resize
+- message: a sidecar may change only the progress of a resize{{ if .Values.modify.enabled }} or of a change of attributes{{ end }}
   expression: >-
     variables.changedMetadata.all(k, k == 'annotations') &&
     variables.changedAnnotations.all(k, k == 'volume.kubernetes.io/node-expansion-not-required') &&
-    variables.changedStatus.all(k, k in ['capacity', 'conditions', 'allocatedResources', 'allocatedResourceStatuses'])
+    variables.changedStatus.all(k, k in ['conditions'
+    {{- if .Values.resize.enabled }}, 'capacity', 'allocatedResources', 'allocatedResourceStatuses'{{ end }}
+    {{- if .Values.modify.enabled }}, 'modifyVolumeStatus', 'currentVolumeAttributesClassName'{{ end }}])
 {{- end }}
 
-{{- if .Values.resize.enabled }}
+{{- if or .Values.resize.enabled .Values.modify.enabled }}
 {{- include "cnp.policy" (dict "root" . "name" "resize" "group" "" "resource" "persistentvolumeclaims/status" "operations" "UPDATE") }}
 {{- end }}

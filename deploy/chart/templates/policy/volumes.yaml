@@ -29,10 +29,10 @@
 {{- end }}
 - message: a sidecar may change or delete only its own node's PVs
   expression: variables.created || variables.routed || variables.everyNode
-- message: a sidecar may change only a PV's provisioner finalizer{{ if .Values.resize.enabled }} and size{{ end }}
+- message: a sidecar may change only a PV's provisioner finalizer{{ if .Values.resize.enabled }} and size{{ end }}{{ if .Values.modify.enabled }} and attributes class{{ end }}
   expression: >-
     request.operation != 'UPDATE' || (variables.changedMetadata.all(k, k == 'finalizers') &&
-    {{ if .Values.resize.enabled }}variables.changedSpec.all(k, k == 'capacity'){{ else }}size(variables.changedSpec) == 0{{ end }} &&
+    variables.changedSpec.all(k, k == 'capacity' && {{ .Values.resize.enabled }} || k == 'volumeAttributesClassName' && {{ .Values.modify.enabled }}) &&
     object.metadata.?finalizers.orValue([]).filter(f, f != 'external-provisioner.volume.kubernetes.io/finalizer') ==
     oldObject.metadata.?finalizers.orValue([]).filter(f, f != 'external-provisioner.volume.kubernetes.io/finalizer'))
 - message: a sidecar may not delete a bound PV

@@ -5,6 +5,10 @@ import (
 	"errors"
 	"fmt"
 
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -57,11 +61,17 @@ func (r *Recoverer) confirm(ctx context.Context, seen *model.Volume, live *state
 
 func (r *Recoverer) removeClaim(ctx context.Context, pv *model.Volume) error {
 	c := r.claimOf(pv)
-	if c == nil || c.Terminating {
+	switch {
+	case c != nil && c.Terminating && c.Snapshotting:
+		// The snapshot will never be taken, and would hold the claim for ever.
+		patch := client.Patch(client.Fields{"metadata": client.Fields{"uid": c.UID, "$deleteFromPrimitiveList/finalizers": []string{names.SnapshotSourceFinalizer}}})
+		_, err := r.Client.CoreV1().PersistentVolumeClaims(c.Namespace).Patch(ctx, c.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{})
+		return client.Failure(err, "free claim "+c.Key()+" from its snapshot")
+	case c == nil || c.Terminating:
 		return nil
 	}
 	err := r.Client.CoreV1().PersistentVolumeClaims(c.Namespace).Delete(ctx, c.Name, client.Unchanged(c.UID, c.ResourceVersion))
-	if apierrors.IsConflict(err) {
+	if apierrors.IsConflict(err) || (err == nil && c.Snapshotting) {
 		r.scan.KickAfter(gather)
 	}
 	if err == nil {

@@ -37,7 +37,7 @@ func (r *Router) syncClaim(ctx context.Context, key string) (time.Duration, erro
 	case c == nil:
 		return 0, nil
 	case c.Volume != "":
-		return 0, r.routeBound(ctx, c)
+		return r.announceUnmodified(c), r.routeBound(ctx, c)
 	case c.Terminating:
 		return 0, nil
 	case c.Provisioner != r.View.Driver:
@@ -177,6 +177,23 @@ func (r *Router) releaseIncomplete(ctx context.Context, c *model.Claim) error {
 		r.warnPodIncomplete(c)
 	}
 	return err
+}
+
+// announceUnmodified warns of new attributes that nobody takes up, and returns when to look again.
+func (r *Router) announceUnmodified(c *model.Claim) time.Duration {
+	pv := r.View.Volumes.Get(c.Volume)
+	if !c.Needs.Overlaps(model.Modify) || c.ModifyBegun || pv == nil || pv.Driver != r.View.Driver {
+		return 0
+	}
+	node := r.View.Owner(pv).Node
+	if h := r.View.Heartbeat(node); !pv.EveryNode && (h == nil || h.Unrouted || h.Serves.Overlaps(model.Modify)) {
+		return 0
+	}
+	left := r.unmodified.Left(c.UID, findings.ModifyGrace)
+	if left <= 0 {
+		findings.AnnounceUnmodified(r.Events, c, node)
+	}
+	return left
 }
 
 // routeBound routes a bound claim if it needs something that its node serves, and corrects a wrong label.

@@ -43,7 +43,7 @@ type Router struct {
 	nudger  *nudge.Nudger
 	running *state.RunningPods
 
-	incomplete, podless loop.Timers[types.UID]
+	incomplete, podless, unmodified loop.Timers[types.UID]
 	// moves slows down a tug of war with a populator that keeps resetting a claim's node.
 	moves *loop.Damper
 	// helperLeft holds, for a populator's target, the node that its helper was released from.
@@ -96,6 +96,9 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 		r.incomplete.Delete(old.UID)
 		r.podless.Delete(old.UID)
 		r.helperLeft.Delete(old.UID)
+	}
+	if old != nil && (current == nil || !current.Needs.Overlaps(model.Modify)) {
+		r.unmodified.Delete(old.UID)
 	}
 	if old != nil && old.Selected != "" && current != nil && current.Pending() && current.Selected == "" {
 		if target := r.View.Target(current); target != nil {

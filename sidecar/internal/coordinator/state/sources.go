@@ -72,6 +72,9 @@ func (v *View) locateSnapshot(ctx context.Context, client datasource.Client, sou
 	look = snapshotLook{first: cmp.Or(look.first, time.Now())}
 	var data datasource.Data
 	if data, look.err = client.Find(ctx, source); look.err == nil {
+		if data.PV == nil && data.Snapshot.Node == "" {
+			data.PV = v.OnlyVolumeWith(data.Snapshot.VolumeHandle)
+		}
 		look.node, look.err = v.where(data)
 	}
 	look.until = time.Now().Add(min(max(time.Since(look.first)/4, time.Second), loop.ResyncPeriod))

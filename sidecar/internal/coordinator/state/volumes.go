@@ -138,3 +138,12 @@ func (v *View) mayBeOn(h *model.Heartbeat) []*model.Volume {
 	}
 	return pvs
 }
+
+// OnlyVolumeWith returns the driver's PV with a volume ID, or nil if there is none or several. It looks at every PV.
+func (v *View) OnlyVolumeWith(id string) *model.Volume {
+	found := slices.DeleteFunc(v.Volumes.List(), func(pv *model.Volume) bool { return pv.Driver != v.Driver || pv.Handle != id })
+	if len(found) != 1 {
+		return nil
+	}
+	return found[0]
+}

@@ -28,6 +28,7 @@ type rule struct {
 
 const (
 	storage      = "storage.k8s.io"
+	snapshot     = "snapshot.storage.k8s.io"
 	coordination = "coordination.k8s.io"
 )
 
@@ -63,6 +64,14 @@ var (
 	}}
 	SeePods = &Feature{"placing a pod's claims together", []rule{{verbs: "get list watch", resource: "pods"}}}
 	Resize  = &Feature{"volume expansion", []rule{{verbs: "patch", resource: "persistentvolumeclaims/status"}}}
+	Modify  = &Feature{"changing volumes' attributes", []rule{
+		{verbs: "patch", resource: "persistentvolumeclaims/status"},
+		{verbs: "get", group: storage, resource: "volumeattributesclasses"},
+	}}
+	RouteSnapshots = &Feature{"sending snapshots to their nodes", []rule{
+		{verbs: "get", group: snapshot, resource: "volumesnapshots"},
+		{verbs: "list watch patch", group: snapshot, resource: "volumesnapshotcontents"},
+	}}
 	Recover = &Feature{"recovery from lost nodes", []rule{
 		{verbs: "delete", resource: "persistentvolumeclaims"},
 		{verbs: "get delete", resource: "persistentvolumes"},

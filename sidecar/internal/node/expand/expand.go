@@ -19,6 +19,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
@@ -53,16 +54,7 @@ func New(o Options) *Expander {
 	e.claims = loop.New(e.sync, loop.Options{Name: "resize", Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax})
 	e.claims.Resync(func() []string { return o.Local.Claims.Keys(e.due) })
 	o.Local.Claims.OnChange(e.claimChanged)
-	o.Local.Volumes.OnChange(func(old, current *state.Volume) {
-		if old == nil {
-			e.queue(o.Local.Claims.Get(current.Claim))
-		}
-	})
-	o.Local.Driver.OnChange(func() {
-		for _, c := range o.Local.Claims.List() {
-			e.queue(c)
-		}
-	})
+	o.Local.OnWorkable(e.queue)
 	return e
 }
 
@@ -72,8 +64,7 @@ func (e *Expander) Run(ctx context.Context) { e.claims.Run(ctx) }
 // due reports whether, by the cache, it is our turn to grow a claim.
 func (e *Expander) due(c *state.Claim) bool {
 	refused, _ := e.refusals.Get(c.UID)
-	_, due := nextStep(c.Object, refused.size)
-	return c.NeedsResize() && due && time.Now().After(refused.notBefore)
+	return c.NeedsResize() && !withKubelet(c.Object) && time.Now().After(refused.notBefore)
 }
 
 func (e *Expander) queue(c *state.Claim) {
@@ -97,11 +88,8 @@ func (e *Expander) sync(ctx context.Context, key string) (time.Duration, error) 
 	if c == nil || !c.NeedsResize() || !e.Local.Driver.Up() {
 		return 0, nil
 	}
-	pv := e.Local.Volumes.Get(c.Volume)
-	if pv == nil || pv.Object.Spec.ClaimRef == nil || pv.Object.Spec.ClaimRef.UID != c.UID {
-		return 0, nil
-	}
-	if holds, err := e.Local.Holds(ctx, pv.Volume); err != nil || !holds {
+	pv, err := e.Local.HeldVolume(ctx, c)
+	if pv == nil {
 		return 0, err
 	}
 	// The protocol turns on our own last write, which the cache may not show yet.
@@ -111,9 +99,18 @@ func (e *Expander) sync(ctx context.Context, key string) (time.Duration, error) 
 	}
 
 	refused, _ := e.refusals.Get(c.UID)
-	step, due := nextStep(pvc, refused.size)
+	now := situation{refused: refused.size}
+	if e.Local.Driver.Can.ControllerExpand {
+		now.grown = model.Bytes(pv.Object.Spec.Capacity.Storage())
+	}
+	step, due := nextStep(pvc, now)
 	if !due {
 		return 0, nil
+	}
+	// Kubelet gets a size that it has found infeasible back at the slow rate.
+	if progress(pvc) == corev1.PersistentVolumeClaimNodeResizeInfeasible && step.resumed && refused.size != step.size {
+		refused = refusal{step.size, time.Now().Add(e.RetryMax)}
+		e.refusals.Set(c.UID, refused)
 	}
 	if wait := time.Until(refused.notBefore); wait > 0 && refused.size == step.size {
 		return wait, nil
@@ -133,7 +130,8 @@ func (e *Expander) grow(ctx context.Context, c *state.Claim, pv *corev1.Persiste
 		return e.failed(ctx, c, s.size, err)
 	}
 	e.Changed()
-	if size > pv.Spec.Capacity.Storage().Value() {
+	// Where only kubelet expands, the PV's size is a request to it, and can be taken back.
+	if size > pv.Spec.Capacity.Storage().Value() || !e.Local.Driver.Can.ControllerExpand {
 		if err := e.Local.Live.EditPV(ctx, pv, client.Fields{"capacity": storage(size)}); err != nil {
 			return 0, err
 		}
@@ -190,7 +188,7 @@ func (e *Expander) failed(ctx context.Context, c *state.Claim, size int64, cause
 	}
 	e.warnFailed(c, size, cause)
 	if outcome != csiclient.Failed {
-		return 0, cause // It may have grown, in part or in full, so the target must stand.
+		return 0, errors.Join(cause, e.markInDoubt(ctx, c)) // It may have grown, in part or in full, so the target must stand.
 	}
 	e.refusals.Set(c.UID, refusal{size: size})
 	return 0, errors.Join(cause, e.markFailed(ctx, c, cause, false))

@@ -2,7 +2,9 @@ package expand
 
 import (
 	"context"
-	"slices"
+	"maps"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -27,23 +29,36 @@ func withKubelet(pvc *corev1.PersistentVolumeClaim) bool {
 	return progress(pvc) == corev1.PersistentVolumeClaimNodeResizePending || progress(pvc) == corev1.PersistentVolumeClaimNodeResizeInProgress
 }
 
-// nextStep returns the size to grow to, if it is our turn. refused is the size
-// that the driver has last said a final no to.
-func nextStep(pvc *corev1.PersistentVolumeClaim, refused int64) (s step, due bool) {
+// A situation is what decides the next step, besides the claim.
+type situation struct {
+	// refused is the size that the driver has last said a final no to.
+	refused int64
+	// grown is the size that the driver has really allocated. It is zero for one that expands only on the node.
+	grown int64
+}
+
+// nextStep returns the size to grow to, if it is our turn. Quota charges for that
+// size, so it is never below what the driver has allocated.
+func nextStep(pvc *corev1.PersistentVolumeClaim, now situation) (s step, due bool) {
 	asked, allocated := model.Bytes(pvc.Spec.Resources.Requests.Storage()), model.Bytes(pvc.Status.AllocatedResources.Storage())
 	switch state := progress(pvc); {
-	case withKubelet(pvc), state == corev1.PersistentVolumeClaimNodeResizeInfeasible && asked == allocated:
+	case withKubelet(pvc):
 		return step{}, false
-	case state == corev1.PersistentVolumeClaimControllerResizeInProgress && allocated > 0 && allocated != refused:
+	case state == corev1.PersistentVolumeClaimNodeResizeInfeasible && allocated > 0 && (asked >= allocated || now.grown > 0):
+		return step{size: allocated, resumed: true}, true // Kubelet has to finish this size before any other.
+	case state == corev1.PersistentVolumeClaimControllerResizeInProgress && allocated > 0 && allocated != now.refused:
 		return step{size: allocated, resumed: true}, true
 	}
-	return step{size: asked}, true
+	return step{size: max(asked, now.grown)}, true
 }
 
 func (e *Expander) markStarted(ctx context.Context, c *state.Claim, size int64) error {
 	return e.Local.Live.EditStatus(ctx, c.Subject(), func(pvc *corev1.PersistentVolumeClaim) {
 		delete(pvc.Annotations, names.NoNodeExpansion)
-		pvc.Status.AllocatedResources = storage(size)
+		if model.Bytes(pvc.Status.AllocatedResources.Storage()) != size {
+			clearConditions(pvc) // Those were about another size.
+		}
+		setStorage(&pvc.Status.AllocatedResources, size)
 		setProgress(pvc, corev1.PersistentVolumeClaimControllerResizeInProgress)
 		addCondition(pvc, corev1.PersistentVolumeClaimResizing, "")
 	})
@@ -61,8 +76,8 @@ func (e *Expander) markNodePending(ctx context.Context, c *state.Claim) error {
 func (e *Expander) markDone(ctx context.Context, c *state.Claim, size int64) error {
 	return e.Local.Live.EditStatus(ctx, c.Subject(), func(pvc *corev1.PersistentVolumeClaim) {
 		metav1.SetMetaDataAnnotation(&pvc.ObjectMeta, names.NoNodeExpansion, "true")
-		pvc.Status.Capacity = storage(size)
-		pvc.Status.AllocatedResourceStatuses = nil
+		setStorage(&pvc.Status.Capacity, size)
+		delete(pvc.Status.AllocatedResourceStatuses, corev1.ResourceStorage)
 		clearConditions(pvc)
 	})
 }
@@ -76,28 +91,33 @@ func (e *Expander) markFailed(ctx context.Context, c *state.Claim, cause error, 
 	})
 }
 
+// markInDoubt takes back an earlier final error, which would suggest that the request can be lowered.
+func (e *Expander) markInDoubt(ctx context.Context, c *state.Claim) error {
+	return e.Local.Live.EditStatus(ctx, c.Subject(), func(pvc *corev1.PersistentVolumeClaim) {
+		client.RemoveConditions(pvc, corev1.PersistentVolumeClaimControllerResizeError)
+	})
+}
+
+// setProgress and setStorage leave the entries of other resources, which other controllers own.
 func setProgress(pvc *corev1.PersistentVolumeClaim, state corev1.ClaimResourceStatus) {
-	pvc.Status.AllocatedResourceStatuses = map[corev1.ResourceName]corev1.ClaimResourceStatus{corev1.ResourceStorage: state}
+	if pvc.Status.AllocatedResourceStatuses == nil {
+		pvc.Status.AllocatedResourceStatuses = map[corev1.ResourceName]corev1.ClaimResourceStatus{}
+	}
+	pvc.Status.AllocatedResourceStatuses[corev1.ResourceStorage] = state
+}
+
+func setStorage(list *corev1.ResourceList, size int64) {
+	updated := corev1.ResourceList{}
+	maps.Copy(updated, *list)
+	maps.Copy(updated, storage(size))
+	*list = updated
 }
 
 func addCondition(pvc *corev1.PersistentVolumeClaim, kind corev1.PersistentVolumeClaimConditionType, message string) {
-	for i := range pvc.Status.Conditions {
-		if pvc.Status.Conditions[i].Type == kind {
-			pvc.Status.Conditions[i].Message = message
-			return
-		}
-	}
-	pvc.Status.Conditions = append(pvc.Status.Conditions, corev1.PersistentVolumeClaimCondition{
-		Type: kind, Status: corev1.ConditionTrue, LastTransitionTime: metav1.Now(), Message: message,
-	})
+	client.SetCondition(pvc, corev1.PersistentVolumeClaimCondition{Type: kind, Message: message})
 }
 
 func clearConditions(pvc *corev1.PersistentVolumeClaim) {
-	ours := []corev1.PersistentVolumeClaimConditionType{
-		corev1.PersistentVolumeClaimResizing, corev1.PersistentVolumeClaimFileSystemResizePending,
-		corev1.PersistentVolumeClaimControllerResizeError, corev1.PersistentVolumeClaimNodeResizeError,
-	}
-	pvc.Status.Conditions = slices.DeleteFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
-		return slices.Contains(ours, c.Type)
-	})
+	client.RemoveConditions(pvc, corev1.PersistentVolumeClaimResizing, corev1.PersistentVolumeClaimFileSystemResizePending,
+		corev1.PersistentVolumeClaimControllerResizeError, corev1.PersistentVolumeClaimNodeResizeError)
 }

@@ -39,6 +39,7 @@ type Options struct {
 	// Report is what the node's heartbeat would say, and Spaces the part of it about capacity.
 	Report func() model.Report
 	Spaces func() map[string]model.FreeSpace
+	Serves model.Operations
 	// Bid turns on bidding for Immediate claims. The longest wait before a bid
 	// starts at BaseDelay, and doubles up to MaxDelay while bids collide.
 	Bid                 bool
@@ -76,7 +77,7 @@ func New(o Options) *Sidecar {
 	s := &Sidecar{Options: o}
 	s.Findings = loop.NewTask(s.announceFindings, loop.Options{})
 	stalls := &findings.Stalls{Grace: o.Grace, Events: o.Events, Count: o.Metrics.WaitingClaims.Set, WaitsFor: s.waitsFor, Claims: s.claims}
-	s.runs = append(s.runs, s.Findings.Run, stalls.Run, s.sweeper().Run, s.nudger().Run, s.volumes().Run, s.announcements().Run)
+	s.runs = append(s.runs, s.Findings.Run, stalls.Run, s.sweeper().Run, s.nudger().Run, s.volumes().Run, s.announcements().Run, s.unmodified().Run)
 	if o.Bid {
 		s.runs = append(s.runs, newBidder(o).Run)
 	}
@@ -120,6 +121,32 @@ func (s *Sidecar) announcements() *loop.Loop[string] {
 	s.Local.OnOwnClass(func(name string) {
 		if class := s.Local.Class(name); class != nil {
 			findings.AnnounceClass(s.Events, class)
+		}
+	})
+	return claims
+}
+
+// unmodified warns of new attributes that nobody takes up.
+func (s *Sidecar) unmodified() *loop.Loop[string] {
+	waits := func(c *state.Claim) bool { return c != nil && c.Needs.Overlaps(model.Modify) && !c.ModifyBegun }
+	claims := loop.New(func(ctx context.Context, key string) (time.Duration, error) {
+		c := s.Local.Claims.Get(key)
+		if !waits(c) {
+			return 0, nil
+		}
+		if pv := s.Local.Volumes.Get(c.Volume); pv != nil && pv.EveryNode {
+			findings.AnnounceUnmodified(s.Events, c.Claim, "")
+			return 0, nil
+		}
+		pv, err := s.Local.HeldVolume(ctx, c)
+		if pv != nil && !s.Serves.Overlaps(model.Modify) {
+			findings.AnnounceUnmodified(s.Events, c.Claim, s.Local.NodeName)
+		}
+		return 0, err
+	}, loop.Options{})
+	s.Local.Claims.OnChange(func(_, current *state.Claim) {
+		if waits(current) {
+			claims.AddAfter(current.Key(), findings.ModifyGrace)
 		}
 	})
 	return claims

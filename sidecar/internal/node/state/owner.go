@@ -71,3 +71,29 @@ func (v *View) Holds(ctx context.Context, pv *model.Volume) (bool, error) {
 	held, err := v.Owner(ctx, pv)
 	return held.Node == v.NodeName, err
 }
+
+// HeldVolume returns the PV that a claim is bound to, if its volume is on this node, and otherwise nil.
+func (v *View) HeldVolume(ctx context.Context, c *Claim) (*Volume, error) {
+	pv := v.Volumes.Get(c.Volume)
+	if pv == nil || pv.ClaimUID != c.UID {
+		return nil, nil
+	}
+	if holds, err := v.Holds(ctx, pv.Volume); err != nil || !holds {
+		return nil, err
+	}
+	return pv, nil
+}
+
+// OnWorkable has handle called for the claims that may have become possible to work on: when their PV arrives, or the driver returns.
+func (v *View) OnWorkable(handle func(*Claim)) {
+	v.Volumes.OnChange(func(old, current *Volume) {
+		if current != nil && (old == nil || old.UID != current.UID) {
+			handle(v.Claims.Get(current.Claim))
+		}
+	})
+	v.Driver.OnChange(func() {
+		for _, c := range v.Claims.List() {
+			handle(c)
+		}
+	})
+}

@@ -1,0 +1,66 @@
+package snapshot
+
+import (
+	"cmp"
+	"fmt"
+
+	"k8s.io/utils/ptr"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
+)
+
+// A Finding says which node a snapshot belongs on, and what keeps it from being served there.
+type Finding struct {
+	// Node is empty if that is not known, or cannot go into a label.
+	Node string
+	// Gone says that the node does not exist.
+	Gone bool
+	// Cause and Advice are sentences. They are empty if nothing is known to be amiss.
+	Cause, Advice string
+}
+
+// Diagnose finds the node of a content. pv is the volume that it was taken of, or nil if that is not known.
+// The coordinator and the explain command both go by it.
+func Diagnose(v *state.View, content *model.Content, pv *model.Volume) Finding {
+	if v.Nodes.Get(content.Node) != nil {
+		return Finding{Node: content.Node} // Whoever set the label, it stands.
+	}
+	byHand := fmt.Sprintf("kubectl label volumesnapshotcontent %s %s=NODE --overwrite", content.Name, names.SnapshotNode)
+	var held owner.Owner
+	if pv != nil {
+		held = v.Owner(pv)
+	}
+	switch {
+	case len(validation.IsValidLabelValue(held.Node)) > 0:
+		return Finding{
+			Cause:  fmt.Sprintf("Its volume is on node %s, whose name is too long for the label that csi-snapshotter selects by.", held.Node),
+			Advice: "Keep volumes that need snapshots on nodes whose names have at most 63 characters.",
+		}
+	case held.Node != "":
+		return Finding{Node: held.Node}
+	case held.Status == owner.Displaced:
+		return Finding{Cause: fmt.Sprintf("Its volume is on node %s, but its PV points elsewhere.", held.Candidates[0]), Advice: "Run: " + owner.AdoptCommand(held.Candidates[0])}
+	case held.Status == owner.EveryNode:
+		return Finding{Cause: "Its volume has an independent copy on every node.", Advice: "To choose the copy, run: " + byHand}
+	case content.Node != "" || (pv != nil && pv.Creator != ""):
+		return Finding{
+			Gone: true, Cause: fmt.Sprintf("Its node, %s, no longer exists.", cmp.Or(content.Node, ptr.Deref(pv, model.Volume{}).Creator)),
+			Advice: fmt.Sprintf("If the disk is on another node now, run adopt for that node. If it is gone for good, delete the snapshot, and remove the finalizer %s from content %s.",
+				names.ContentFinalizer, content.Name),
+		}
+	}
+	return Finding{Cause: "Nothing says which node has it, or its volume.", Advice: "Run: " + byHand}
+}
+
+// Untaken is the finding for a content that has been sent to its node, and that nothing there has answered.
+func Untaken(node string) Finding {
+	return Finding{
+		Node: node, Cause: fmt.Sprintf("It was sent to node %s, but nothing there has taken it up.", node),
+		Advice: "Check that csi-snapshotter runs beside the driver on that node, with --node-deployment and NODE_NAME. The chart adds it with snapshots.enabled.",
+	}
+}
