@@ -27,7 +27,7 @@ func (b *bench) memory(ctx context.Context) error {
 		limits:  map[string]float64{rowGrowth: 1.1},
 		against: map[string]string{rowCoordinator: rowMemory, rowCoordinatorPeak: rowMemory},
 	}
-	err := b.withRig(ctx, 2, cluster.Options{NoScheduler: true}, func(r *rig) error {
+	err := b.withRig(ctx, 3, cluster.Options{NoScheduler: true}, func(r *rig) error {
 		if err := r.addOtherNodes(ctx); err != nil {
 			return err
 		}
@@ -54,6 +54,11 @@ func (r *rig) measureMemory(ctx context.Context, s subject, c column, suffix str
 		if coordinator, err = r.electAlone(ctx, s, c, suffix); err != nil {
 			return err
 		}
+		_, f, err := r.startOrdinary(ctx, s) // The second sidecar stands by.
+		if err != nil {
+			return err
+		}
+		c.add("Standby, memory, MiB"+suffix, f.steadyMiB)
 	}
 	ordinary, f, err := r.startOrdinary(ctx, s)
 	if err != nil {
