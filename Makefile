@@ -2,12 +2,12 @@
 export CGO_ENABLED := 0
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
-UNIT := ./cmd/... ./csiclient/... ./topology/... ./sidecar/... ./test/driver/... ./test/cluster/... ./test/bench/...
+UNIT := ./cmd/... ./csiclient/... ./internal/... ./topology/... ./sidecar/... ./test/driver/... ./test/cluster/... ./test/bench/...
 
-# The journal's model tests run in one goroutine, so the race detector would only slow them down.
+# The model tests run in one goroutine, so the race detector would only slow them down.
 MODEL := IsLeakedOrLost
 
-.PHONY: build demo test test-unit test-e2e test-nodes chaos bench bench-recovery fuzz lint apidiff manifests
+.PHONY: build demo test test-unit test-e2e test-nodes chaos bench bench-recovery bench-move fuzz lint apidiff manifests
 
 build: ## bin/csi-node-provisioner
 	go build -ldflags "-X main.version=$(VERSION)" -o bin/ ./cmd/csi-node-provisioner
@@ -19,7 +19,7 @@ test: test-unit test-e2e ## Everything that needs no root.
 
 test-unit: ## Unit and property tests, and csi-sanity.
 	CGO_ENABLED=1 go test -race -skip $(MODEL) $(UNIT)
-	go test -run $(MODEL) ./sidecar/internal/journal
+	go test -run $(MODEL) ./sidecar/internal/journal ./sidecar/internal/coordinator/move
 
 # One control plane at a time. The test cache cannot see the binaries that these build.
 test-e2e: ## End-to-end, chart and short chaos tests. PEER=path adds those with external-provisioner, and RACE=1 the race detector.
@@ -38,6 +38,9 @@ bench: ## Measure, side by side with PEER=path if it is given.
 
 bench-recovery: ## Time the recovery from each kind of failure.
 	go test -run - -bench Recovery -benchtime 1x -timeout 30m ./test/e2e $(ARGS)
+
+bench-move: ## Time a move between two real kubelets, beside plain rsync. Needs root.
+	go test -tags nodes -run - -bench Move -benchtime 5x -timeout 20m ./test/nodes
 
 FUZZTIME ?= 30s
 # By default, shrinking one new input may take a minute.

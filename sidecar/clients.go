@@ -31,7 +31,7 @@ type clients struct {
 	leases kubernetes.Interface
 	// api provisions, and coordinator coordinates.
 	api, coordinator         kubernetes.Interface
-	events, capacity         kubernetes.Interface
+	events, capacity, moves  kubernetes.Interface
 	snapshots, snapshotWatch snapshotclient.SnapshotV1Interface
 	metadata                 metadata.Interface
 }
@@ -65,6 +65,7 @@ func newClients(c Config) (*clients, error) {
 		unthrottled: build(timed, -1, 0),
 		api:         build(timed, c.KubeAPIQPS, c.KubeAPIBurst),
 		coordinator: build(timed, c.CoordinatorQPS, 2*int(c.CoordinatorQPS)),
+		moves:       build(timed, c.CoordinatorQPS/2, int(c.CoordinatorQPS)),
 		events:      build(timed, c.KubeAPIQPS, c.KubeAPIBurst),
 		capacity:    build(timed, c.CapacityQPS, c.CapacityBurst),
 	}

@@ -6,10 +6,13 @@ import (
 	"fmt"
 	"strings"
 	"time"
+	"unicode"
 
+	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/capacity"
 )
 
@@ -68,6 +71,10 @@ type Config struct {
 	LostNodeGrace        time.Duration
 	LostNodeMaxPercent   int
 
+	// MoverBandwidth is a size for each second, such as "100Mi".
+	MoverImage, MoverServiceAccount, MoverBandwidth string
+	MovesPerNode                                    int
+
 	HTTPEndpoint, MetricsPath string
 	EnablePprof               bool
 }
@@ -104,6 +111,7 @@ func DefaultConfig() Config {
 		AuditInterval:      10 * time.Minute,
 		LostNodeGrace:      15 * time.Minute,
 		LostNodeMaxPercent: 20,
+		MovesPerNode:       2,
 
 		MetricsPath: "/metrics",
 	}
@@ -118,6 +126,15 @@ func (c Config) probeInterval() time.Duration {
 
 // capacityNamespace falls back on the Leases' for a coordinator that was given only that.
 func (c Config) capacityNamespace() string { return cmp.Or(c.Namespace, c.leaseNamespace()) }
+
+// moverBandwidth returns bytes a second, or zero for no limit.
+func (c Config) moverBandwidth() (int64, error) {
+	limit, err := resource.ParseQuantity(cmp.Or(strings.TrimSuffix(strings.TrimSpace(c.MoverBandwidth), "/s"), "0"))
+	if err != nil || (!limit.IsZero() && limit.CmpInt64(1<<10) < 0) {
+		return 0, errors.New("must be a size of at least 1Ki, such as 100Mi, or 0 for no limit")
+	}
+	return model.Bytes(&limit), nil
+}
 
 // checks collects every mistake in a Config, so that one run shows them all.
 type checks struct{ errs []error }
@@ -149,6 +166,15 @@ func (c Config) sharedChecks() *checks {
 	k.require(c.HeartbeatInterval >= time.Second, "--heartbeat-interval is %s, but must be at least 1s", c.HeartbeatInterval)
 	k.require(c.SnapshotOrphanSweepInterval >= 0, "--snapshot-orphan-sweep-interval is %s, but must not be negative", c.SnapshotOrphanSweepInterval)
 	k.require(c.LostNodeMaxPercent >= 0 && c.LostNodeMaxPercent <= 100, "--lost-node-max-percent is %d, but must be from 0 to 100", c.LostNodeMaxPercent)
+	if c.MoverImage != "" {
+		positive(k, "moves-per-node", c.MovesPerNode)
+		k.require(!strings.ContainsFunc(c.MoverImage, unicode.IsSpace), "--mover-image is %q, but must have no spaces", c.MoverImage)
+	}
+	if c.MoverServiceAccount != "" {
+		k.name(fmt.Sprintf("--mover-service-account %q", c.MoverServiceAccount), c.MoverServiceAccount, validation.IsDNS1123Subdomain)
+	}
+	_, err := c.moverBandwidth()
+	k.require(err == nil, "--mover-bandwidth is %q, but %v", c.MoverBandwidth, err)
 	k.require(strings.HasPrefix(c.MetricsPath, "/"), "--metrics-path is %q, but must start with /", c.MetricsPath)
 	return k
 }

@@ -25,7 +25,13 @@ import (
 )
 
 // coordinatorExtras are what a coordinator can do without.
-var coordinatorExtras = []*rbac.Feature{rbac.PatchClaims, rbac.LabelNodes, rbac.WithdrawCapacity, rbac.SeePods, rbac.RouteSnapshots, rbac.Recover}
+func coordinatorExtras(c Config) []*rbac.Feature {
+	extras := []*rbac.Feature{rbac.PatchClaims, rbac.LabelNodes, rbac.WithdrawCapacity, rbac.SeePods, rbac.RouteSnapshots, rbac.Recover}
+	if c.MoverImage != "" {
+		extras = append(extras, rbac.Move)
+	}
+	return extras
+}
 
 // RunCoordinator stands for election as the coordinator of c.Driver, on its own,
 // until ctx ends. Any number may run. It returns once everything has stopped.
@@ -45,7 +51,7 @@ func RunCoordinator(ctx context.Context, c Config) error {
 		recorder := events.NewRecorder(ctx, clients.coordinator.CoreV1(), c.Driver+"_coordinator", "")
 		defer recorder.Close()
 		self := &corev1.ObjectReference{APIVersion: "coordination.k8s.io/v1", Kind: "Lease", Namespace: c.leaseNamespace(), Name: names.CoordinatorLease(c.Driver)}
-		identity, reviewer := fmt.Sprintf("%s_%s", host, uuid.NewUUID()), clients.reviewer(c, rbac.Coordinate, coordinatorExtras...)
+		identity, reviewer := fmt.Sprintf("%s_%s", host, uuid.NewUUID()), clients.reviewer(c, rbac.Coordinate, coordinatorExtras(c)...)
 		for ctx.Err() == nil {
 			server.waitingFor("the API server, and permission to coordinate")
 			grant, err := reviewer.Await(ctx, warnOfRevocation(recorder, self))
@@ -110,7 +116,7 @@ func (co *coordinator) join(identity string, candidate bool, registry prometheus
 		Driver:     co.driver,
 		Identity:   identity,
 		Interval:   co.config.HeartbeatInterval,
-		Report:     model.Report{State: model.Ready, Grace: co.config.RescueGrace},
+		Report:     model.Report{State: model.Ready, Grace: co.config.RescueGrace, Moves: co.grant.Allows(rbac.Move)},
 	}
 	if candidate {
 		o.Work = co.serve

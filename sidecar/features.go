@@ -72,7 +72,7 @@ func (f feature) runsOn(s *connection) bool {
 func optionalRules(c Config) []*rbac.Feature {
 	rules := []*rbac.Feature{rbac.PatchClaims}
 	if c.Routing && c.Coordinator {
-		rules = append([]*rbac.Feature{rbac.Coordinate}, coordinatorExtras...)
+		rules = append([]*rbac.Feature{rbac.Coordinate}, coordinatorExtras(c)...)
 	}
 	for _, f := range features {
 		if f.rules != nil && f.wanted(c) && !slices.Contains(rules, f.rules) {
@@ -184,6 +184,7 @@ func (n *node) buildProvisioner(ctx context.Context) (runner, error) {
 		Events: n.events, EventAPI: n.clients.events.CoreV1(), Registry: n.registry, Metrics: n.metrics,
 		Workers: c.WorkerThreads, RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
 		Grace: c.RescueGrace, KeepVolumeMode: c.PreventVolumeModeConversion, CheckDisk: n.store.Check, FollowSources: !n.routed,
+		OwnNamespace: c.leaseNamespace(),
 	}).Run, nil
 }
 

@@ -29,6 +29,7 @@ func (n *node) report() model.Report {
 		Resizes:           n.serves.Overlaps(model.Resize),
 		Serves:            n.serves,
 		PublishesCapacity: n.capacity.Publisher != nil,
+		Stages:            true,
 		Unrouted:          !n.routed,
 		OpenRecords:       len(n.journal.Unfinished()),
 		Problems:          n.problems,

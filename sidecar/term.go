@@ -1,12 +1,11 @@
 package sidecar
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"runtime/debug"
 	"time"
-
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/snapshot"
 
 	"k8s.io/klog/v2"
 
@@ -14,8 +13,10 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/diagnose"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/immediate"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/lostnode"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/move"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/rescue"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/route"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/snapshot"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/standby"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
@@ -53,6 +54,7 @@ var controllers = []controller{
 	{name: "lostnode", build: (*term).buildRecoverer},
 	{name: "diagnose", build: (*term).buildDiagnoser},
 	{name: "snapshots", build: (*term).buildSnapshotRouter},
+	{name: "move", build: (*term).buildMover},
 	{name: "sources", build: (*term).buildSweeper},
 }
 
@@ -97,7 +99,8 @@ func (co *coordinator) newTerm(ctx context.Context, promoted <-chan struct{}) *t
 	t := &term{coordinator: co, sources: co.clients.sources(api), recorder: events.NewRecorder(ctx, api.CoreV1(), co.driver+"_coordinator", co.node)}
 	t.view = state.New(state.Options{
 		Client: co.clients.watch, Driver: co.driver, LeaseNamespace: co.config.leaseNamespace(), CapacityNamespace: co.config.capacityNamespace(),
-		SeePods: co.grant.Allows(rbac.SeePods), SeeCapacity: co.grant.Allows(rbac.WithdrawCapacity), LastLed: co.lastLed, Age: co.clients.LeastAge,
+		SeePods: co.grant.Allows(rbac.SeePods), SeeCapacity: co.grant.Allows(rbac.WithdrawCapacity), Moves: co.grant.Allows(rbac.Move),
+		LastLed: co.lastLed, Age: co.clients.LeastAge,
 	})
 	t.gate = standby.New(standby.Options{View: t.view, Promoted: promoted, TakeOver: co.takeOver})
 	t.writer = client.NewWriter(api.CoreV1(), t.recorder, co.grant.Allows(rbac.PatchClaims))
@@ -170,6 +173,20 @@ func (t *term) buildSnapshotRouter() runner {
 	return snapshot.New(snapshot.Options{
 		View: t.view, Sources: t.sources, Watch: t.clients.snapshotWatch.VolumeSnapshotContents(), Events: t.recorder,
 		Grace: t.config.RescueGrace, LostGrace: t.config.LostNodeGrace, Leading: t.election.Leading,
+	}).Run
+}
+
+func (t *term) buildMover() runner {
+	c := t.config
+	if !t.view.Moves {
+		return move.NewRefuser(t.view, t.recorder, cmp.Or(t.grant.Lack(rbac.Move), "the coordinator has no --mover-image")).Run
+	}
+	bandwidth, _ := c.moverBandwidth() // It has been validated.
+	return move.New(move.Options{
+		View: t.view, API: t.clients.moves, Watch: t.clients.watch, Sources: t.sources, Events: t.recorder, Metrics: t.metrics, PerNode: c.MovesPerNode,
+		Settings: move.Settings{
+			Namespace: c.leaseNamespace(), Image: c.MoverImage, ServiceAccount: c.MoverServiceAccount, Bandwidth: bandwidth, Grace: c.RescueGrace,
+		},
 	}).Run
 }
 

@@ -20,6 +20,10 @@ func (o *options) addSharedFlags(f *pflag.FlagSet) {
 	f.IntVar(&o.CloningProtectionThreads, "cloning-protection-threads", o.CloningProtectionThreads, "Workers that remove the finalizers of clone and restore sources.")
 	f.DurationVar(&o.SnapshotOrphanSweepInterval, "snapshot-orphan-sweep-interval", o.SnapshotOrphanSweepInterval, "Time between searches for snapshots with a leftover finalizer; 0 for never.")
 
+	f.StringVar(&o.MoverImage, "mover-image", "", "Image of the pods that copy a volume to another node. Volumes cannot be moved without it.")
+	f.StringVar(&o.MoverServiceAccount, "mover-service-account", "", "Service account of the mover pods, for its image pull secrets. Their namespace's default if empty.")
+	f.StringVar(&o.MoverBandwidth, "mover-bandwidth", "0", "Most bytes a second that the copy of one volume may send, such as 100Mi; 0 for no limit.")
+	f.IntVar(&o.MovesPerNode, "moves-per-node", o.MovesPerNode, "Most moves that may copy to or from one node at once.")
 	f.StringVar(&o.HTTPEndpoint, "http-endpoint", "", "Address for /metrics, /healthz and /readyz, such as :8080. Off if empty.")
 	f.StringVar(&o.metricsAddress, "metrics-address", "", "An older name for --http-endpoint.")
 	f.StringVar(&o.MetricsPath, "metrics-path", o.MetricsPath, "Path of the metrics.")

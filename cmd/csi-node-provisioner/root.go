@@ -40,7 +40,7 @@ func run(ctx context.Context, argv []string, out io.Writer) error {
 			Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl " + root.Use},
 		}
 	}
-	root.AddCommand(newExplainCommand(), newStatusCommand(), newAdoptCommand(), newCleanupCommand())
+	root.AddCommand(newExplainCommand(), newStatusCommand(), newMoveCommand(), newAdoptCommand(), newCleanupCommand())
 	root.Version, root.SilenceUsage, root.SilenceErrors = buildVersion(), true, true
 	root.SetVersionTemplate("{{.Name}} {{.Version}}\n")
 	root.SetArgs(args)

@@ -98,6 +98,16 @@ snapshots:
   classes: []
 #    - name: local
 
+# Move volumes between nodes, in classes annotated csi-node-provisioner.io/move: allowed.
+move:
+  enabled: false
+  # The Dockerfile's target "mover". Defaults to the main image's repository with "-mover" added, and its tag.
+  image: ""
+  # Most bytes a second for the copy of one volume, such as 100Mi. Empty means no limit.
+  bandwidth: ""
+  # Most moves that copy to or from one node at once.
+  perNode: 2
+
 # Needed by classes that name any Secret.
 secrets:
   enabled: false

@@ -132,3 +132,14 @@ tests:
       - eval_time: 6m
         expr: sum without (alertstate) (ALERTS{alertstate="firing"})
         exp_samples: [{labels: '{alertname="CSINodeProvisionerLostNodeBrake", job="a", severity="critical"}', value: 1}]
+  # A move that gets going again is not worth an alert.
+  - name: MoveStalled
+    interval: 1m
+    input_series:
+      - {series: 'csi_node_provisioner_stalled_moves{job="a", instance="1"}', values: 1x120}
+      - {series: 'csi_node_provisioner_stalled_moves{job="b", instance="1"}', values: 1x5 0x120}
+    promql_expr_test:
+      - {eval_time: 9m, expr: 'ALERTS{alertstate="firing"}'}
+      - eval_time: 11m
+        expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="CSINodeProvisionerMoveStalled", job="a", severity="warning"}', value: 1}]

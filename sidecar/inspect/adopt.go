@@ -252,6 +252,9 @@ func (a *adopter) planReplace(step AdoptionStep, pv *model.Volume, f model.Found
 	if holder := a.OwnerByPV(pv).Node; holder != "" {
 		return step.to(RefuseVolume, "its PV points to node %s, which still exists; delete that Node if it is gone for good", holder)
 	}
+	if pv.MovedBy() != "" {
+		return step.to(RefuseVolume, "its PV is part of move %s; run this again once that has ended", pv.MovedBy())
+	}
 	step.do = func(ctx context.Context) error { return a.Replace(ctx, pv.Name, pv.UID, a.rehomed) }
 	return step.to(ReplacePV, "it was on %s%s%s", cmp.Or(state.When(pv.Creator != "", "node "+pv.Creator), "no known node"),
 		state.When(f.Remembered == nil, "; matched by its ID alone"), state.When(pv.Released, "; the PV is Released, and comes back as Retain"))

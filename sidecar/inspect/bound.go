@@ -43,6 +43,12 @@ func (q inquiry) bound(ctx context.Context) (Explanation, error) {
 	if e, found, err := q.confinement(ctx, home); found || err != nil {
 		return e, err
 	}
+	if move := c.Move(); move.Request != "" && !move.Answered() {
+		if !q.Moves {
+			return stuck("MoveRefused", "Give the coordinator --mover-image and its permissions, or remove the annotation.", "Claim %s asks to be moved, but moves are off.", c.Name), nil
+		}
+		return fine("Moving", "Claim %s is about to be moved.", c.Name), nil
+	}
 	if c.Needs != 0 {
 		return q.changing(ctx, home, h)
 	}
@@ -69,11 +75,11 @@ func (q inquiry) confinement(ctx context.Context, home string) (e Explanation, f
 	if chosen != "" || err != nil || q.Volumes.Get(q.claim.Volume).Affinity == "" {
 		return e, false, err
 	}
-	e = stuck("PodCannotRunAtVolume", "Let the pod run on that node. Or, if the data is expendable, delete the claim so that it is made elsewhere.",
+	e = stuck("PodCannotRunAtVolume", "Let the pod run on that node. Or "+q.moveAdvice(q.claim, "")+" Or, if the data is expendable, delete the claim so that it is made elsewhere.",
 		"The volume of claim %s is on node %s, where pod %s cannot run: %s.", q.claim.Name, home, pod.Name, verdictOn(verdicts, home))
 	for _, other := range q.Mounted(pod) {
 		if pv := q.Volumes.Get(other.Volume); pv != nil && q.Origin(pv) != "" && !q.Admitter(pv.Affinity)(q.Nodes.Get(home)) {
-			e = stuck("VolumesSplit", fmt.Sprintf("Delete one claim, or copy its data, and create it again with the same %s annotation as the other, or along with the pod.", names.Group),
+			e = stuck("VolumesSplit", fmt.Sprintf("Either %s Or delete one claim, and create it again with the same %s annotation as the other, or along with the pod.", q.moveAdvice(other, home), names.Group),
 				"Pod %s can run nowhere: the volume of claim %s is on node %s, and that of claim %s on node %s.", pod.Name, q.claim.Name, home, other.Name, cmp.Or(q.Owner(pv).Node, pv.Creator))
 		}
 	}

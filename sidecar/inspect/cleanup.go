@@ -38,6 +38,11 @@ func (i *Inspector) Cleanup(ctx context.Context, driver string, o CleanupOptions
 			return fmt.Errorf("the sidecar on node %s is still running, or was until moments ago; uninstall it first", h.Node)
 		}
 	}
+	for _, pv := range s.Volumes.List() {
+		if pv.MovedBy() != "" && pv.Driver == driver {
+			return fmt.Errorf("PV %s is in the middle of move %s; run the coordinator until that has ended", pv.Name, pv.MovedBy())
+		}
+	}
 	leases, err := i.leasesOf(ctx, driver)
 	if err != nil {
 		return err

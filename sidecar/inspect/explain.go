@@ -123,6 +123,9 @@ func (i *Inspector) explainClaim(ctx context.Context, pvc *corev1.PersistentVolu
 	if c.Terminating && c.Volume == "" {
 		return q.terminating(), nil
 	}
+	if e, found := q.moving(); found {
+		return e, nil
+	}
 	if c.Volume != "" && !c.Bound {
 		return q.unbound(ctx)
 	}

@@ -10,12 +10,11 @@ import (
 	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/sets"
-
 	snapshotclient "github.com/kubernetes-csi/external-snapshotter/client/v8/clientset/versioned/typed/volumesnapshot/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/utils/ptr"
@@ -110,6 +109,7 @@ func (i *Inspector) load(ctx context.Context, driver string) (*clusterState, err
 			s.standby = holderOf(&l)
 		}
 	}
+	o.Moves = s.report.Moves
 	s.View = state.New(o)
 	if err := s.Caches().Load(ctx); err != nil {
 		return nil, fmt.Errorf("read the cluster: %w", err)

@@ -157,7 +157,8 @@ func (q inquiry) afterPlacement(ctx context.Context, request placement.Request, 
 	switch {
 	case chosen == "" && len(request.Sources) > 0 && request.Sources[0].Node != c.Selected:
 		source := request.Sources[0]
-		return stuck("SourceUnreachable", fmt.Sprintf("Clear what rules that node out or, if the driver copies between nodes, annotate the class with %s=any.", names.SourcePlacement),
+		return stuck("SourceUnreachable", fmt.Sprintf("Clear what rules that node out or, if the driver copies between nodes, annotate the class with %s=any. "+
+			"With --mover-image and %s=allowed, the copy is moved to its pod.", names.SourcePlacement, names.Move),
 			"Claim %s can only be copied from %s on node %s, which cannot be used: %s.", c.Name, source.Source, source.Node, verdictOn(verdicts, source.Node)), nil
 	case c.Selected != "" && nodeState == placement.Foreign && q.waited() <= q.grace:
 		return fine("OtherProvisioner", "Claim %s is selected for node %s, which another provisioner serves.", c.Name, c.Selected), nil

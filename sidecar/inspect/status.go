@@ -31,6 +31,8 @@ type DriverStatus struct {
 	Unplaced []string `json:"unplaced,omitempty"`
 	// LostNodes no longer exist, but PVs still point to them.
 	LostNodes []LostNode `json:"lostNodes,omitempty"`
+	// Moves are those that are asked for or under way, and those that failed.
+	Moves []Move `json:"moves,omitempty"`
 	// Problems are set-up mistakes.
 	Problems []string `json:"problems,omitempty"`
 }
@@ -109,7 +111,7 @@ func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, er
 		}
 	}
 	slices.Sort(status.Unplaced)
-	status.LostNodes = s.lostNodes()
+	status.LostNodes, status.Moves = s.lostNodes(), s.moves()
 
 	csiDriver, err := i.client.StorageV1().CSIDrivers().Get(ctx, driver, metav1.GetOptions{})
 	tracked := err == nil && ptr.Deref(csiDriver.Spec.StorageCapacity, false)
@@ -154,6 +156,9 @@ func (s *clusterState) nodeStatus(node string) NodeStatus {
 	status := NodeStatus{Node: node, Ready: nodeState == placement.Serving, State: string(nodeState), Pending: s.awaiting(node)}
 	used := map[string]int64{}
 	for _, pv := range s.VolumesAt.Get(node) {
+		if pv.StandsFor() != "" && pv.MovedBy() != "" {
+			continue // It is a second PV for a volume that is being moved.
+		}
 		status.Volumes++
 		if c := s.Claims.Get(pv.Claim); c != nil && c.Volume == pv.Name {
 			used[pv.Class] += c.Bytes

@@ -96,7 +96,11 @@ func (s DriverStatus) String() string {
 		}
 	}
 	p.list("Pending claims", append(pending, s.Unplaced...))
-	var lost []string
+	var moves, lost []string
+	for _, move := range s.Moves {
+		moves = append(moves, move.String())
+	}
+	p.list("Moves", moves)
 	for _, n := range s.LostNodes {
 		lost = append(lost, n.describe())
 	}
@@ -161,10 +165,26 @@ func (c ClassSpace) bar() string {
 	if c.FreeBytes == nil {
 		return model.Size(c.UsedBytes) + " used"
 	}
+	return fmt.Sprintf("%s %s used, %s free", bar(c.UsedBytes, *c.FreeBytes), model.Size(c.UsedBytes), model.Size(*c.FreeBytes))
+}
+
+func bar(full, empty int64) string {
 	filled := barWidth
-	if *c.FreeBytes > 0 {
-		filled = int(math.Round(barWidth * float64(c.UsedBytes) / (float64(c.UsedBytes) + float64(*c.FreeBytes))))
-		filled = min(max(filled, 0), barWidth)
+	if empty > 0 {
+		filled = min(max(int(math.Round(barWidth*float64(full)/(float64(full)+float64(empty)))), 0), barWidth)
 	}
-	return fmt.Sprintf("%s%s %s used, %s free", strings.Repeat("█", filled), strings.Repeat("░", barWidth-filled), model.Size(c.UsedBytes), model.Size(*c.FreeBytes))
+	return strings.Repeat("█", filled) + strings.Repeat("░", barWidth-filled)
+}
+
+// String renders the move as one line.
+func (m Move) String() string {
+	line := fmt.Sprintf("%s/%s  %s → %s  %s", m.Namespace, m.Claim, cmp.Or(m.From, "?"), cmp.Or(m.To, "?"), m.Phase)
+	switch {
+	case m.TotalBytes > 0 && m.BytesPerSecond > 0:
+		left := time.Duration(float64(m.TotalBytes-m.Bytes)/float64(m.BytesPerSecond)) * time.Second
+		return fmt.Sprintf("%s  %s %s of %s, %s/s, %s left", line, bar(m.Bytes, m.TotalBytes-m.Bytes), model.Size(m.Bytes), model.Size(m.TotalBytes), model.Size(m.BytesPerSecond), left)
+	case m.Message != "":
+		return line + ": " + m.Message
+	}
+	return line
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -67,6 +68,7 @@ func (w *world) inspect() []problem {
 		in.checkBytes(c)
 	}
 	in.checkPods()
+	in.checkMoves()
 	return in.problems
 }
 
@@ -171,7 +173,9 @@ func (in *inspection) checkVolumes(n *node) {
 	for _, v := range in.disks[n] {
 		c, pv := in.claimOf(v.Name), in.pvs[v.Name]
 		switch {
-		case pv != nil && pv.Spec.CSI.VolumeHandle == v.ID && slices.Contains(in.homes(pv), n):
+		case slices.ContainsFunc(slices.Collect(maps.Values(in.pvs)), func(pv *corev1.PersistentVolume) bool {
+			return pv.Spec.CSI.VolumeHandle == v.ID && slices.Contains(in.homes(pv), n)
+		}):
 		case in.waiting(c):
 		// A renamed node has no heartbeat to show that its records are current.
 		case pv == nil && c != nil && c.deleted && (c.class.retain || len(n.formerNames) > 0) && saidKept(n, v.Name):

@@ -22,6 +22,7 @@ const (
 	sidecarPart part = iota
 	driverPart
 	linkPart
+	moverPart
 	wholeNode
 )
 
@@ -60,6 +61,7 @@ func allFaults() []fault {
 		{name: "kill coordinator", part: sidecarPart, inflict: killSidecar, onCoordinator: true},
 		{name: "freeze coordinator", part: sidecarPart, inflict: freezeSidecar, onCoordinator: true},
 		{name: "cut coordinator", part: linkPart, inflict: cutAPI, onCoordinator: true},
+		{name: "kill movers", part: moverPart, inflict: killMovers},
 		{name: "rename node", part: wholeNode, inflict: renameNode},
 		{name: "restart API server", part: wholeNode, inflict: restartAPIServer},
 	}
@@ -131,6 +133,16 @@ func freezeSidecar(w *world, n *node, struck func()) func() {
 func freezeDriver(w *world, n *node, struck func()) func() {
 	w.bait(n)
 	return w.freeze(n.driver.Process, struck)
+}
+
+func killMovers(w *world, _ *node, struck func()) func() {
+	for _, n := range w.nodes {
+		for _, mover := range n.kubelet.Movers() {
+			mover.Kill()
+			struck()
+		}
+	}
+	return func() {}
 }
 
 func failCreates(w *world, n *node, struck func()) func() {

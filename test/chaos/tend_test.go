@@ -23,6 +23,7 @@ func (w *world) tend() {
 			return w.api.Pods(w.name).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{FieldSelector: "spec.nodeName=" + name})
 		})
 	}
+	w.followMoves()
 	pvcs := w.listClaims()
 	for _, c := range w.claims {
 		done := len(c.written) > 0 && (!c.class.everyNode || !slices.ContainsFunc(w.nodes, func(n *node) bool { return c.written[n] == "" }))
@@ -54,7 +55,12 @@ func (w *world) fill(c *claim) {
 	}
 }
 
-func (c *claim) payload(n *node) []byte { return []byte(c.volume + " on " + n.stateDir) }
+func (c *claim) payload(n *node) []byte {
+	if c.class.everyNode {
+		return []byte(c.volume + " on " + n.stateDir)
+	}
+	return []byte(c.volume)
+}
 
 // intact checks a claim's own payload, and those of the claims that it descends from.
 func (c *claim) intact(n *node) error {
@@ -122,7 +128,7 @@ func (w *world) volumesOn(n *node) []driver.Volume {
 
 func find(volumes []driver.Volume, pv *corev1.PersistentVolume) (driver.Volume, bool) {
 	for _, v := range volumes {
-		if v.ID == pv.Spec.CSI.VolumeHandle && v.Name == pv.Name {
+		if v.ID == pv.Spec.CSI.VolumeHandle {
 			return v, true
 		}
 	}

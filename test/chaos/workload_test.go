@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -25,6 +26,8 @@ type claim struct {
 	// mates are the claims of its pod, itself included.
 	mates           []*claim
 	cloned, deleted bool
+	// moved says that a move of it, or of one of its mates, has been asked for.
+	moved bool
 	// written holds the directory that got the payload, by node.
 	written map[*node]string
 }
@@ -38,7 +41,7 @@ type workload struct {
 // work does one thing that a user might.
 func (w *world) work() {
 	ordinary := []class{lateClass, lateClass, retainClass, expendableClass, expendableClass}
-	switch roll := w.workDice.IntN(16); {
+	switch roll := w.workDice.IntN(20); {
 	case len(w.workloads) > maxWorkloads, roll == 0 && len(w.workloads) > 0:
 		w.remove(w.workDice.IntN(len(w.workloads)))
 	case roll == 1 && len(w.workloads) > 0:
@@ -61,8 +64,10 @@ func (w *world) work() {
 		w.withBound(w.clone)
 	case roll <= 13:
 		w.withBound(w.expand)
-	default:
+	case roll <= 15:
 		w.withBound(w.modify)
+	default:
+		w.withBound(w.move)
 	}
 }
 
@@ -86,23 +91,29 @@ func (w *world) expand(c *claim) {
 	if c.cloned {
 		return // It would outgrow a clone that is still pending.
 	}
-	c.bytes += mib
-	w.note("expand %s to %d bytes", c.name, c.bytes)
-	w.patch(c, `{"spec":{"resources":{"requests":{"storage":"%d"}}}}`, c.bytes)
+	if w.patch(c, `{"spec":{"resources":{"requests":{"storage":"%d"}}}}`, c.bytes+mib) {
+		c.bytes += mib
+	}
 }
 
 func (w *world) modify(c *claim) {
-	c.attributes = pick(w.workDice, attributesClasses)
-	w.note("make %s %s", c.name, c.attributes)
-	w.patch(c, `{"spec":{"volumeAttributesClassName":"%s-%s"}}`, w.name, c.attributes)
+	if class := pick(w.workDice, attributesClasses); w.patch(c, `{"spec":{"volumeAttributesClassName":"%s-%s"}}`, w.name, class) {
+		c.attributes = class
+	}
 }
 
-func (w *world) patch(c *claim, format string, args ...any) {
+// patch reports whether it was accepted: the spec of a claim that is Lost in a move cannot be changed.
+func (w *world) patch(c *claim, format string, args ...any) (accepted bool) {
 	patch := fmt.Appendf(nil, format, args...)
+	w.note("patch %s with %s", c.name, patch)
 	w.insist("patch "+c.name, func(ctx context.Context) error {
 		_, err := w.api.PersistentVolumeClaims(w.name).Patch(ctx, c.name, types.MergePatchType, patch, metav1.PatchOptions{})
+		if accepted = err == nil; c.moved && (apierrors.IsInvalid(err) || apierrors.IsForbidden(err)) {
+			return nil
+		}
 		return unlessGone(err)
 	})
+	return accepted
 }
 
 func (w *world) nextClaimName() string { return fmt.Sprint("claim-", len(w.claims)) }
@@ -168,7 +179,9 @@ func (w *world) pvc(c *claim) *corev1.PersistentVolumeClaim {
 
 func (w *world) pod(l workload) *corev1.Pod {
 	pod := &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Name: l.pod},
+		ObjectMeta: metav1.ObjectMeta{Name: l.pod, OwnerReferences: []metav1.OwnerReference{
+			{APIVersion: "chaos.example.com/v1", Kind: "Workload", Name: l.pod, UID: "tended", Controller: new(true)},
+		}},
 		Spec: corev1.PodSpec{
 			NodeSelector:                  map[string]string{seedLabel: w.name},
 			TerminationGracePeriodSeconds: new(int64(0)), // No kubelet would confirm that it has stopped.

@@ -34,7 +34,8 @@ const (
 var sidecarArgs = []string{
 	"--heartbeat-interval=1s", "--rescue-grace=2s", "--lost-node-grace=2s", "--timeout=1s",
 	"--retry-interval-start=100ms", "--retry-interval-max=2s", "--capacity-poll-interval=1s",
-	"--enable-resize", "--enable-modify", "--kube-api-qps=100", "--kube-api-burst=200", "--kube-api-capacity-qps=20", "-v=2",
+	"--enable-resize", "--enable-modify", "--mover-image=" + cluster.MoverImage,
+	"--kube-api-qps=100", "--kube-api-burst=200", "--kube-api-capacity-qps=20", "-v=2",
 }
 
 // A world is one seed's driver, nodes and namespace. One goroutine drives it.
@@ -60,6 +61,7 @@ type world struct {
 	claims    []*claim
 	workloads []workload
 	diary     []string
+	moves     int
 	slowest   time.Duration // To converge.
 }
 
@@ -72,6 +74,7 @@ type node struct {
 	driver      *cluster.Driver
 	sidecar     *cluster.Sidecar
 	proxy       *cluster.Proxy
+	kubelet     *cluster.Kubelet
 }
 
 // A class is a StorageClass, less the world's prefix.
@@ -79,6 +82,8 @@ type class struct {
 	name, pool                               string
 	immediate, retain, expendable, everyNode bool
 }
+
+func (c class) movable() bool { return c == lateClass || c == immediateClass || c == retainClass }
 
 var (
 	lateClass       = class{name: "late"}
@@ -151,6 +156,9 @@ func (w *world) storageClass(c class) *storagev1.StorageClass {
 	if c.expendable {
 		object.Annotations[domain+"/on-node-loss"] = "delete"
 	}
+	if c.movable() {
+		object.Annotations[domain+"/move"] = "allowed"
+	}
 	if c.everyNode {
 		object.Annotations[domain+"/every-node"] = "allowed"
 	}
@@ -179,6 +187,10 @@ func (w *world) boot(n *node, config driver.Config) {
 	var err error
 	n.driver, err = w.plane.StartDriver(w.t.Context(), config, "--lose-replies=0.15", "--fail-while="+w.sickFile(n), fmt.Sprint("--seed=", w.faultDice.Uint64()))
 	must(w.t, err)
+	w.insist("start the kubelet of "+n.name, func(ctx context.Context) (err error) {
+		n.kubelet, err = w.plane.StartKubelet(ctx, cluster.KubeletOptions{Node: n.name, Volumes: n.driver.Volumes})
+		return err
+	})
 	n.proxy, err = w.plane.StartProxy(w.plane.Config)
 	must(w.t, err)
 	n.stateDir = cmp.Or(n.stateDir, filepath.Join(filepath.Dir(n.driver.Socket), "state"))
@@ -208,6 +220,7 @@ func (w *world) adopt(ctx context.Context, n *node) error {
 func (w *world) sickFile(n *node) string { return filepath.Join(w.plane.Dir, n.name+"-is-sick") }
 
 func (n *node) stop() {
+	n.kubelet.Stop()
 	n.sidecar.Kill()
 	n.driver.Kill()
 }

@@ -18,6 +18,7 @@ import (
 // This repository's commands, for [Build].
 const (
 	SidecarPackage = "./cmd/csi-node-provisioner"
+	MoverPackage   = "./cmd/mover"
 	DriverPackage  = "./test/driver/cmd/testdriver"
 )
 

@@ -16,6 +16,7 @@ import (
 // controllers are those that storage needs. The node lifecycle controller must
 // stay out: it would declare nodes without a kubelet dead.
 var controllers = []string{
+	"disruption-controller",
 	"ephemeral-volume-controller",
 	"garbage-collector-controller",
 	"namespace-controller",

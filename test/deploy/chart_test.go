@@ -78,7 +78,9 @@ func TestChartRefusesMistakes(t *testing.T) {
 		`storageClasses: [{name: a, guard: room}]`: "guard",
 		`snapshots: {enabled: true}`:               "snapshots.image",
 		`snapshots: {classes: [{name: a}]}`:        "snapshots.enabled",
-		`templateCapacity: {a: 10GB}`:              "templateCapacity",
+		`move: {bandwidth: 10MB}`:                  "bandwidth",
+		`storageClasses: [{name: a, annotations: {csi-node-provisioner.io/move: Allowed}}]`: "move.enabled",
+		`templateCapacity: {a: 10GB}`: "templateCapacity",
 		`storageClasses: [{name: a, annotations: {csi-node-provisioner.io/on-node-loss: " Delete"}}]`: "deleteOnNodeLoss",
 	} {
 		_, err := render(t, "x", "x", values)
@@ -111,7 +113,7 @@ func TestChartGrantsLittleByDefault(t *testing.T) {
 	t.Parallel()
 	rendered, err := render(t, "x", "x")
 	must(t, err)
-	for _, optional := range []string{"resources: [secrets]", "persistentvolumeclaims/status", "pods], verbs: [delete]"} {
+	for _, optional := range []string{"resources: [secrets]", "persistentvolumeclaims/status", "pods], verbs: [delete]", "pods/eviction"} {
 		if strings.Contains(rendered, optional) {
 			t.Errorf("the defaults grant %q", optional)
 		}

@@ -31,7 +31,7 @@ func block(t *testing.T, manual, text string) string {
 
 func TestManualsApply(t *testing.T) {
 	t.Parallel()
-	for _, manual := range []string{"install.md", "migration.md", "autoscaling.md", "backup.md", "resizing.md"} {
+	for _, manual := range []string{"install.md", "migration.md", "autoscaling.md", "backup.md", "resizing.md", "move.md"} {
 		for i, text := range blocks(t, manual) {
 			t.Run(fmt.Sprint(manual, i), func(t *testing.T) {
 				switch heading, _, _ := strings.Cut(text, "\n"); heading {

@@ -69,7 +69,7 @@ func TestComponent(t *testing.T) {
 	s.upgrade()
 	s.apply(strings.NewReplacer("DRIVER_ACCOUNT", "driver", "DRIVER_NAMESPACE", s.name).Replace(block(t, "migration.md", "# optional-rbac.yaml")))
 	n := s.addNode("component-a")
-	requireEveryPermission(t, s.startUpgraded(n))
+	requireEveryPermission(t, s.startUpgraded(n, "--enable-resize", "--enable-modify", "--mover-image=mover"))
 	s.awaitLabel(n.name, readyPrefix+s.driver, "true")
 	s.claim("data", on(n.name))
 	s.remove("data", n)

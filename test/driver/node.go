@@ -4,7 +4,10 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"maps"
 	"os"
+	"path/filepath"
+	"slices"
 	"sync"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -22,7 +25,8 @@ type nodeServer struct {
 	mounter func() mount.Interface // Lazy, because making one probes the system.
 
 	mu        sync.Mutex
-	published map[string]string // Volume IDs by target path, since the driver started.
+	published map[string]string   // Volume IDs by target path, since the driver started.
+	devices   map[string]*os.File // The loop devices of published block volumes, by ID.
 }
 
 func newNodeServer(config Config, store *store) *nodeServer {
@@ -31,6 +35,7 @@ func newNodeServer(config Config, store *store) *nodeServer {
 		store:     store,
 		mounter:   sync.OnceValue(func() mount.Interface { return mount.NewWithoutSystemd("") }),
 		published: map[string]string{},
+		devices:   map[string]*os.File{},
 	}
 }
 
@@ -59,8 +64,8 @@ func (s *nodeServer) NodePublishVolume(_ context.Context, req *csi.NodePublishVo
 	if err != nil {
 		return nil, err
 	}
-	if v.Block || req.GetVolumeCapability().GetBlock() != nil {
-		return nil, status.Error(codes.FailedPrecondition, "block volumes can be provisioned, but not published")
+	if v.Block != (req.GetVolumeCapability().GetBlock() != nil) {
+		return nil, status.Errorf(codes.FailedPrecondition, "%s has another access type", v.ID)
 	}
 
 	s.mu.Lock()
@@ -71,7 +76,12 @@ func (s *nodeServer) NodePublishVolume(_ context.Context, req *csi.NodePublishVo
 			return nil, status.Errorf(codes.FailedPrecondition, "%s is already published at %s", id, target)
 		}
 	}
-	if err := s.attach(v.Path, req.GetTargetPath(), mountOptions(req)); err != nil {
+	if v.Block {
+		err = s.attachDevice(v, req.GetTargetPath(), mountOptions(req))
+	} else {
+		err = s.attach(v.Path, req.GetTargetPath(), mountOptions(req))
+	}
+	if err != nil {
 		return nil, status.Errorf(codes.Internal, "publish %s: %v", v.ID, err)
 	}
 	s.published[req.GetTargetPath()] = v.ID
@@ -85,11 +95,20 @@ func (s *nodeServer) NodeUnpublishVolume(_ context.Context, req *csi.NodeUnpubli
 		return nil, status.Errorf(codes.Internal, "unpublish %s: %v", req.GetVolumeId(), err)
 	}
 	delete(s.published, req.GetTargetPath())
+	if device := s.devices[req.GetVolumeId()]; device != nil && !slices.Contains(slices.Collect(maps.Values(s.published)), req.GetVolumeId()) {
+		delete(s.devices, req.GetVolumeId())
+		return &csi.NodeUnpublishVolumeResponse{}, device.Close()
+	}
 	return &csi.NodeUnpublishVolumeResponse{}, nil
 }
 
 func (s *nodeServer) NodeExpandVolume(_ context.Context, req *csi.NodeExpandVolumeRequest) (*csi.NodeExpandVolumeResponse, error) {
 	v, err := s.store.update(req.GetVolumeId(), growTo(req.GetCapacityRange()))
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if device := s.devices[v.ID]; device != nil {
+		err = growLoop(device)
+	}
 	return &csi.NodeExpandVolumeResponse{CapacityBytes: v.Bytes}, err
 }
 
@@ -106,6 +125,24 @@ func (s *nodeServer) attach(data, target string, options []string) error {
 		return err
 	}
 	return s.mounter().Mount(data, target, "", options)
+}
+
+// attachDevice makes a block volume's loop device appear at target.
+func (s *nodeServer) attachDevice(v Volume, target string, options []string) (err error) {
+	if s.devices[v.ID] == nil {
+		device, err := openLoop(filepath.Join(v.Path, BlockFile))
+		if err != nil {
+			return err
+		}
+		s.devices[v.ID] = device
+	}
+	if sameFile(s.devices[v.ID].Name(), target) {
+		return nil
+	}
+	if err := os.WriteFile(target, nil, 0o600); err != nil {
+		return err
+	}
+	return s.mounter().Mount(s.devices[v.ID].Name(), target, "", options)
 }
 
 func (s *nodeServer) detach(target string) error {

@@ -35,6 +35,8 @@ type node struct {
 	sidecar *cluster.Sidecar
 	// snapshotter is nil until a test takes a snapshot on the node.
 	snapshotter *cluster.Process
+	// kubelet is nil unless the test runs pods.
+	kubelet *cluster.Kubelet
 }
 
 type nodeOption func(*node)
@@ -145,6 +147,9 @@ func (n *node) rejoin() {
 // powerOff ends everything on the node, and tells nobody.
 func (n *node) powerOff() {
 	n.sidecar.Kill()
+	if n.kubelet != nil {
+		n.kubelet.Stop()
+	}
 	if n.snapshotter != nil {
 		n.snapshotter.Kill()
 	}

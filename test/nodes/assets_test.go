@@ -32,6 +32,9 @@ func prepareAssets(ctx context.Context, work string) error {
 	if _, err := cluster.SnapshotterBinary(ctx, "snapshot-controller"); err != nil {
 		return err
 	}
+	if err := copyBuilt(ctx, cluster.SidecarPackage, work); err != nil {
+		return err
+	}
 	kubelet, err := cluster.KubernetesBinary(ctx, "kubelet")
 	if err != nil {
 		return err
@@ -46,21 +49,25 @@ func buildImages(ctx context.Context, work string) error {
 	if _, err := output(exec.CommandContext(ctx, "go", "mod", "download")); err != nil {
 		return err
 	}
-	driver, err := cluster.Build(ctx, cluster.DriverPackage)
-	if err != nil {
-		return err
-	}
 	snapshotter, err := cluster.SnapshotterBinary(ctx, "csi-snapshotter")
 	if err != nil {
 		return err
 	}
 	contents := filepath.Join(work, "context")
-	if err := errors.Join(copyProgram(driver, contents), copyProgram(snapshotter, contents), copyProgram("busybox", contents)); err != nil {
+	if err := errors.Join(copyBuilt(ctx, cluster.DriverPackage, contents), copyProgram(snapshotter, contents), copyProgram("busybox", contents)); err != nil {
 		return err
 	}
 	fmt.Fprintln(os.Stderr, "Building the images...")
 	_, err = output(isolated(ctx, work, "bash", "images/build.sh", contents, assetsDir(work), imageVersion))
 	return err
+}
+
+func copyBuilt(ctx context.Context, pkg, dir string) error {
+	program, err := cluster.Build(ctx, pkg)
+	if err != nil {
+		return err
+	}
+	return copyProgram(program, dir)
 }
 
 func copyProgram(name, dir string) error {

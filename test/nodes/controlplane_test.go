@@ -26,7 +26,7 @@ type controlPlane struct {
 	certificate []byte
 }
 
-func startControlPlane(t *testing.T) *controlPlane {
+func startControlPlane(t testing.TB) *controlPlane {
 	t.Helper()
 	certificate, key, err := cert.GenerateSelfSignedCertKey(apiAddress, nil, nil)
 	check(t, err)
@@ -60,7 +60,7 @@ func startControlPlane(t *testing.T) *controlPlane {
 }
 
 // advertisePort gives the kubernetes Service the real port, as nothing translates 443.
-func (p *controlPlane) advertisePort(t *testing.T) {
+func (p *controlPlane) advertisePort(t testing.TB) {
 	t.Helper()
 	patch := fmt.Appendf(nil, `[{"op":"replace","path":"/spec/ports/0/port","value":%s}]`, p.port)
 	eventually(t, "the kubernetes Service has the API server's port", func() error {

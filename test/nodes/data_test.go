@@ -11,7 +11,7 @@ import (
 )
 
 // exec runs a command in a container until it succeeds, so it must be safe to repeat.
-func (l *lab) exec(t *testing.T, namespace, pod, container string, command ...string) (out string) {
+func (l *lab) exec(t testing.TB, namespace, pod, container string, command ...string) (out string) {
 	t.Helper()
 	eventually(t, fmt.Sprintf("pod %s has run %q", pod, command), func() (err error) {
 		out, err = l.kubectl(append([]string{"exec", "--namespace", namespace, pod, "--container", container, "--"}, command...)...)
@@ -20,12 +20,12 @@ func (l *lab) exec(t *testing.T, namespace, pod, container string, command ...st
 	return out
 }
 
-func (l *lab) write(t *testing.T, pod, text string) {
+func (l *lab) write(t testing.TB, pod, text string) {
 	t.Helper()
 	l.exec(t, metav1.NamespaceDefault, pod, "main", "sh", "-c", `echo "$0" >/data/file`, text)
 }
 
-func (l *lab) wantData(t *testing.T, pod, want string) {
+func (l *lab) wantData(t testing.TB, pod, want string) {
 	t.Helper()
 	if got := l.exec(t, metav1.NamespaceDefault, pod, "main", "cat", "/data/file"); got != want {
 		t.Errorf("Pod %s reads %q, want %q", pod, got, want)
@@ -33,7 +33,7 @@ func (l *lab) wantData(t *testing.T, pod, want string) {
 }
 
 // awaitErased waits until no file on a node's disk holds text.
-func (l *lab) awaitErased(t *testing.T, node, text string) {
+func (l *lab) awaitErased(t testing.TB, node, text string) {
 	t.Helper()
 	eventually(t, fmt.Sprintf("%q is erased from %s", text, node), func() error {
 		if files := l.filesHolding(t, node, text); len(files) > 0 {
@@ -44,8 +44,8 @@ func (l *lab) awaitErased(t *testing.T, node, text string) {
 }
 
 // filesHolding searches the driver's own directory.
-func (l *lab) filesHolding(t *testing.T, node, text string) []string {
+func (l *lab) filesHolding(t testing.TB, node, text string) []string {
 	t.Helper()
-	const search = `grep -rlF "$0" /data || [ $? = 1 ]` // 1 means that nothing matched.
+	const search = `find /data -type f -exec grep -qF "$0" {} \; -print` // grep -r would wait on a FIFO.
 	return strings.Fields(l.exec(t, releaseNamespace, l.releasePod(t, "sidecar", node), "driver", "sh", "-c", search, text))
 }

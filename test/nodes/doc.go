@@ -5,11 +5,12 @@
 //
 // It needs helm on the PATH and, on Debian, these packages:
 //
-//	buildah busybox-static containerd containernetworking-plugins iproute2 iptables runc
+//	buildah busybox-static containerd containernetworking-plugins iproute2 iptables rsync runc
 //
 // Each test has a control plane and two machines of its own. A machine is a
 // set of namespaces around containerd and kubelet. There is no route out, no
-// daemon or registry is used, and no setting of the host is changed.
+// daemon or registry is used, and no setting of the host is changed. Block volumes
+// take some of its loop devices for a while.
 // The host may have cgroup v1, or v2 with the cpu, memory and pids controllers.
 //
 // The cluster has no DNS, and no Service but the API server. It also has no

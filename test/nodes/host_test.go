@@ -20,6 +20,8 @@ var programs = []struct{ name, source string }{
 	{"/usr/lib/cni/bridge", "the package containernetworking-plugins"},
 	{"ip", "the package iproute2"},
 	{"iptables", "the package iptables"},
+	{"losetup", "the package mount"},
+	{"rsync", "the package rsync"},
 	{"runc", "the package runc"},
 	{"unshare", "the package util-linux"},
 	{"helm", "Helm and put it on the PATH"},

@@ -31,7 +31,7 @@ type lab struct {
 }
 
 // startLab returns once both nodes offer storage.
-func startLab(t *testing.T) *lab {
+func startLab(t testing.TB) *lab {
 	t.Helper()
 	l := &lab{controlPlane: startControlPlane(t), machines: map[string]*machine{}}
 	for i, name := range nodeNames {
@@ -52,7 +52,7 @@ func startLab(t *testing.T) *lab {
 	return l
 }
 
-func (l *lab) awaitReady(t *testing.T, m *machine) {
+func (l *lab) awaitReady(t testing.TB, m *machine) {
 	t.Helper()
 	eventually(t, m.name+" is Ready", func() error {
 		if m.off() {
@@ -72,7 +72,7 @@ func (l *lab) awaitReady(t *testing.T, m *machine) {
 }
 
 // install waits for the pods' probes to pass, under the chart's own RBAC and policy.
-func (l *lab) install(t *testing.T) {
+func (l *lab) install(t testing.TB) {
 	t.Helper()
 	helm := exec.CommandContext(t.Context(), "helm", "install", releaseName, "../../deploy/chart",
 		"--namespace", releaseNamespace, "--create-namespace", "--values", "testdata/values.yaml")
@@ -99,7 +99,7 @@ func (l *lab) kubectl(args ...string) (string, error) {
 }
 
 // releasePod returns the name of the "sidecar" or "coordinator" pod on a node.
-func (l *lab) releasePod(t *testing.T, component, node string) string {
+func (l *lab) releasePod(t testing.TB, component, node string) string {
 	t.Helper()
 	pods, err := l.Client.CoreV1().Pods(releaseNamespace).List(t.Context(), metav1.ListOptions{
 		LabelSelector: "app.kubernetes.io/component=" + component,

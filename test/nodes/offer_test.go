@@ -19,7 +19,7 @@ type offer struct {
 	registered bool
 }
 
-func (l *lab) awaitOffer(t *testing.T, node string, want offer) {
+func (l *lab) awaitOffer(t testing.TB, node string, want offer) {
 	t.Helper()
 	eventually(t, fmt.Sprintf("%s shows %+v", node, want), func() error {
 		got, err := l.offerOf(t.Context(), node)

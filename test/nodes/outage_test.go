@@ -60,7 +60,7 @@ func TestNodePoweredOff(t *testing.T) {
 }
 
 // coordinatorNodes says where the two replicas of the coordinator run.
-func (l *lab) coordinatorNodes(t *testing.T) (leader, standby string) {
+func (l *lab) coordinatorNodes(t testing.TB) (leader, standby string) {
 	t.Helper()
 	eventually(t, "a coordinator leads", func() error {
 		lease, err := l.Client.CoordinationV1().Leases(releaseNamespace).Get(t.Context(), driverName+"-coordinator", metav1.GetOptions{})

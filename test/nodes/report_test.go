@@ -10,7 +10,7 @@ import (
 )
 
 // report logs what is needed to understand a failure, as the lab is about to go.
-func (l *lab) report(t *testing.T) {
+func (l *lab) report(t testing.TB) {
 	t.Helper()
 	for _, kinds := range []string{"nodes,pods,persistentvolumeclaims,persistentvolumes,csistoragecapacities,leases", "events"} {
 		table, err := l.kubectl("get", kinds, "--all-namespaces", "--output=wide")

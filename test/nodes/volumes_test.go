@@ -15,13 +15,16 @@ import (
 // These harm no node, and so share a lab.
 func TestHealthyCluster(t *testing.T) {
 	l := startLab(t)
-	for name, story := range map[string]func(*testing.T, *lab){
-		"image knows its version":     imageKnowsItsVersion,
-		"StatefulSet keeps its data":  statefulSetKeepsItsData,
-		"clone follows its source":    cloneFollowsItsSource,
-		"restore reads the old data":  restoreReadsTheOldData,
-		"volume grows while in use":   volumeGrowsWhileInUse,
-		"every node has its own copy": everyNodeHasItsOwnCopy,
+	for name, story := range map[string]func(testing.TB, *lab){
+		"image knows its version":       imageKnowsItsVersion,
+		"StatefulSet keeps its data":    statefulSetKeepsItsData,
+		"clone follows its source":      cloneFollowsItsSource,
+		"restore reads the old data":    restoreReadsTheOldData,
+		"writing pod is moved and back": writingPodIsMovedAndBack,
+		"block volume is moved":         blockVolumeIsMoved,
+		"clone is moved to its pod":     cloneIsMovedToItsPod,
+		"volume grows while in use":     volumeGrowsWhileInUse,
+		"every node has its own copy":   everyNodeHasItsOwnCopy,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -30,14 +33,14 @@ func TestHealthyCluster(t *testing.T) {
 	}
 }
 
-func imageKnowsItsVersion(t *testing.T, l *lab) {
+func imageKnowsItsVersion(t testing.TB, l *lab) {
 	got := l.exec(t, releaseNamespace, l.releasePod(t, "coordinator", "node1"), "coordinator", "/csi-node-provisioner", "--version")
 	if want := "csi-node-provisioner " + imageVersion; got != want {
 		t.Errorf("The image says %q, want %q", got, want)
 	}
 }
 
-func statefulSetKeepsItsData(t *testing.T, l *lab) {
+func statefulSetKeepsItsData(t testing.TB, l *lab) {
 	manifest, err := os.ReadFile("testdata/statefulset.yaml")
 	check(t, err)
 	check(t, l.Apply(t.Context(), string(manifest)))
@@ -57,7 +60,7 @@ func statefulSetKeepsItsData(t *testing.T, l *lab) {
 	}
 }
 
-func cloneFollowsItsSource(t *testing.T, l *lab) {
+func cloneFollowsItsSource(t testing.TB, l *lab) {
 	l.createClaim(t, newClaim("source"))
 	l.createPod(t, "source", "source", requiring("node2"))
 	l.awaitRunningOn(t, "source", "node2")
@@ -74,7 +77,7 @@ func cloneFollowsItsSource(t *testing.T, l *lab) {
 	l.wantData(t, "source", "original")
 }
 
-func restoreReadsTheOldData(t *testing.T, l *lab) {
+func restoreReadsTheOldData(t testing.TB, l *lab) {
 	l.createClaim(t, newClaim("ledger"))
 	l.createPod(t, "ledger", "ledger", requiring("node1"))
 	l.awaitRunningOn(t, "ledger", "node1")
@@ -92,7 +95,7 @@ func restoreReadsTheOldData(t *testing.T, l *lab) {
 }
 
 // The driver leaves the last step to kubelet, so the claim's size shows that both acted.
-func volumeGrowsWhileInUse(t *testing.T, l *lab) {
+func volumeGrowsWhileInUse(t testing.TB, l *lab) {
 	l.createClaim(t, newClaim("growing"))
 	l.createPod(t, "growing", "growing", requiring("node1"))
 	l.awaitRunningOn(t, "growing", "node1")
@@ -112,7 +115,7 @@ func volumeGrowsWhileInUse(t *testing.T, l *lab) {
 	l.wantData(t, "growing", "written while small")
 }
 
-func everyNodeHasItsOwnCopy(t *testing.T, l *lab) {
+func everyNodeHasItsOwnCopy(t testing.TB, l *lab) {
 	claim := newClaim("cache")
 	claim.Annotations = map[string]string{"csi-node-provisioner.io/every-node": "true"}
 	claim.Spec.StorageClassName = new("everywhere")

@@ -16,7 +16,7 @@ const (
 	patience = 3 * time.Minute
 )
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -24,7 +24,7 @@ func check(t *testing.T, err error) {
 }
 
 // eventually waits until probe has no objection.
-func eventually(t *testing.T, what string, probe func() error) {
+func eventually(t testing.TB, what string, probe func() error) {
 	t.Helper()
 	var objection error
 	if err := wait.PollUntilContextTimeout(t.Context(), pollInterval, patience, true, func(context.Context) (bool, error) {

@@ -35,7 +35,7 @@ func newClaim(name string) *corev1.PersistentVolumeClaim {
 	}
 }
 
-func (l *lab) createClaim(t *testing.T, claim *corev1.PersistentVolumeClaim) {
+func (l *lab) createClaim(t testing.TB, claim *corev1.PersistentVolumeClaim) {
 	t.Helper()
 	_, err := l.claims().Create(t.Context(), claim, metav1.CreateOptions{})
 	check(t, err)
@@ -61,7 +61,7 @@ func preferring(node string) *corev1.NodeAffinity {
 }
 
 // createPod creates an idle pod that has claim at /data.
-func (l *lab) createPod(t *testing.T, name, claim string, where *corev1.NodeAffinity) {
+func (l *lab) createPod(t testing.TB, name, claim string, where *corev1.NodeAffinity) {
 	t.Helper()
 	_, err := l.pods().Create(t.Context(), &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: name},
@@ -83,7 +83,7 @@ func (l *lab) createPod(t *testing.T, name, claim string, where *corev1.NodeAffi
 }
 
 // awaitRunning passes over a pod of that name that is being deleted.
-func (l *lab) awaitRunning(t *testing.T, name string) (pod *corev1.Pod) {
+func (l *lab) awaitRunning(t testing.TB, name string) (pod *corev1.Pod) {
 	t.Helper()
 	eventually(t, "pod "+name+" runs", func() (err error) {
 		pod, err = l.pods().Get(t.Context(), name, metav1.GetOptions{})
@@ -95,14 +95,14 @@ func (l *lab) awaitRunning(t *testing.T, name string) (pod *corev1.Pod) {
 	return pod
 }
 
-func (l *lab) awaitRunningOn(t *testing.T, name, node string) {
+func (l *lab) awaitRunningOn(t testing.TB, name, node string) {
 	t.Helper()
 	if got := l.awaitRunning(t, name).Spec.NodeName; got != node {
 		t.Fatalf("Pod %s runs on %s, want %s", name, got, node)
 	}
 }
 
-func (l *lab) awaitEvent(t *testing.T, claim, reason string) {
+func (l *lab) awaitEvent(t testing.TB, claim, reason string) {
 	t.Helper()
 	eventually(t, "claim "+claim+" has the event "+reason, func() error {
 		events, err := l.Client.CoreV1().Events(metav1.NamespaceDefault).List(t.Context(), metav1.ListOptions{
@@ -123,7 +123,7 @@ func (l *lab) awaitEvent(t *testing.T, claim, reason string) {
 }
 
 // snapshot returns once a snapshot of the claim is ready.
-func (l *lab) snapshot(t *testing.T, name, claim string) {
+func (l *lab) snapshot(t testing.TB, name, claim string) {
 	t.Helper()
 	check(t, l.Apply(t.Context(), fmt.Sprintf(`
 apiVersion: snapshot.storage.k8s.io/v1

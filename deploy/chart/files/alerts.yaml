@@ -85,3 +85,10 @@ groups:
         annotations:
           summary: "So many nodes of {{ $labels.job }} are lost that recovery has stopped."
           description: If they are gone for good, raise --lost-node-max-percent.
+      - alert: CSINodeProvisionerMoveStalled
+        expr: max by (job) (csi_node_provisioner_stalled_moves) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Moves of {{ $labels.job }} that make no progress: {{ $value }}."
+          description: A pod may be down meanwhile. Run csi-node-provisioner status to see what each waits for.

@@ -95,3 +95,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- $_ := set $c "env" (concat $env (.env | default list)) }}
 {{- toYaml (list $c) }}
 {{- end }}
+
+{{- define "cnp.moverImage" -}}
+{{ .Values.move.image | default (printf "%s-mover:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion)) }}
+{{- end }}

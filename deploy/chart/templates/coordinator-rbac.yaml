@@ -5,6 +5,11 @@
 {{- if .Values.coordinator.deleteOnNodeLoss }}
 - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes, pods], verbs: [delete]}
 {{- end }}
+{{- if .Values.move.enabled }}
+- {apiGroups: [""], resources: [persistentvolumes], verbs: [create, update, delete]}
+- {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
+- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+{{- end }}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get]}
@@ -15,6 +20,11 @@
 {{- define "cnp.coordinator.namespacedRules" }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, delete]}
+{{- if .Values.move.enabled }}
+- {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, delete]}
+- {apiGroups: [""], resources: [persistentvolumeclaims, pods, secrets], verbs: [create, delete]}
+- {apiGroups: [""], resources: [pods/log], verbs: [get]}
+{{- end }}
 {{- end }}
 
 {{- include "cnp.account" (dict "root" . "component" "coordinator"

@@ -36,6 +36,12 @@ spec:
             - coordinator
             - --driver={{ .Values.driver.name }}
             - --http-endpoint=:{{ .Values.coordinator.port }}
+            {{- if .Values.move.enabled }}
+            - --mover-image={{ include "cnp.moverImage" . }}
+            - --mover-service-account={{ include "cnp.name" (list . "mover") }}
+            - --mover-bandwidth={{ .Values.move.bandwidth | default 0 }}
+            - --moves-per-node={{ .Values.move.perNode }}
+            {{- end }}
             {{- range .Values.coordinator.extraArgs }}
             - {{ quote . }}
             {{- end }}

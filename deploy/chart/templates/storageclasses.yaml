@@ -10,6 +10,10 @@ class.csi-node-provisioner.io/
 {{- fail (printf "class %s has on-node-loss: delete, which needs coordinator.deleteOnNodeLoss=true" .name) }}
 {{- end }}
 
+{{- if and (eq (get (.annotations | default dict) "csi-node-provisioner.io/move" | trim | lower) "allowed") (not $.Values.move.enabled) }}
+{{- fail (printf "class %s has move: allowed, which needs move.enabled=true" .name) }}
+{{- end }}
+
 {{- $class := merge (omit . "name" "guard" "annotations" | deepCopy) (dict "volumeBindingMode" "WaitForFirstConsumer") }}
 {{- if not (hasKey . "allowVolumeExpansion") }}{{ $_ := set $class "allowVolumeExpansion" $.Values.resize.enabled }}{{ end }}
 {{- $keys := dict "ready" (print "ready.csi-node-provisioner.io/" $.Values.driver.name) "class" (include "cnp.classLabel" .name) }}

@@ -4,19 +4,19 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
-
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/util/retry"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-
-	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 )
 
 // Live goes to the API server for every answer, since a cache cannot prove that something is absent.
@@ -136,4 +136,29 @@ func (l Live) RemovePV(ctx context.Context, seen *model.Volume) (landed bool, er
 		err = l.API.PersistentVolumes().Delete(ctx, seen.Name, Unchanged(seen.UID, seen.ResourceVersion))
 	}
 	return err == nil, Failure(err, "delete PV "+seen.Name)
+}
+
+// Annotate sets or removes annotations of a claim, unless it is gone or has been replaced.
+func (l Live) Annotate(ctx context.Context, ref *corev1.ObjectReference, annotations Fields) error {
+	patch := Patch(Fields{"metadata": Fields{"uid": ref.UID, "annotations": annotations}})
+	_, err := l.API.PersistentVolumeClaims(ref.Namespace).Patch(ctx, ref.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	return Failure(err, "annotate claim "+ref.Namespace+"/"+ref.Name)
+}
+
+// Rebind takes a claim one step towards a PV that has just been given to it on a node, and reports whether
+// it is there. Any write to the claim has Kubernetes look at it at once, and not at its next resync.
+func (l Live) Rebind(ctx context.Context, pvc *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume, node string) (bound bool, err error) {
+	ref, selected := model.ClaimRef(pvc.Namespace, pvc.Name, pvc.UID), pvc.Annotations[names.SelectedNode]
+	if pvc.Status.Phase != corev1.ClaimBound || (selected != "" && selected != node) {
+		annotations := Fields{names.Nudged: time.Now().UTC().Format(time.RFC3339)}
+		if selected != "" {
+			annotations[names.SelectedNode] = node
+		}
+		return false, l.Annotate(ctx, ref, annotations)
+	}
+	// A claim that was Lost has forgotten its attributes class.
+	if class := pv.Spec.VolumeAttributesClassName; !ptr.Equal(class, pvc.Status.CurrentVolumeAttributesClassName) {
+		err = l.EditStatus(ctx, ref, func(pvc *corev1.PersistentVolumeClaim) { pvc.Status.CurrentVolumeAttributesClassName = class })
+	}
+	return err == nil, err
 }

@@ -85,6 +85,13 @@ func (w *Writer) Move(ctx context.Context, seen *model.Claim, source model.Sourc
 	return moved, err
 }
 
+// QueueMove asks for a pending claim's volume to be made elsewhere and moved to its selected node, which is not sent the claim.
+func (w *Writer) QueueMove(ctx context.Context, seen *model.Claim) (bool, error) {
+	c := routing("", "")
+	c.Annotations[names.MoveStatus] = new(string(Patch(model.MoveStatus{Phase: model.MoveQueued, To: seen.Selected})))
+	return w.apply(ctx, seen, c)
+}
+
 // Reschedule takes the claim from its node, so that another can be chosen. The
 // annotation must go altogether: an empty one keeps the pod off every node.
 func (w *Writer) Reschedule(ctx context.Context, seen *model.Claim) (bool, error) {

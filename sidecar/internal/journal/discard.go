@@ -71,6 +71,8 @@ func (j *Journal) findID(ctx context.Context, e Entry, secrets map[string]string
 		}
 		made, err := j.Driver.Create(ctx, withSecrets(request, secrets))
 		switch {
+		case err == nil && j.isOriginal(e, made):
+			return "", nil
 		case err == nil:
 			return made.GetVolumeId(), nil
 		case csiclient.OutcomeOf(err) == csiclient.InDoubt:

@@ -67,7 +67,7 @@ func TestDamagedRecordIsSetAside(t *testing.T) {
 
 func TestNewerRecordIsLeftAlone(t *testing.T) {
 	dir := t.TempDir()
-	path, data := filepath.Join(dir, "pvc-new.json"), []byte(`{"version": 2, "crc32": ["not ours to read"]}`)
+	path, data := filepath.Join(dir, "pvc-new.json"), []byte(`{"version": 99, "crc32": ["not ours to read"]}`)
 	must(t, os.WriteFile(path, data, 0o600))
 
 	got := reopen(t, dir)

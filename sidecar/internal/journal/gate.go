@@ -86,7 +86,32 @@ func (j *Journal) Reclaim(ctx context.Context, live *corev1.PersistentVolume, he
 		return fmt.Errorf("%w, as this PV is a copy that was never bound, such as one restored from a backup. To use the data, set its reclaim policy to Retain "+
 			"and remove the UID from its claimRef. To delete the data, annotate it with %s=%s", ErrKept, names.Replaces, remembered.PV)
 	}
+	if err := j.leaveLineage(ctx, pv); err != nil {
+		return err
+	}
 	return j.deleteVolume(ctx, pv.Name, pv.Handle, reclaimed, secrets)
+}
+
+// leaveLineage forgets the other names that a volume has had in a move, once the claim's own PV is known not to need it.
+func (j *Journal) leaveLineage(ctx context.Context, pv *model.Volume) error {
+	if pv.StandsFor() != "" {
+		live, err := j.Cluster.PV(ctx, pv.StandsFor())
+		if err != nil {
+			return err
+		}
+		if live != nil {
+			own := model.VolumeOf(live)
+			if own.Handle == pv.Handle && !own.NeedsDelete() && owner.MayHold(own, owner.Node{Name: j.Node, Labels: j.Labels()}) {
+				return fmt.Errorf("%w, as it is also the volume of PV %s", ErrKept, own.Name)
+			}
+		}
+	}
+	for _, name := range j.Inventory.Kin(pv.Handle, pv.Lineage()) {
+		if name != pv.Name && !slices.ContainsFunc(j.PVsOf(pv.Handle), func(other *model.Volume) bool { return other.Name == name }) {
+			_ = j.Inventory.Forget(name) // It is forgotten in memory, whatever the disk does.
+		}
+	}
+	return nil
 }
 
 // Continues reports whether pv is the one that is remembered, or was made to replace it.

@@ -41,6 +41,8 @@ type Inventory struct {
 // A Summary is what an inventory keeps in memory of a volume.
 type Summary struct {
 	Name, ID string
+	// Lineage is the name that the PV shares with those that stand for it in moves.
+	Lineage string
 	// Node and PV are the node's name and the PV's UID when the PV was last seen.
 	Node      string
 	PV        types.UID
@@ -97,7 +99,7 @@ func (inv *Inventory) drop(name string) {
 func summarize(r model.Remembered) Summary {
 	data, _ := json.Marshal(r) // Plain API types always encode.
 	return Summary{
-		Name: r.PV.Name, ID: r.PV.Spec.CSI.VolumeHandle, Node: r.Node, PV: r.PV.UID,
+		Name: r.PV.Name, Lineage: model.VolumeOf(r.PV).Lineage(), ID: r.PV.Spec.CSI.VolumeHandle, Node: r.Node, PV: r.PV.UID,
 		EveryNode: model.IsEveryNode(r.PV), sum: crc32.ChecksumIEEE(data),
 	}
 }
@@ -121,6 +123,12 @@ func (inv *Inventory) All() []Summary {
 func (inv *Inventory) NamesOf(id string) []string {
 	defer inv.lock()()
 	return slices.Clone(inv.namesOf[id])
+}
+
+// Kin returns those of NamesOf that are of a lineage. They are names that one volume has had in a move.
+func (inv *Inventory) Kin(id, lineage string) []string {
+	defer inv.lock()()
+	return slices.DeleteFunc(slices.Clone(inv.namesOf[id]), func(name string) bool { return inv.volumes[name].Lineage != lineage })
 }
 
 // Unreadable says what is wrong with each file that could not be read. Those are replaced if their PV exists.
@@ -168,7 +176,7 @@ func (inv *Inventory) Remember(node string, pv *corev1.PersistentVolume) (err er
 }
 
 func (inv *Inventory) write(r model.Remembered) error {
-	data, err := seal(r, 0)
+	data, err := seal(plainVersion, r, 0)
 	if err != nil {
 		return err
 	}

@@ -165,7 +165,7 @@ func (j *Journal) Create(ctx context.Context, plan volume.Plan, source *model.So
 func (j *Journal) Revise(plan volume.Plan) (bool, error) {
 	defer j.Locks.Lock(plan.PV.Name)()
 	e, open := j.open.Get(plan.PV.Name)
-	if !open || e.State != Creating || e.VolumeID != "" || e.Earlier != nil || proto.Equal(e.Request, plan.Request) {
+	if !open || e.State != Creating || e.VolumeID != "" || e.Earlier != nil || proto.Equal(e.Request, plan.Request) || e.Request.GetName() != plan.Request.GetName() {
 		return false, nil
 	}
 	e.Earlier, e.Plan = e.Request, plan
@@ -205,6 +205,9 @@ func (j *Journal) make(ctx context.Context, e Entry, recorded bool) error {
 	if err != nil {
 		return j.notMade(e, CreateError{error: err})
 	}
+	if j.isOriginal(e, made) {
+		return errors.Join(CreateError{error: errOriginal, unusable: true}, j.close(e))
+	}
 	e.VolumeID, e.doubt = made.GetVolumeId(), false
 	pv, err := e.Complete(made, j.Segment)
 	if err != nil {
@@ -213,6 +216,19 @@ func (j *Journal) make(ctx context.Context, e Entry, recorded bool) error {
 	e.PV, e.Made = pv, true
 	j.open.Set(e.Name(), e)
 	return nil
+}
+
+var errOriginal = errors.New("the driver answered with the volume that is to be moved, so it does not keep its nodes' volumes apart")
+
+// isOriginal reports whether a driver has answered a borrowed name with the other node's volume, which must never be deleted.
+func (j *Journal) isOriginal(e Entry, made *csi.Volume) bool {
+	return e.borrowsName() && topology.Excludes(topology.Affinity(made.GetAccessibleTopology()), j.Segment)
+}
+
+// Knows reports whether the node has or remembers a volume of a lineage.
+func (j *Journal) Knows(lineage string) bool {
+	return slices.ContainsFunc(j.Entries(), func(e Entry) bool { return e.lineage() == lineage }) ||
+		slices.ContainsFunc(j.Inventory.All(), func(s Summary) bool { return s.Lineage == lineage })
 }
 
 // reject deals with a reply that is not what was asked for. The volume is deleted only if

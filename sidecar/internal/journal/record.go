@@ -2,6 +2,7 @@ package journal
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -14,11 +15,16 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
-// formatVersion is the version that this release writes. See docs/journal.md.
-const formatVersion = 1
+// The versions of the format. See docs/journal.md.
+const (
+	plainVersion = 1
+	// borrowingVersion is written only for a request that has the name of another PV, so that earlier releases leave it alone.
+	borrowingVersion = 2
+)
 
 var errNewer = errors.New("it was written by a newer release")
 
@@ -56,6 +62,11 @@ type Record struct {
 
 // Name returns the name of the volume and its PV.
 func (r Record) Name() string { return r.PV.Name }
+
+func (r Record) lineage() string { return cmp.Or(r.PV.Annotations[names.StandsFor], r.Name()) }
+
+// borrowsName reports whether the volume is a move's target, and is asked for by the name that its source has on another node.
+func (r Record) borrowsName() bool { return r.Request.GetName() != r.Name() }
 
 // Claim returns the claim that the volume is for.
 func (r Record) Claim() *corev1.ObjectReference { return r.PV.Spec.ClaimRef }
@@ -103,16 +114,20 @@ func encode(r Record, born int64) ([]byte, error) {
 			return nil, err
 		}
 	}
-	return seal(recordV1{r.State, r.Node, r.Opened, r.VolumeID, r.Source, r.Secret, request, r.PV, earlier, r.Stale}, born)
+	version := plainVersion
+	if r.borrowsName() {
+		version = borrowingVersion
+	}
+	return seal(version, recordV1{r.State, r.Node, r.Opened, r.VolumeID, r.Source, r.Secret, request, r.PV, earlier, r.Stale}, born)
 }
 
 // seal puts a value in an envelope, with the format's version and a checksum.
-func seal(value any, born int64) ([]byte, error) {
+func seal(version int, value any, born int64) ([]byte, error) {
 	body, err := json.Marshal(value)
 	if err != nil {
 		return nil, err
 	}
-	return json.Marshal(envelope{Version: formatVersion, Checksum: checksum(body), Record: body, Born: born})
+	return json.Marshal(envelope{Version: version, Checksum: checksum(body), Record: body, Born: born})
 }
 
 func unseal(data []byte) (whole envelope, err error) {
@@ -123,7 +138,7 @@ func unseal(data []byte) (whole envelope, err error) {
 		return whole, err
 	}
 	switch {
-	case head.Version > formatVersion:
+	case head.Version > borrowingVersion:
 		return whole, fmt.Errorf("%w (format %d)", errNewer, head.Version)
 	case head.Version < 1:
 		return whole, errors.New("it has no format version")
@@ -173,7 +188,7 @@ func (r Record) validate() error {
 		return fmt.Errorf("its state %q is unknown", r.State)
 	case r.PV == nil || r.PV.Spec.CSI == nil || len(r.PV.Spec.CSI.VolumeAttributes) == 0 || r.Claim() == nil || r.Claim().UID == "":
 		return errors.New("its PV is incomplete")
-	case r.Name() == "" || r.Request.GetName() != r.Name() || (r.Earlier != nil && r.Earlier.GetName() != r.Name()):
+	case r.Name() == "" || (r.borrowsName() && r.Request.GetName() != r.lineage()) || (r.Earlier != nil && r.Earlier.GetName() != r.Request.GetName()):
 		return errors.New("its request and its PV differ in name")
 	case len(r.Request.GetSecrets())+len(r.Earlier.GetSecrets()) > 0:
 		return errors.New("its request holds secrets")

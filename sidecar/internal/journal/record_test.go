@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -153,4 +154,26 @@ func FuzzDecode(f *testing.F) {
 			t.Errorf("%s changed when it was stored again, to %s", data, stored)
 		}
 	})
+}
+
+// borrowing returns what testdata/v2 holds: the record of a move's target, which is asked for by its source's name.
+func borrowing() Record {
+	r := sample(Creating)
+	r.Request.Name, r.PV.Annotations["status.csi-node-provisioner.io/stands-for"] = "pvc-original", "pvc-original"
+	return r
+}
+
+func TestVersion2IsOnlyForABorrowedName(t *testing.T) {
+	stored, err := os.ReadFile(filepath.Join("testdata", "v2", "pvc-creating.json"))
+	must(t, err)
+	got, _, err := decode(stored)
+	must(t, err)
+	if d := diff(borrowing(), got); d != "" {
+		t.Errorf("the sample (-want +got):\n%s", d)
+	}
+	for version, r := range map[string]Record{"1": sample(Creating), "2": borrowing()} {
+		if data, _ := encode(r, 0); !strings.HasPrefix(string(data), `{"version":`+version) {
+			t.Errorf("got %.20s, want version %s", data, version)
+		}
+	}
 }

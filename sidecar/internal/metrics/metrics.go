@@ -12,13 +12,15 @@ import (
 // Cluster metrics are set by the coordinator, and are zero on other processes.
 // A sidecar that does without a coordinator sets the audit's for its own node.
 type Cluster struct {
-	Rescues         *prometheus.CounterVec
-	WaitingClaims   prometheus.Gauge
-	OrphanedVolumes *prometheus.GaugeVec
-	MissingVolumes  *prometheus.GaugeVec
-	LostNodes       prometheus.Gauge
-	LostNodeBrake   prometheus.Gauge
-	LostVolumes     prometheus.Counter
+	Rescues             *prometheus.CounterVec
+	WaitingClaims       prometheus.Gauge
+	OrphanedVolumes     *prometheus.GaugeVec
+	MissingVolumes      *prometheus.GaugeVec
+	LostNodes           prometheus.Gauge
+	LostNodeBrake       prometheus.Gauge
+	LostVolumes         prometheus.Counter
+	Moves, StalledMoves prometheus.Gauge
+	MovesEnded          *prometheus.CounterVec
 }
 
 // NewCluster registers the cluster metrics.
@@ -39,10 +41,16 @@ func NewCluster(r prometheus.Registerer) *Cluster {
 			"1 while too many nodes are lost for their claims to be deleted.")),
 		LostVolumes: with.NewCounter(prometheus.CounterOpts(opts("lost_volumes_removed_total",
 			"PVs removed because their node was lost."))),
+		Moves:        with.NewGauge(opts("moves", "Moves that are under way.")),
+		StalledMoves: with.NewGauge(opts("stalled_moves", "Moves that have made no progress for five minutes.")),
+		MovesEnded:   with.NewCounterVec(prometheus.CounterOpts(opts("moves_total", "Moves that have ended, by how.")), []string{"result"}),
 	}
 	// A counter that first appears at 1 shows no increase.
 	for _, reason := range []names.Reason{names.NodeGone, names.NoDriver, names.SidecarDown, names.DriverUnavailable, names.NodeFailing, names.PodIncomplete} {
 		m.Rescues.WithLabelValues(string(reason))
+	}
+	for _, result := range []string{"done", "failed", "canceled"} {
+		m.MovesEnded.WithLabelValues(result)
 	}
 	return m
 }
@@ -53,6 +61,8 @@ func (m *Cluster) Rescued(reason names.Reason) { m.Rescues.WithLabelValues(strin
 // EndTerm clears the gauges, which the next coordinator will report.
 func (m *Cluster) EndTerm() {
 	m.WaitingClaims.Set(0)
+	m.Moves.Set(0)
+	m.StalledMoves.Set(0)
 	m.LostNodes.Set(0)
 	m.LostNodeBrake.Set(0)
 	m.OrphanedVolumes.Reset()

@@ -70,17 +70,21 @@ type Claim struct {
 	// Populated claims get their volume from a populator, not from us.
 	Populated   bool
 	Terminating bool
+	// Ephemeral claims are deleted with their pod.
+	Ephemeral bool
 	// Needs is what a bound claim waits for its node to do.
 	Needs Operations
 	// ModifyBegun says that some controller has taken up the change of the claim's attributes.
 	ModifyBegun bool
 	// Protected claims carry the finalizer of a clone's source, and Snapshotting ones that of a snapshot that is being taken.
 	Protected, Snapshotting bool
+
+	move *Move
 }
 
 // ClaimOf reads a claim.
 func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
-	s := readSettings(pvc.Annotations, names.Group, names.EveryNode, names.Gang)
+	s := readSettings(pvc.Annotations, names.Group, names.EveryNode, names.Gang, names.MoveTo)
 	everyNode, understood := s.choice(names.EveryNode, "true", "false")
 	selected, hasSelection := pvc.Annotations[names.SelectedNode]
 	asked := pvc.Spec.Resources.Requests.Storage()
@@ -102,9 +106,11 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		EveryNode:       everyNode,
 		Unclear:         !understood,
 		Terminating:     pvc.DeletionTimestamp != nil,
+		Ephemeral:       ptr.Deref(metav1.GetControllerOfNoCopy(pvc), metav1.OwnerReference{}).Kind == "Pod",
 		Needs:           needsOf(pvc),
 		ModifyBegun:     pvc.Status.ModifyVolumeStatus != nil,
 		Snapshotting:    slices.Contains(pvc.Finalizers, names.SnapshotSourceFinalizer),
+		move:            moveOf(s.text(names.MoveTo), pvc.Annotations[names.MoveStatus]),
 		Protected:       slices.Contains(pvc.Finalizers, names.CloneFinalizer),
 	}
 	c.Problems = s.problems

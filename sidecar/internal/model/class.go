@@ -19,6 +19,7 @@ type Class struct {
 	// CopiesBetweenNodes lets a clone or restore be made away from its source.
 	CopiesBetweenNodes bool
 	DeletesOnNodeLoss  bool
+	AllowsMoves        bool
 	// Problems are the annotations that make no sense.
 	Problems []string
 }
@@ -26,11 +27,12 @@ type Class struct {
 // ClassOf reads a class.
 func ClassOf(class *storagev1.StorageClass) *Class {
 	class.ManagedFields = nil
-	s := readSettings(class.Annotations, names.EveryNode, names.SourcePlacement, names.OnNodeLoss)
+	s := readSettings(class.Annotations, names.EveryNode, names.SourcePlacement, names.OnNodeLoss, names.Move)
 	c := &Class{StorageClass: class}
 	c.AllowsEveryNode, _ = s.choice(names.EveryNode, "allowed", "denied")
 	c.CopiesBetweenNodes, _ = s.choice(names.SourcePlacement, "any", "source")
 	c.DeletesOnNodeLoss, _ = s.choice(names.OnNodeLoss, "delete", "keep")
+	c.AllowsMoves, _ = s.choice(names.Move, "allowed", "denied")
 	c.Problems = s.problems
 	return c
 }

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"bytes"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -184,4 +185,21 @@ func (p *Pod) appendTerm(terms []PodTerm, term corev1.PodAffinityTerm) []PodTerm
 		terms = append(terms, PodTerm{TopologyKey: term.TopologyKey, Namespace: namespace, Selector: selector})
 	}
 	return terms
+}
+
+// SuccessorOf reads a pod as its controller would make it again: without a node, unless its author named one.
+func SuccessorOf(pod *corev1.Pod) *Pod {
+	named := slices.ContainsFunc(pod.ManagedFields, func(f metav1.ManagedFieldsEntry) bool {
+		return f.FieldsV1 != nil && bytes.Contains(f.FieldsV1.GetRawBytes(), []byte(`"f:nodeName"`))
+	})
+	if !named {
+		pod = pod.DeepCopy()
+		pod.Spec.NodeName = ""
+	}
+	return readPod(pod)
+}
+
+// Mounts reports whether a pod that has not ended mounts the named claim.
+func Mounts(pod *corev1.Pod, claim string) bool {
+	return pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed && slices.Contains(claimsOf(pod), claim)
 }

@@ -39,6 +39,9 @@ type Report struct {
 	Serves            Operations `json:"serves,omitempty"`
 	Resizes           bool       `json:"resizes,omitempty"`
 	PublishesCapacity bool       `json:"publishesCapacity,omitempty"`
+	// Stages says that the sidecar can take part in a move, and Moves that the sender would lead one.
+	Stages bool `json:"stages,omitempty"`
+	Moves  bool `json:"moves,omitempty"`
 	// Unrouted sidecars watch every claim and need no coordinator.
 	Unrouted bool `json:"unrouted,omitempty"`
 

@@ -40,6 +40,10 @@ type Volume struct {
 	// Finalized volumes carry the finalizer that protects the data's deletion.
 	Finalized   bool
 	Terminating bool
+	// Detached volumes have been taken from their claim for a moment, to be replaced.
+	Detached bool
+
+	marks *moveMarks
 }
 
 // VolumeOf reads a PV.
@@ -58,6 +62,7 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 		Released:        pv.Status.Phase == corev1.VolumeReleased,
 		Finalized:       slices.Contains(pv.Finalizers, names.VolumeFinalizer),
 		Terminating:     pv.DeletionTimestamp != nil,
+		marks:           moveMarksOf(pv),
 	}
 	if source := pv.Spec.CSI; source != nil {
 		v.Driver, v.Handle = intern(source.Driver), source.VolumeHandle
@@ -65,6 +70,7 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 	}
 	if ref := pv.Spec.ClaimRef; ref != nil {
 		v.Claim, v.ClaimUID = key(ref.Namespace, ref.Name), ref.UID
+		v.Detached = ref.UID != "" && ref.UID == pv.UID
 	}
 	return v
 }
@@ -77,7 +83,7 @@ func (v *Volume) Subject() *corev1.ObjectReference {
 // NeedsDelete reports whether the reclaim policy calls for deleting the data now.
 // Without the finalizer, a terminating PV's data is already dealt with.
 func (v *Volume) NeedsDelete() bool {
-	return v.Released && v.Deletable && (v.Finalized || !v.Terminating)
+	return v.Released && v.Deletable && !v.Detached && (v.Finalized || !v.Terminating)
 }
 
 // NeedsFinalizerRemoved reports whether the volume carries a finalizer that its reclaim

@@ -24,6 +24,10 @@ const (
 	EveryNode       = Domain + "/every-node"
 	SourcePlacement = Domain + "/source-placement"
 	OnNodeLoss      = Domain + "/on-node-loss"
+	// Move, on a class, allows moves. MoveTo, on a claim, asks for one: to a node, or to AnyNode.
+	Move    = Domain + "/move"
+	MoveTo  = Domain + "/move-to"
+	AnyNode = "*"
 
 	// These have a prefix of their own, as the first release warns of every
 	// annotation under Domain that it does not know.
@@ -37,6 +41,21 @@ const (
 	Replaces = "status." + Domain + "/replaces"
 	// SourceClass, on a VolumeSnapshotContent, is the StorageClass of the volume that it was taken of.
 	SourceClass = "status." + Domain + "/source-class"
+	// MoveStatus, on a claim, says how its move is going.
+	MoveStatus = "status." + Domain + "/move"
+	// MovedBy names the move that an object is part of. It is an annotation on PVs, and a label on the rest.
+	MovedBy = "status." + Domain + "/moved-by"
+	// Fenced, on a PV that a move has taken from its claim, holds what is needed to give it back.
+	Fenced = "status." + Domain + "/fenced"
+	// Staging, on a claim in our own namespace, asks a node for a volume on behalf of another claim.
+	Staging = "status." + Domain + "/staging"
+	// StandsFor, on a move's own PV, names the PV whose data it holds or held.
+	StandsFor = "status." + Domain + "/stands-for"
+	// Retired, on the PV of a volume that a claim has moved away from, names that claim. The volume is deleted once nothing needs it.
+	Retired = "status." + Domain + "/retired"
+	// MoveFinalizer keeps a move's record until the move has been finished or undone.
+	MoveFinalizer = Domain + "/move"
+
 	// listRequestPrefix starts the Node annotation in which adopt asks a driver's sidecar for its volumes.
 	listRequestPrefix = "list." + Domain + "/"
 	// Replacement labels the ConfigMap that holds a PV while it is being replaced, with its node's route.

@@ -68,5 +68,16 @@ const (
 	LostNodeBrake       Reason = "LostNodeBrake"
 )
 
+// Reasons about moves.
+const (
+	MoveRefused   Reason = "MoveRefused"
+	MoveStarted   Reason = "MoveStarted"
+	MoveWaiting   Reason = "MoveWaiting"
+	MoveSucceeded Reason = "MoveSucceeded"
+	MoveFailed    Reason = "MoveFailed"
+	MoveCanceled  Reason = "MoveCanceled"
+	SourceKept    Reason = "SourceKept"
+)
+
 // MetricPrefix starts the name of every metric that is ours alone.
 const MetricPrefix = "csi_node_provisioner_"

@@ -34,6 +34,9 @@ const (
 	NoRoom     Reason = "NoRoom"
 )
 
+// AboutStorage reports whether the node could not make the volumes, whichever pods they are for.
+func (r Reason) AboutStorage() bool { return r == Unserved || r == Unmeasured || r == NoRoom }
+
 // A Status is what Filter found for one node.
 type Status struct {
 	Node   string

@@ -81,7 +81,7 @@ func (r Replacer) Replace(ctx context.Context, name string, uid types.UID, succe
 		if err != nil {
 			return err
 		}
-		if old == nil || old.UID != uid || detached(old) {
+		if old == nil || old.UID != uid || model.VolumeOf(old).Detached {
 			return fmt.Errorf("PV %s has changed since the plan was made; run the command again", name)
 		}
 		next = successor(old)
@@ -112,12 +112,16 @@ func (r Replacer) store(ctx context.Context, next *corev1.PersistentVolume) erro
 	return nil
 }
 
-// detach retains the old PV and gives it to a claim that does not exist, in one write.
-// Kubernetes then releases it, and lets it be deleted with no finalizer forced.
+// Detach retains a PV and gives it to a claim that does not exist, as one edit. Kubernetes then releases it,
+// lets no new pod mount it, and lets it be deleted with no finalizer forced.
+func Detach(pv *corev1.PersistentVolume, namespace, claim string) {
+	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
+	pv.Spec.ClaimRef = &corev1.ObjectReference{Namespace: namespace, Name: claim, UID: pv.UID}
+	pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f == names.VolumeFinalizer })
+}
+
 func (r Replacer) detach(ctx context.Context, old *corev1.PersistentVolume) error {
-	old.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
-	old.Spec.ClaimRef = &corev1.ObjectReference{Namespace: r.Namespace, Name: names.ReplacementName(old.Name), UID: old.UID}
-	old.Finalizers = slices.DeleteFunc(old.Finalizers, func(f string) bool { return f == names.VolumeFinalizer })
+	Detach(old, r.Namespace, names.ReplacementName(old.Name))
 	if _, err := r.API.PersistentVolumes().Update(ctx, old, metav1.UpdateOptions{}); err != nil {
 		return fmt.Errorf("retain PV %s: %w", old.Name, err)
 	}
@@ -187,33 +191,15 @@ func (r Replacer) claimOf(ctx context.Context, pv *corev1.PersistentVolume) (*co
 	return r.PVC(ctx, ref)
 }
 
-// rebind writes to the claim, which has Kubernetes look at it at once, and waits until it is Bound.
+// rebind waits until the PV's claim is Bound, or gone.
 func (r Replacer) rebind(ctx context.Context, pv *corev1.PersistentVolume) error {
-	claim, err := r.claimOf(ctx, pv)
-	if claim == nil {
-		return err
-	}
-	api := r.API.PersistentVolumeClaims(claim.Namespace)
-	var touched time.Time
-	err = await(ctx, func(ctx context.Context) (bound bool, err error) {
-		if time.Since(touched) < time.Second {
-			claim, err = api.Get(ctx, claim.Name, metav1.GetOptions{})
-			return err == nil && claim.Status.Phase == corev1.ClaimBound, err
+	err := await(ctx, func(ctx context.Context) (bool, error) {
+		claim, err := r.claimOf(ctx, pv)
+		if claim == nil {
+			return true, err
 		}
-		touched = time.Now()
-		annotations := client.Fields{names.Nudged: touched.UTC().Format(time.RFC3339Nano)}
-		if claim.Annotations[names.SelectedNode] != "" {
-			annotations[names.SelectedNode] = r.Node
-		}
-		patch := client.Patch(client.Fields{"metadata": client.Fields{"uid": claim.UID, "annotations": annotations}})
-		_, err = api.Patch(ctx, claim.Name, types.MergePatchType, patch, metav1.PatchOptions{})
-		return false, err
+		return r.Rebind(ctx, claim, pv, r.Node)
 	})
-	// A claim that was Lost has forgotten its attributes class.
-	if class := pv.Spec.VolumeAttributesClassName; err == nil && class != nil && claim.Status.CurrentVolumeAttributesClassName == nil {
-		patch := client.Patch(client.Fields{"status": client.Fields{"currentVolumeAttributesClassName": *class}})
-		_, err = api.Patch(ctx, claim.Name, types.MergePatchType, patch, metav1.PatchOptions{}, "status")
-	}
 	if err != nil {
 		return fmt.Errorf("bind claim %s/%s to the new PV: %w", pv.Spec.ClaimRef.Namespace, pv.Spec.ClaimRef.Name, err)
 	}

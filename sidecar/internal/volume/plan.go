@@ -79,6 +79,11 @@ type Order struct {
 	Attributes *storagev1.VolumeAttributesClass
 }
 
+// nameFor returns the name of the order's PV, which a bound claim has already.
+func (p *Planner) nameFor(o Order) string {
+	return cmp.Or(o.Claim.Spec.VolumeName, p.Name(o.Claim.UID))
+}
+
 // Order starts the order for a claim, with its VolumeAttributesClass if it names one.
 func (p *Planner) Order(
 	ctx context.Context, api typedstoragev1.VolumeAttributesClassesGetter, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass,
@@ -149,7 +154,7 @@ func (p *Planner) check(o Order) error {
 
 func (p *Planner) request(o Order, fs string) (*csi.CreateVolumeRequest, error) {
 	request := &csi.CreateVolumeRequest{
-		Name:                p.Name(o.Claim.UID),
+		Name:                p.nameFor(o),
 		CapacityRange:       &csi.CapacityRange{RequiredBytes: o.Claim.Spec.Resources.Requests.Storage().Value()},
 		VolumeContentSource: o.Content,
 	}

@@ -23,7 +23,7 @@ import (
 func (p *Planner) template(o Order, fs string, secrets map[secretKind]*corev1.SecretReference) *corev1.PersistentVolume {
 	pv := &corev1.PersistentVolume{
 		ObjectMeta: metav1.ObjectMeta{
-			Name:        p.Name(o.Claim.UID),
+			Name:        p.nameFor(o),
 			Labels:      map[string]string{names.RouteLabel: names.Route(p.node)},
 			Annotations: p.annotations(secrets),
 		},
@@ -96,6 +96,19 @@ func (p *Planner) PlanCopy(o Order) (Plan, error) {
 	plan.PV.Annotations[names.EveryNode] = "true"
 	plan.PV.Spec.NodeAffinity = topology.AffinityForAll(p.driver.Segment, o.Class.AllowedTopologies, names.OurNodeLabel)
 	return plan, nil
+}
+
+// Staged returns a claim's plan as that of the staging claim which asks for its volume in a move. The
+// driver is given the claim's own volume name if sameName is set, as some drivers look PVs up by it.
+func (p *Planner) Staged(plan Plan, staging *corev1.PersistentVolumeClaim, sameName bool) Plan {
+	pv := plan.PV
+	pv.Annotations[names.StandsFor], pv.Name = pv.Name, p.Name(staging.UID)
+	pv.Spec.ClaimRef = &corev1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: staging.Namespace, Name: staging.Name, UID: staging.UID}
+	pv.Spec.PersistentVolumeReclaimPolicy, pv.Finalizers = corev1.PersistentVolumeReclaimDelete, []string{names.VolumeFinalizer}
+	if !sameName {
+		plan.Request.Name = pv.Name
+	}
+	return plan
 }
 
 // Complete returns the plan's PV for the volume that the driver made on the

@@ -20,16 +20,24 @@ build() {
   buildah build --isolation chroot --pull-never --cni-config-dir /var/lib/containers/cni --tag "localhost/$1:test" "${@:2}"
 }
 
-for image in busybox testdriver csi-snapshotter golang; do
+rsync=$(command -v rsync)
+install -D "$rsync" "$context/rsync/bin/rsync"
+ldd "$rsync" | grep -o '/[^ ]*' | xargs cp --dereference --parents --target-directory "$context/rsync"
+
+for image in busybox testdriver csi-snapshotter rsync golang; do
   build $image --target $image --build-arg GOROOT="$goroot" --build-arg GOMODCACHE="$modules" \
     --file "$here/Containerfile" "$context"
 done
 
 # The sources keep their paths, which are part of the build cache's keys.
-build csi-node-provisioner --platform "linux/$(go env GOARCH)" \
-  --build-arg GO_IMAGE=localhost/golang:test --build-arg VERSION="$version" \
-  --volume "$goroot:$goroot:ro" --volume "$modules:$modules" --volume "$cache:/gocache" "$here/../../.."
+product() {
+  build "$@" --platform "linux/$(go env GOARCH)" --build-arg VERSION="$version" \
+    --build-arg GO_IMAGE=localhost/golang:test --build-arg MOVER_BASE=localhost/rsync:test \
+    --volume "$goroot:$goroot:ro" --volume "$modules:$modules" --volume "$cache:/gocache" "$here/../../.."
+}
+product csi-node-provisioner
+product csi-node-provisioner-mover --target mover
 
-for image in busybox testdriver csi-snapshotter csi-node-provisioner; do
+for image in busybox testdriver csi-snapshotter csi-node-provisioner csi-node-provisioner-mover; do
   buildah push --quiet localhost/$image:test "docker-archive:$out/$image.tar:localhost/$image:test"
 done

@@ -24,6 +24,7 @@ plug_in() {
   ip link set eth0 up
   ip address add "10.200.0.1$number/24" dev eth0
   ip route add 10.96.0.1 via 10.200.0.1
+  ip route add "10.244.$((3 - number)).0/24" via "10.200.0.1$((3 - number))" # The other machine's pods.
   echo 1 >/proc/sys/net/ipv4/ip_forward
 }
 
@@ -64,6 +65,9 @@ make_devices() {
   ln -s pts/ptmx dev/ptmx
   ln -s /proc/self/fd dev/fd
   ln -s null dev/kmsg
+  mknod dev/loop-control c 10 237
+  for n in {0..63}; do mknod "dev/loop$n" b 7 "$n"; done
+  stat --format %Hd:%Ld . dev >"$dir/filesystems" # So that the loop devices on them can be found.
 }
 
 # Kubelet insists on these host-wide settings. Show it files that say what it wants.

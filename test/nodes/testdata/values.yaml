@@ -20,9 +20,11 @@ driver:
       - {name: data, mountPath: /data}
       - {name: registration, mountPath: /registration}
       - {name: pods, mountPath: /var/lib/kubelet/pods, mountPropagation: Bidirectional}
+      - {name: plugins, mountPath: /var/lib/kubelet/plugins, mountPropagation: Bidirectional}
   volumes:
     - {name: data, hostPath: {path: /var/lib/testdriver, type: DirectoryOrCreate}}
     - {name: registration, hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}}
+    - {name: plugins, hostPath: {path: /var/lib/kubelet/plugins, type: Directory}}
     - {name: pods, hostPath: {path: /var/lib/kubelet/pods, type: Directory}}
 
 daemonSet:
@@ -49,6 +51,7 @@ coordinator:
 
 resize: {enabled: true}
 modify: {enabled: true}
+move: {enabled: true}
 snapshots:
   enabled: true
   image: localhost/csi-snapshotter:test
@@ -57,5 +60,7 @@ snapshots:
 
 storageClasses:
   - name: local
+  - name: movable
+    annotations: {csi-node-provisioner.io/move: allowed}
   - name: everywhere
     annotations: {csi-node-provisioner.io/every-node: allowed}

@@ -1,11 +1,12 @@
 {{/*
-A policy on the sidecar's writes to one resource, and its binding. Its variables
+A policy on the sidecar's writes to one resource, or on .component's, and its binding. Its variables
 and validations come from the templates "cnp.<name>.variables" and "cnp.<name>.validations".
 */}}
 {{- define "cnp.policy" -}}
 {{- $root := .root }}
 {{- if $root.Values.policy.enabled }}
-{{- $account := include "cnp.name" (list $root "sidecar") -}}
+{{- $component := .component | default "sidecar" }}
+{{- $account := include "cnp.name" (list $root $component) -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -20,15 +21,19 @@ spec:
       matchLabels: {kubernetes.io/metadata.name: {{ $root.Release.Namespace | quote }}}
     {{- end }}
   matchConditions:
-    - name: sidecar
+    - name: {{ $component }}
       expression: request.userInfo.username == 'system:serviceaccount:{{ $root.Release.Namespace }}:{{ $account }}'
   variables:
+    {{- if not .component }}
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
+    {{- end }}
     {{- include (printf "cnp.%s.variables" .name) $root | trim | nindent 4 }}
   validations:
+    {{- if not .component }}
     - message: a sidecar's token must be bound to a pod on a node
       expression: variables.node != ''
+    {{- end }}
     {{- include (printf "cnp.%s.validations" .name) $root | trim | nindent 4 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1

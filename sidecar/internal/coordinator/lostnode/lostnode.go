@@ -108,9 +108,12 @@ func (r *Recoverer) lost() map[string][]*model.Volume {
 	return lost
 }
 
-// expendable reports whether a PV's class and policy both allow its removal.
+// leftOver reports whether a PV is a move's own, and was about to be deleted with its volume.
+func leftOver(pv *model.Volume) bool { return pv.StandsFor() != "" && pv.Released && pv.Deletable }
+
+// expendable reports whether a PV's class and policy both allow its removal, or a move has given it up.
 func expendable(pv *model.Volume, class *model.Class) bool {
-	return class != nil && class.DeletesOnNodeLoss && pv.Deletable && pv.Provisioned
+	return leftOver(pv) || (class != nil && class.DeletesOnNodeLoss && pv.Deletable && pv.Provisioned && pv.MovedBy() == "" && pv.StandsFor() == "")
 }
 
 // brake reports whether too many nodes with claims to delete are lost for it to be mere hardware failure.
@@ -145,7 +148,7 @@ func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked 
 		switch {
 		case !expendable(pv, r.View.Class(pv.Class)):
 			r.warnLost(pv)
-		case !r.MayDelete:
+		case !r.MayDelete && (!leftOver(pv) || !r.View.Moves):
 			r.warnForbidden(pv)
 		case braked && !pv.Released:
 			r.warnTooManyLost(pv)

@@ -12,7 +12,8 @@ func (r *Router) warnWaitingForSource(c *model.Claim, err error) {
 func (r *Router) warnSourceUnreachable(c *model.Claim, source model.Source, node, obstacle string) {
 	r.Events.Warn(c.Subject(), names.SourceUnreachable,
 		"%s can only be copied on node %s, which cannot be used: %s. Nothing is created until that changes. "+
-			"If the driver copies between nodes, annotate the class with %s=any.", source, node, obstacle, names.SourcePlacement)
+			"If the driver copies between nodes, annotate the class with %s=any. With --mover-image and %s=allowed, the copy is moved to its pod.",
+		source, node, obstacle, names.SourcePlacement, names.Move)
 }
 
 func (r *Router) warnHelperReleased(c *model.Claim) {

@@ -32,6 +32,9 @@ func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model
 	}
 
 	source := sources[elsewhere]
+	if r.View.Moves && slices.ContainsFunc(gang, func(member *model.Claim) bool { return member.Move().Status.Phase.UnderWay() }) {
+		return blockedRecheck, true, r.askForMove(ctx, c, sources)
+	}
 	for _, member := range gang {
 		// Gated pods, pods with a nodeName and a populator's target's pods are in no gang, but need the volume too.
 		for _, pod := range r.View.Users(member) {
@@ -44,9 +47,12 @@ func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model
 	if err != nil {
 		return 0, true, err
 	}
-	if obstacle != "" {
+	if obstacle.Reason != placement.None && !obstacle.Reason.AboutStorage() && r.View.MayLeaveSources(gang) {
+		return blockedRecheck, true, r.askForMove(ctx, c, sources)
+	}
+	if obstacle.Reason != placement.None {
 		if r.Events.First(c.Subject(), "blocked at "+source.Node) {
-			r.warnSourceUnreachable(c, source.Source, source.Node, obstacle)
+			r.warnSourceUnreachable(c, source.Source, source.Node, obstacle.String())
 		}
 		return blockedRecheck, true, nil
 	}
@@ -68,21 +74,31 @@ func (r *Router) leftBehind(c *model.Claim) (gang []*model.Claim, pods []*model.
 	return nil, nil
 }
 
-// obstacle says why the request cannot be served on a node, or returns "".
-func (r *Router) obstacle(ctx context.Context, name string, request placement.Request) (string, error) {
+// askForMove has a clone or restore made at its source and moved to its selected node, if the two differ.
+func (r *Router) askForMove(ctx context.Context, c *model.Claim, sources []placement.Source) error {
+	away := slices.ContainsFunc(sources, func(s placement.Source) bool { return c.Source != nil && s.Source == *c.Source && s.Node != c.Selected })
+	if !away || c.Move().Status.To == c.Selected {
+		return r.setRoute(ctx, c, "")
+	}
+	_, err := r.Writer.QueueMove(ctx, c)
+	return err
+}
+
+// obstacle says whether the request can be served on a node.
+func (r *Router) obstacle(ctx context.Context, name string, request placement.Request) (placement.Status, error) {
 	node := r.View.Nodes.Get(name)
 	if node == nil {
-		return string(placement.NoNode), nil
+		return placement.Status{Reason: placement.Unserved, Subject: string(placement.NoNode)}, nil
 	}
 	status := placement.Filter(request, r.View.Candidate(node))
 	if status.Reason == placement.None {
 		var err error
 		if request.Neighbours, err = r.View.RunningNeighbours(ctx, r.running, request.Pods, name); err != nil {
-			return "", err
+			return status, err
 		}
 		status = placement.Filter(request, r.View.Candidate(node))
 	}
-	return state.When(status.Reason != placement.None, status.String()), nil
+	return status, nil
 }
 
 // move moves the whole gang, lest a sibling be made on the node that its source has left.

@@ -102,6 +102,13 @@ func (v *View) Choose(c *model.Claim, with Chooser) Choice {
 			return thin
 		}
 	}
+	if choice.Node == "" && len(choice.Request.Sources) > 0 && len(choice.Pods) > 0 && v.MayLeaveSources(choice.Unplaced) {
+		away := choice
+		away.Request.Sources = nil
+		if away.Node, away.Statuses = placement.Choose(away.Request, candidates); away.Node != "" && !choice.sourceOutOfService() {
+			return away
+		}
+	}
 	return choice
 }
 
@@ -110,6 +117,11 @@ func (c Choice) outOfService() bool {
 	return slices.ContainsFunc(c.Statuses, func(v placement.Status) bool {
 		return slices.Contains(c.Among, v.Node) && (v.Reason == placement.Unserved || v.Reason == placement.Unmeasured)
 	})
+}
+
+// sourceOutOfService reports whether a source's node cannot make a volume at all.
+func (c Choice) sourceOutOfService() bool {
+	return slices.ContainsFunc(c.Statuses, func(v placement.Status) bool { return v.Reason.AboutStorage() })
 }
 
 func sourcesOf(claims []*model.Claim, all []placement.Source) []placement.Source {

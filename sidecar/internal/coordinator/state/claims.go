@@ -107,6 +107,22 @@ func (v *View) colocatedWith(c *model.Claim, byOwner bool) (claims []*model.Clai
 	return claims, pods
 }
 
+// Group returns the claims that are annotated with c's group, if it has one.
+func (v *View) Group(c *model.Claim) []*model.Claim {
+	return v.claimsColocated.Get(When(c.Group != "", colocationKey(c)))
+}
+
+// Movable reports whether the coordinator and the claim's class both allow a move.
+func (v *View) Movable(c *model.Claim) bool {
+	class := v.Class(c.Class)
+	return v.Moves && class != nil && class.AllowsMoves
+}
+
+// MayLeaveSources reports whether the clones and restores among claims can all be made at their sources, and then moved.
+func (v *View) MayLeaveSources(claims []*model.Claim) bool {
+	return !slices.ContainsFunc(claims, func(c *model.Claim) bool { return c.Source != nil && !v.Movable(c) })
+}
+
 // local reports whether a claim has or will get a volume of the driver on one node.
 func (v *View) local(c *model.Claim) bool {
 	if pv := v.Volumes.Get(c.Volume); pv != nil {

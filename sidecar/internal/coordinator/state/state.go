@@ -28,6 +28,8 @@ type Options struct {
 	LeaseNamespace, CapacityNamespace string
 	// SeePods and SeeCapacity are false where RBAC forbids it. Those caches then stay empty.
 	SeePods, SeeCapacity bool
+	// Moves says that the coordinator moves volumes.
+	Moves bool
 	// LastLed returns when a node's sidecar last renewed the coordinator's Lease, which stands in for its heartbeat.
 	LastLed func(node string) time.Time
 	// Age returns how old a write is at least, from the times that the API server and the writer gave it.
@@ -243,8 +245,12 @@ func (v *View) PodsMounting(key string) []*model.Pod {
 
 // SourceInUse reports whether a claim waits to copy source, or a live node is still at it.
 func (v *View) SourceInUse(source model.Source) bool {
-	return v.claimsFrom.Count(source.String()) > 0 ||
-		slices.ContainsFunc(v.copying.Get(source.String()), func(h *model.Heartbeat) bool { return v.LifeLeft(h) > 0 })
+	return v.claimsFrom.Count(source.String()) > 0 || v.BeingCopied(source)
+}
+
+// BeingCopied reports whether a live node is making a copy of source.
+func (v *View) BeingCopied(source model.Source) bool {
+	return slices.ContainsFunc(v.copying.Get(source.String()), func(h *model.Heartbeat) bool { return v.LifeLeft(h) > 0 })
 }
 
 // WouldDeleteCopy reports whether some node still takes an every-node PV's policy to be Delete.

@@ -16,6 +16,8 @@ func (v *View) WaitsFor(c *model.Claim) string {
 	switch {
 	case c.Bound, c.Terminating, c.Provisioner != v.Driver && v.Class(c.Class) == nil:
 		return ""
+	case c.Move().Status.Phase.UnderWay() && v.Moves:
+		return ""
 	case c.Volume != "":
 		return "PV " + c.Volume + ", which it names, to exist and be free"
 	case c.Populated && v.Helper(c) != nil, service == placement.Foreign:

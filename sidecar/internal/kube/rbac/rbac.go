@@ -72,6 +72,19 @@ var (
 		{verbs: "get", group: snapshot, resource: "volumesnapshots"},
 		{verbs: "list watch patch", group: snapshot, resource: "volumesnapshotcontents"},
 	}}
+	Move = &Feature{"moving volumes", []rule{
+		{verbs: "get create update delete", resource: "persistentvolumes"},
+		{verbs: "patch", resource: "persistentvolumeclaims"},
+		{verbs: "patch", resource: "persistentvolumeclaims/status"},
+		{verbs: "get list watch", resource: "pods"},
+		{verbs: "create", resource: "pods/eviction"},
+		{verbs: "list", group: snapshot, resource: "volumesnapshotcontents"},
+		{verbs: "get list watch create update delete", resource: "configmaps", namespaced: true},
+		{verbs: "create delete", resource: "persistentvolumeclaims", namespaced: true},
+		{verbs: "create delete", resource: "pods", namespaced: true},
+		{verbs: "get", resource: "pods/log", namespaced: true},
+		{verbs: "create delete", resource: "secrets", namespaced: true},
+	}}
 	Recover = &Feature{"recovery from lost nodes", []rule{
 		{verbs: "delete", resource: "persistentvolumeclaims"},
 		{verbs: "get delete", resource: "persistentvolumes"},

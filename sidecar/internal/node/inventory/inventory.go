@@ -67,7 +67,15 @@ func New(o Options) *Keeper {
 	k.listing = loop.NewTask(k.answer, loop.Options{})
 	k.guard = loop.NewTask(k.checkDisk, loop.Options{})
 
-	o.Local.Volumes.OnEach(func(pv *state.Volume) { k.volumes.Add(pv.Name) })
+	o.Local.Volumes.OnEach(func(pv *state.Volume) {
+		k.volumes.Add(pv.Name)
+		for _, heir := range o.Local.PVsOf(pv.Handle) {
+			k.volumes.Add(heir.Name)
+		}
+		if pv.MovedBy() != "" {
+			k.Changed() // A move waits to hear from its target before it gives up the source.
+		}
+	})
 	o.Journal.OnChange(func(r journal.Record) { k.volumes.AddAfter(r.Name(), gather) })
 	o.Local.Self.OnEach(func(*model.Node) { k.listing.Kick() })
 	o.Local.Driver.OnChange(func() {
@@ -147,9 +155,10 @@ func (k *Keeper) isHere(ctx context.Context, pv *state.Volume) (bool, error) {
 	if slices.Contains(namesakes, pv.Name) {
 		return true, nil
 	}
-	// Only a PV that an admin wrote for a volume without one takes over its ID.
+	// A PV takes over an ID that has none only if an admin wrote it, or a move did.
+	kin := k.Journal.Inventory.Kin(pv.Handle, pv.Lineage())
 	for _, other := range namesakes {
-		if pv.Creator != "" || k.Local.Volumes.Get(other) != nil {
+		if (pv.Creator != "" && !slices.Contains(kin, other)) || k.Local.Volumes.Get(other) != nil {
 			return false, nil
 		}
 		if err := k.Journal.Inventory.Forget(other); err != nil {

@@ -26,8 +26,9 @@ const (
 // withoutPV returns the remembered volumes that have no PV on this node, sorted by ID.
 func (k *Keeper) withoutPV() []journal.Summary {
 	found := slices.DeleteFunc(k.Journal.Inventory.All(), func(s journal.Summary) bool {
-		pv := k.Local.Volumes.Get(s.Name)
-		return s.EveryNode || (pv != nil && pv.Handle == s.ID && owner.MayHold(pv.Volume, k.Local.Here()))
+		return s.EveryNode || slices.ContainsFunc(k.Local.PVsOf(s.ID), func(pv *model.Volume) bool {
+			return pv.Lineage() == s.Lineage && owner.MayHold(pv, k.Local.Here())
+		})
 	})
 	slices.SortFunc(found, func(a, b journal.Summary) int { return cmp.Compare(a.ID, b.ID) })
 	return found

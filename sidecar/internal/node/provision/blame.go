@@ -26,7 +26,7 @@ type failure struct {
 	lasted time.Duration
 	// failedOn are the nodes that have sent the claim away before.
 	failedOn []string
-	// copies says that the volume has a source, which may be the cause and keeps it here anyway.
+	// copies says that the volume has a source or is for a move, which may be the cause and keeps it here anyway.
 	copies bool
 	// backingOff says that the node does not offer the claim's class at present.
 	backingOff bool

@@ -11,6 +11,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision/library"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
@@ -55,18 +56,18 @@ func (p *Provisioner) provision(ctx context.Context, c *state.Claim) (*corev1.Pe
 
 func (p *Provisioner) create(ctx context.Context, c *state.Claim) (err error) {
 	record, open := p.recordOf(c)
-	plan := record.Plan
+	plan, source := record.Plan, record.Source
 	switch {
 	case record.Made:
 		return nil
 	case !open || record.State == journal.Discarding:
-		if plan, err = p.plan(ctx, c); err != nil {
+		if plan, source, err = p.plan(ctx, c); err != nil {
 			return err
 		}
 	}
-	err = p.Journal.Create(ctx, plan, c.Source)
+	err = p.Journal.Create(ctx, plan, source)
 	if open && errors.As(err, new(journal.CreateError)) && p.revise(ctx, c) {
-		err = p.Journal.Create(ctx, plan, c.Source)
+		err = p.Journal.Create(ctx, plan, source)
 	}
 	if err == nil {
 		p.made(ctx, c)
@@ -80,7 +81,7 @@ func (p *Provisioner) revise(ctx context.Context, c *state.Claim) bool {
 	if _, open := p.recordOf(c); !open {
 		return false
 	}
-	plan, err := p.plan(ctx, c)
+	plan, _, err := p.plan(ctx, c)
 	if err != nil {
 		return false
 	}
@@ -118,7 +119,16 @@ func (e sourceElsewhere) Error() string {
 	return fmt.Sprintf("source %s is on node %s, and can only be copied there", e.source, e.node)
 }
 
-func (p *Provisioner) plan(ctx context.Context, c *state.Claim) (volume.Plan, error) {
+// plan returns how to make a claim's volume, and what that is filled from.
+func (p *Provisioner) plan(ctx context.Context, c *state.Claim) (volume.Plan, *model.Source, error) {
+	if c.Namespace == p.OwnNamespace && c.Object.Annotations[names.Staging] != "" {
+		return p.planStaged(ctx, c)
+	}
+	plan, err := p.planFor(ctx, c)
+	return plan, c.Source, err
+}
+
+func (p *Provisioner) planFor(ctx context.Context, c *state.Claim) (volume.Plan, error) {
 	class := p.Local.Class(c.Class)
 	switch {
 	case class == nil:

@@ -82,7 +82,7 @@ func (p *Provisioner) outOfSpace(ctx context.Context, failedClaim *state.Claim, 
 func (p *Provisioner) giveUp(ctx context.Context, c, failedClaim *state.Claim, err error) bool {
 	f := failure{
 		err: err, node: p.Local.NodeName, failedOn: failedClaim.FailedOn,
-		copies: failedClaim.Source != nil, backingOff: p.Local.Backoff.Cause(failedClaim.Class) != "",
+		copies: failedClaim.Source != nil || failedClaim.Object.Annotations[names.Staging] != "", backingOff: p.Local.Backoff.Cause(failedClaim.Class) != "",
 	}
 	if !f.mayBeTheNodes() {
 		p.failing.Delete(failedClaim.UID)

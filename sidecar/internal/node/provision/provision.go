@@ -68,6 +68,8 @@ type Options struct {
 	Grace time.Duration
 	// KeepVolumeMode forbids restoring a snapshot to another volume mode.
 	KeepVolumeMode bool
+	// OwnNamespace is where the coordinator creates staging claims.
+	OwnNamespace string
 	// FollowSources sends a clone or restore on to the node of its source. A coordinator does that before the claim arrives.
 	FollowSources bool
 }

@@ -1,0 +1,277 @@
+package move
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
+)
+
+// actors each take one step of their ordinary work.
+var actors = []func(*world){
+	(*world).bindVolumes, (*world).bindClaims, (*world).collect, (*world).serveNodes,
+	(*world).runWorkload, (*world).runMovers, (*world).answerRequest, (*world).coordinate,
+}
+
+func (w *world) bindVolumes() {
+	for _, pv := range w.pvs.all() {
+		ref, phase := pv.Spec.ClaimRef, corev1.VolumeReleased
+		switch claim := w.claims.objects[ref.Name]; {
+		case ref.UID == "" && claim == nil:
+			phase = corev1.VolumeAvailable
+		case ref.UID == "" || (claim != nil && claim.UID == ref.UID):
+			ref.UID, claim.Spec.VolumeName, phase = claim.UID, pv.Name, corev1.VolumeBound
+		}
+		if pv.Status.Phase != phase {
+			pv.Status.Phase = phase
+			w.pvs.put(pv)
+		}
+	}
+}
+
+func (w *world) bindClaims() {
+	for _, claim := range w.claims.all() {
+		if w.diskOf(claim.Name) != "" {
+			claim.Status.Phase = corev1.ClaimBound
+		} else if claim.Status.Phase != "" {
+			claim.Status.Phase = corev1.ClaimLost
+		}
+	}
+}
+
+// diskOf returns the volume that kubelet would mount for a claim, or "".
+func (w *world) diskOf(name string) string {
+	if claim := w.claims.objects[name]; claim != nil {
+		if pv := w.pvs.objects[claim.Spec.VolumeName]; pv != nil && pv.Spec.ClaimRef.UID == claim.UID {
+			return pv.Spec.CSI.VolumeHandle
+		}
+	}
+	return ""
+}
+
+// collect is Kubernetes' garbage collectors and protection controllers.
+func (w *world) collect() {
+	w.records.collect()
+	w.claims.collect()
+	w.pvs.collect()
+	collectOrphans(w, w.claims)
+	collectOrphans(w, w.pods)
+	collectOrphans(w, w.secrets)
+	for _, pod := range w.pods.all() {
+		if w.nodes[pod.Spec.NodeName] == placement.NoNode {
+			w.stop(pod)
+		}
+	}
+}
+
+func collectOrphans[T any, P object[T]](w *world, m *memory[T, P]) {
+	for _, stored := range m.all() {
+		if owner := metav1.GetControllerOf(P(stored)); owner != nil && owner.Kind == "ConfigMap" && w.records.objects[owner.Name] == nil {
+			m.drop(stored, metav1.DeleteOptions{})
+		}
+	}
+}
+
+func (w *world) provision(claim *corev1.PersistentVolumeClaim, node, name string) *corev1.PersistentVolume {
+	pv := &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{names.ProvisionedBy: testDriver}}}
+	pv.Spec = corev1.PersistentVolumeSpec{
+		Capacity: claim.Spec.Resources.Requests, ClaimRef: model.ClaimRef(claim.Namespace, claim.Name, claim.UID),
+		PersistentVolumeReclaimPolicy: corev1.PersistentVolumeReclaimDelete,
+		NodeAffinity:                  topology.Affinity([]*csi.Topology{{Segments: map[string]string{"node": node}}}),
+	}
+	pv.Spec.CSI = &corev1.CSIPersistentVolumeSource{
+		Driver: testDriver, VolumeHandle: fmt.Sprint(node, w.version), VolumeAttributes: map[string]string{names.ProvisionerIdentity: "1-1-" + testDriver + "-" + node},
+	}
+	w.disks[pv.Spec.CSI.VolumeHandle], claim.Spec.VolumeName = torn, name
+	w.pvs.put(pv)
+	return pv
+}
+
+// serveNodes is the sidecars. They delete whatever is Released under Delete, with none of the real gate's vetoes.
+func (w *world) serveNodes() {
+	for _, node := range nodeNames {
+		if w.up(node) {
+			w.heard[node] = time.Now()
+		}
+	}
+	for _, claim := range w.claims.all() {
+		var order model.Staging
+		switch node := claim.Annotations[names.SelectedNode]; {
+		case claim.Spec.VolumeName != "" || !w.up(node) || json.Unmarshal([]byte(claim.Annotations[names.Staging]), &order) != nil:
+		case w.stormy && w.chance(12):
+			delete(claim.Annotations, names.SelectedNode) // The node is full.
+		default:
+			w.provision(claim, node, "pvc-"+string(claim.UID)).Annotations[names.StandsFor] = "pvc-" + order.Name
+		}
+	}
+	for _, pv := range w.pvs.all() {
+		v := model.VolumeOf(pv)
+		switch {
+		case v.RetiredFrom() != "" && v.Released:
+			delete(pv.Annotations, names.Retired)
+			pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimDelete
+			w.pvs.put(pv)
+		case v.Released && v.Deletable && w.nodes[v.Creator] != placement.Silent:
+			w.note("reclaim %s", v.Handle)
+			delete(w.disks, v.Handle)
+			delete(w.pvs.objects, pv.Name)
+		}
+	}
+}
+
+func (w *world) stop(pod *corev1.Pod) {
+	if delete(w.pods.objects, pod.Name); pod.Name == "db" {
+		w.mounts = nil
+	}
+}
+
+// runWorkload is a StatefulSet, the scheduler, kubelet and an application that writes all the time.
+func (w *world) runWorkload() {
+	pod, claims := w.pods.objects["db"], w.own()
+	wanted := len(claims) > 0 && !slices.ContainsFunc(claims, func(c *corev1.PersistentVolumeClaim) bool { return c.DeletionTimestamp != nil })
+	switch {
+	case pod == nil && wanted:
+		pod = &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "db", OwnerReferences: []metav1.OwnerReference{{Controller: new(true)}}}}
+		for _, claim := range claims {
+			pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{VolumeSource: corev1.VolumeSource{
+				PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim.Name},
+			}})
+		}
+		w.pods.put(pod)
+	case pod == nil:
+	case pod.Spec.NodeName != "" && !w.up(pod.Spec.NodeName):
+	case !wanted || (pod.DeletionTimestamp != nil && (!w.stormy || w.chance(2))):
+		w.stop(pod)
+	case w.mounts != nil:
+		for claim, disk := range w.mounts {
+			w.acked[claim]++
+			w.disks[disk] = w.acked[claim]
+		}
+	case !slices.ContainsFunc(claims, func(c *corev1.PersistentVolumeClaim) bool { return c.Status.Phase != corev1.ClaimBound }):
+		w.startWorkload(pod, claims)
+	}
+}
+
+func (w *world) startWorkload(pod *corev1.Pod, claims []*corev1.PersistentVolumeClaim) {
+	if pod.Spec.NodeName == "" {
+		w.lastNode = nodeOf(cmp.Or(w.diskOf(claims[0].Name), w.lastNode))
+		pod.Spec.NodeName = w.lastNode
+		return
+	}
+	mounts := map[string]string{}
+	for _, claim := range claims {
+		disk := w.diskOf(claim.Name)
+		if disk == "" || nodeOf(disk) != pod.Spec.NodeName {
+			return
+		}
+		if mounts[claim.Name] = disk; w.disks[disk] != w.acked[claim.Name] {
+			w.fail("the workload finds write %d in %s, but was told that %d was stored", w.disks[disk], disk, w.acked[claim.Name])
+		}
+	}
+	w.note("run on %s", pod.Spec.NodeName)
+	w.mounts, pod.Status.Phase = mounts, corev1.PodRunning
+}
+
+// runMovers is kubelet and rsync. A mover's Message holds the volume that it has mounted.
+func (w *world) runMovers() {
+	for _, pod := range w.pods.all() {
+		move := pod.Labels[names.MovedBy]
+		switch {
+		case move == "" || !w.up(pod.Spec.NodeName):
+		case pod.DeletionTimestamp != nil && (!w.stormy || w.chance(2)):
+			w.stop(pod)
+		case pod.Status.Phase == "":
+			name := pod.Spec.Volumes[0].PersistentVolumeClaim.ClaimName
+			if disk := w.diskOf(name); disk != "" && w.claims.objects[name].DeletionTimestamp == nil && w.secrets.objects[move] != nil {
+				pod.Status = corev1.PodStatus{Phase: corev1.PodRunning, PodIP: string(pod.UID), Message: disk}
+			}
+		case in(pod, corev1.PodRunning) && strings.HasSuffix(pod.Name, send):
+			w.rsync(pod, w.pods.objects[strings.TrimSuffix(pod.Name, send)+receive])
+		}
+	}
+}
+
+func (w *world) rsync(sender, receiver *corev1.Pod) {
+	if !in(receiver, corev1.PodRunning) || !w.up(receiver.Spec.NodeName) || !slices.Contains(sender.Spec.Containers[0].Args, "--address="+receiver.Status.PodIP) {
+		sender.Status.Phase = corev1.PodFailed
+		return
+	}
+	from, to := sender.Status.Message, receiver.Status.Message
+	content, exists := w.disks[from]
+	if _, mounted := w.disks[to]; mounted {
+		w.disks[to] = torn
+	} else {
+		exists = false
+	}
+	switch {
+	case w.stormy && w.chance(3): // It is still at work.
+	case !exists || (w.stormy && w.chance(8)):
+		sender.Status.Phase, receiver.Status.Phase = corev1.PodFailed, corev1.PodFailed
+	case w.stormy && w.chance(12): // The target could not sync.
+		sender.Status.Phase, receiver.Status.Phase = corev1.PodSucceeded, corev1.PodFailed
+	default:
+		w.note("copy %s to %s", from, to)
+		w.disks[to], sender.Status.Phase, receiver.Status.Phase = content, corev1.PodSucceeded, corev1.PodSucceeded
+	}
+}
+
+// answerRequest stands in for the controller. In a storm it may start a second move, as two coordinators can.
+func (w *world) answerRequest() {
+	claims := w.own()
+	i := slices.IndexFunc(claims, func(c *corev1.PersistentVolumeClaim) bool { return wantsMove(model.ClaimOf(c)) })
+	if i < 0 || (len(w.records.objects) > 0 && (!w.stormy || !w.chance(30))) {
+		return
+	}
+	to := model.ClaimOf(claims[i]).Move().Request
+	var volumes []*Volume
+	for _, pvc := range claims {
+		c, disk := model.ClaimOf(pvc), w.diskOf(pvc.Name)
+		if disk == "" || nodeOf(disk) == to || !w.up(nodeOf(disk)) || !w.up(to) || c.Terminating {
+			return
+		}
+		volumes = append(volumes, &Volume{
+			Claim: c.Subject(), From: nodeOf(disk), Request: c.Move().Request, Asked: wantsMove(c), Original: stored(w.pvs.objects[c.Volume].DeepCopy()),
+		})
+	}
+	record := newRecord(testDriver, to, volumes)
+	record.object.Name = fmt.Sprint("move", w.version) // The real name is random.
+	w.note("start %s to %s", record.Name(), to)
+	w.records.put(record.encode())
+}
+
+// coordinate has a coordinator look at every move. The other one may be frozen in the middle of a step meanwhile.
+func (w *world) coordinate() {
+	if w.busy == len(w.coordinators) || (w.busy > 0 && !w.chance(3)) {
+		return
+	}
+	m := w.coordinators[w.busy]
+	w.busy++
+	for _, seen := range w.records.all() {
+		if object, _ := get(w.t.Context(), w.records, seen.Name); object != nil {
+			if r, _ := m.advance(w.t.Context(), recordOf(object)); r.finished {
+				w.note("%s ended: %s %s", r.Name(), r.Outcome, r.Why)
+				outcomes[r.Outcome]++
+			}
+		}
+	}
+	for _, pv := range w.pvs.all() {
+		if model.VolumeOf(pv).MovedBy() != "" {
+			_ = m.sweep(w.t.Context(), pv.Name) // The next round tries again.
+		}
+	}
+	if w.busy--; w.killed {
+		w.note("kill")
+		w.killed, w.coordinators[w.busy] = false, w.newMachine()
+	}
+}

@@ -1,0 +1,239 @@
+package move
+
+import (
+	"flag"
+	"maps"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+)
+
+var (
+	firstSeed = flag.Uint64("seed", 1, "the first seed of the model test")
+	seeds     = flag.Uint64("seeds", 1000, "how many seeds the model test runs")
+
+	// outcomes counts how the moves of all seeds have ended.
+	outcomes = map[model.MovePhase]int{}
+)
+
+func TestNoVolumeIsLeakedOrLostInAMove(t *testing.T) {
+	for seed := *firstSeed; seed < *firstSeed+*seeds && !t.Failed(); seed++ {
+		synctest.Test(t, func(t *testing.T) {
+			t.Cleanup(func() {
+				if t.Failed() {
+					t.Logf("repeat it with -seed %d -seeds 1", seed)
+				}
+			})
+			w := newWorld(t, seed)
+			w.request()
+			w.stormy = true
+			for range 50 + w.dice.IntN(250) {
+				w.stir()
+			}
+			w.calm()
+			w.checkTidy()
+		})
+	}
+	t.Logf("the moves ended: %v", outcomes)
+	for _, outcome := range []model.MovePhase{model.MoveDone, model.MoveFailed, model.MoveCanceled, model.MoveQueued} {
+		if *seeds >= 100 && !t.Failed() && outcomes[outcome] == 0 {
+			t.Errorf("no move ended as %s, so the model misses that path", outcome)
+		}
+	}
+}
+
+// stir has one thing happen.
+func (w *world) stir() {
+	if time.Sleep(time.Second); w.chance(25) {
+		mishaps[w.dice.IntN(len(mishaps))](w)
+	} else {
+		actors[w.dice.IntN(len(actors))](w)
+	}
+	w.check()
+}
+
+// mishaps are what users, admins and machines do to a move.
+var mishaps = []func(*world){
+	(*world).request, (*world).request, (*world).landLate, (*world).landLate, (*world).landLate,
+	func(w *world) {
+		w.editClaim("cancel", func(c *corev1.PersistentVolumeClaim) { delete(c.Annotations, names.MoveTo) })
+	},
+	func(w *world) {
+		w.editClaim("resize", func(c *corev1.PersistentVolumeClaim) {
+			if pv := w.pvs.objects[c.Spec.VolumeName]; pv != nil && c.Status.Phase == corev1.ClaimBound {
+				pv.Spec.Capacity = corev1.ResourceList{corev1.ResourceStorage: *resource.NewQuantity(int64(w.version), resource.BinarySI)}
+				w.pvs.put(pv)
+			}
+		})
+	},
+	func(w *world) {
+		if w.chance(4) {
+			w.note("delete the namespace")
+			for _, claim := range w.own() {
+				w.claims.drop(claim, metav1.DeleteOptions{})
+			}
+		}
+	},
+	func(w *world) { w.budgetBlocks = !w.budgetBlocks },
+	func(w *world) { time.Sleep(time.Duration(w.dice.IntN(400)) * time.Second) },
+	func(w *world) { w.setNode(placement.Silent) },
+	func(w *world) { w.setNode(placement.Serving) },
+	func(w *world) { w.setNode(placement.Serving) },
+	func(w *world) {
+		if w.chance(3) {
+			w.setNode(placement.NoNode)
+		}
+	},
+	func(w *world) {
+		dropAny(w, w.pods, func(pod *corev1.Pod) bool { return pod.Name != "db" })
+	},
+	func(w *world) { dropAny(w, w.records, func(*corev1.ConfigMap) bool { return true }) },
+	func(w *world) {
+		dropAny(w, w.claims, func(c *corev1.PersistentVolumeClaim) bool { return w.acked[c.Name] == 0 })
+	},
+	func(w *world) {
+		dropAny(w, w.pvs, func(pv *corev1.PersistentVolume) bool {
+			return model.VolumeOf(pv).Detached && pv.Status.Phase == corev1.VolumeReleased
+		})
+	},
+}
+
+func (w *world) editClaim(what string, edit func(*corev1.PersistentVolumeClaim)) {
+	if claims := w.own(); len(claims) > 0 {
+		claim := claims[w.dice.IntN(len(claims))]
+		w.note("%s %s", what, claim.Name)
+		edit(claim)
+		w.claims.put(claim)
+	}
+}
+
+func (w *world) request() {
+	to := nodeNames[w.dice.IntN(len(nodeNames))]
+	w.editClaim("ask for "+to+" on", func(c *corev1.PersistentVolumeClaim) {
+		c.Annotations[names.MoveTo], c.Annotations[names.MoveStatus] = to, ""
+	})
+}
+
+func (w *world) setNode(state placement.NodeState) {
+	if node := nodeNames[w.dice.IntN(len(nodeNames))]; w.nodes[node] != placement.NoNode {
+		w.note("node %s: %s", node, state)
+		w.nodes[node] = state
+	}
+}
+
+func (w *world) landLate() {
+	if len(w.late) > 0 {
+		i := w.dice.IntN(len(w.late))
+		land := w.late[i]
+		w.late = slices.Delete(w.late, i, i+1)
+		land()
+	}
+}
+
+func dropAny[T any, P object[T]](w *world, m *memory[T, P], match func(*T) bool) {
+	if found := slices.DeleteFunc(m.all(), func(object *T) bool { return !match(object) }); len(found) > 0 {
+		victim := P(found[w.dice.IntN(len(found))])
+		w.note("someone deletes %s", victim.GetName())
+		m.drop(victim, metav1.DeleteOptions{})
+	}
+}
+
+// check asserts what holds at every instant: each claim has a complete copy, which nothing is about to delete.
+func (w *world) check() {
+	for _, claim := range w.own() {
+		safe := false
+		for disk, content := range w.disks {
+			safe = safe || (content == w.acked[claim.Name] && w.holdsDataOf(disk, claim) && !w.doomed(disk))
+		}
+		if !safe {
+			w.fail("claim %s has no safe copy of write %d among %v", claim.Name, w.acked[claim.Name], w.disks)
+		}
+	}
+}
+
+func (w *world) pvsOf(disk string) []*corev1.PersistentVolume {
+	return slices.DeleteFunc(w.pvs.all(), func(pv *corev1.PersistentVolume) bool { return pv.Spec.CSI.VolumeHandle != disk })
+}
+
+// holdsDataOf reports whether a PV or a record leads from a claim to a disk.
+func (w *world) holdsDataOf(disk string, claim *corev1.PersistentVolumeClaim) bool {
+	return slices.ContainsFunc(w.pvsOf(disk), func(pv *corev1.PersistentVolume) bool { return model.VolumeOf(pv).Lineage() == claim.Spec.VolumeName }) ||
+		slices.ContainsFunc(w.records.all(), func(r *corev1.ConfigMap) bool { return strings.Contains(r.Data[recordKey], `"`+disk+`"`) })
+}
+
+func (w *world) doomed(disk string) bool {
+	return slices.ContainsFunc(w.pvsOf(disk), func(pv *corev1.PersistentVolume) bool {
+		v := model.VolumeOf(pv)
+		return v.RetiredFrom() != "" || (v.Released && v.Deletable)
+	})
+}
+
+// calm ends all faults, and lets everything finish.
+func (w *world) calm() {
+	w.note("calm")
+	w.stormy, w.budgetBlocks = false, false
+	for node, state := range w.nodes {
+		if state == placement.Silent {
+			w.nodes[node] = placement.Serving
+		}
+	}
+	for quiet := 0; quiet < 8; quiet++ {
+		for _, act := range actors {
+			time.Sleep(2 * time.Second)
+			act(w)
+			w.check()
+		}
+		if w.chance(2) {
+			w.landLate()
+		}
+		if len(w.records.objects)+len(w.late) > 0 {
+			quiet = 0
+		}
+		if len(w.story) > 5000 || time.Now().Day() > 1 {
+			w.fail("a move never ends: %.120v", w.records.all()[0].Data)
+		}
+	}
+}
+
+// checkTidy asserts that each claim has exactly one volume, and that nothing else is left without a reason.
+func (w *world) checkTidy() {
+	if left := len(w.secrets.objects) + len(w.claims.objects) - len(w.own()); left > 0 || len(w.pods.objects) > 1 {
+		w.fail("objects are left: %v %v %v", w.secrets.objects, w.claims.objects, w.pods.objects)
+	}
+	homes := sets.New[string]()
+	for _, claim := range w.own() {
+		disk := w.diskOf(claim.Name)
+		if disk == "" || w.disks[disk] != w.acked[claim.Name] || len(w.pvsOf(disk)) != 1 {
+			w.fail("claim %s has %q, of %v", claim.Name, disk, w.disks)
+		}
+		if homes.Insert(nodeOf(disk)); w.pvsOf(disk)[0].Spec.PersistentVolumeReclaimPolicy != w.policy {
+			w.fail("claim %s has lost its reclaim policy", claim.Name)
+		}
+	}
+	if homes.Len() > 1 {
+		w.fail("the pod's claims are split between %v", sets.List(homes))
+	}
+	nodeLost := slices.Contains(slices.Collect(maps.Values(w.nodes)), placement.NoNode)
+	for disk, content := range w.disks {
+		pvs := w.pvsOf(disk)
+		if len(pvs) != 1 {
+			w.fail("volume %s has %d PVs", disk, len(pvs))
+		}
+		pv := model.VolumeOf(pvs[0])
+		mayStay := content != torn && (w.policy == corev1.PersistentVolumeReclaimRetain || nodeLost)
+		if pv.MovedBy() != "" || pvs[0].Annotations[names.Fenced] != "" || (!pv.Bound && !mayStay) {
+			w.fail("volume %s is left over, with PV %v", disk, pvs[0])
+		}
+	}
+}
