@@ -1,16 +1,22 @@
 # Static binaries, which also share one build cache. Only -race needs cgo.
 export CGO_ENABLED := 0
 
+# The release of Kubernetes to test on: 1.30, 1.34, 1.37 or any patch release.
+export KUBERNETES
+
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 UNIT := ./cmd/... ./csiclient/... ./internal/... ./topology/... ./sidecar/... ./test/driver/... ./test/cluster/... ./test/bench/...
 
 # The model tests run in one goroutine, so the race detector would only slow them down.
 MODEL := IsLeakedOrLost
 
-.PHONY: build demo test test-unit test-e2e test-nodes chaos bench bench-recovery bench-move fuzz lint apidiff manifests
+.PHONY: build demo test test-unit test-e2e test-nodes conformance release chaos bench bench-recovery bench-move fuzz lint apidiff manifests
 
 build: ## bin/csi-node-provisioner
 	go build -ldflags "-X main.version=$(VERSION)" -o bin/ ./cmd/csi-node-provisioner
+
+release: ## dist/: the binaries for Linux and macOS, the chart and their checksums. Needs helm.
+	tools/release $(VERSION) dist
 
 demo: ## Show where volumes land and why. KEEP=1 leaves the cluster running.
 	@go run ./test/demo $(if $(KEEP),--keep) $(ARGS)
@@ -29,6 +35,9 @@ test-e2e: ## End-to-end, chart and short chaos tests. PEER=path adds those with 
 
 test-nodes: ## The chart on two real kubelets. Needs root.
 	go test -tags nodes -count=1 -timeout 20m ./test/nodes
+
+conformance: ## Kubernetes' external storage suite, against the chart on real kubelets. Needs root. FOCUS=pattern picks specs.
+	CONFORMANCE='$(or $(FOCUS),External Storage)' go test -tags nodes -count=1 -timeout 2h -v -run Conformance ./test/nodes
 
 chaos: ## Random faults under load, once for each driver profile. ARGS="-seed N -seeds 1" repeats one.
 	go test -count=1 -timeout 0 -v ./test/chaos -seed 0 -seeds 8 -parallel 4 -faults 100 $(ARGS)

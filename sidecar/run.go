@@ -13,6 +13,7 @@ import (
 
 	csimetrics "github.com/kubernetes-csi/csi-lib-utils/metrics"
 	"github.com/prometheus/client_golang/prometheus"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
@@ -22,6 +23,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/driver"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/inventory"
 )
 
 // Run serves the driver at c.CSIAddress on node c.NodeName until ctx ends. It
@@ -114,6 +116,7 @@ func (p *process) runConnection(ctx context.Context, server *server) error {
 	s.problems = append(s.problems, s.grant.Lacking()...)
 	s.metrics = metrics.NewCluster(s.registry)
 	s.reportStore()
+	s.checkHooks(ctx)
 
 	n, err := s.assemble(ctx)
 	if err != nil {
@@ -162,6 +165,24 @@ func (s *connection) reportStore() {
 		if i < 5 { // Heartbeats stay small.
 			s.problems = append(s.problems, problem)
 		}
+	}
+}
+
+// checkHooks warns of a hook that would wipe the journal, before it does. Without the sidecar's own pod it cannot tell.
+func (s *connection) checkHooks(ctx context.Context) {
+	c := s.config
+	if s.disk == nil || c.PodName == "" || c.Namespace == "" || !s.grant.Allows(rbac.SeePods) {
+		return
+	}
+	pod, err := s.clients.api.CoreV1().Pods(c.Namespace).Get(ctx, c.PodName, metav1.GetOptions{})
+	if err != nil {
+		return
+	}
+	dir, _ := c.stateDir() // It has been opened.
+	if container := inventory.WipingHook(pod, dir); container != "" {
+		problem := fmt.Sprintf("The preStop hook of container %s removes the state directory, so each restart of the pod can leak a volume. Point --state-dir at a hostPath that it leaves alone", container)
+		s.events.Warn(events.Node(c.NodeName), names.JournalAtRisk, "%s.", problem)
+		s.problems = append(s.problems, problem)
 	}
 }
 

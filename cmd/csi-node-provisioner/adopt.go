@@ -39,7 +39,7 @@ Without --yes it only shows the plan. It never deletes data, and can be interrup
 	}
 	cluster, format := addClusterFlags(cmd), addOutputFlag(cmd)
 	drivers := cmd.Flags().StringSlice("driver", nil, "Adopt only the volumes of these drivers")
-	yes := cmd.Flags().BoolP("yes", "y", false, "Carry the plan out")
+	yes := cmd.Flags().BoolP("yes", "y", false, "Make the changes, and do not only show the plan")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		node, err := parseNode(strings.Join(args, "/"))
 		if err != nil {
@@ -73,15 +73,18 @@ Without --yes it only shows the plan. It never deletes data, and can be interrup
 
 func planAdoptions(ctx context.Context, inspector *inspect.Inspector, node string, drivers []string) (report adoptReport, err error) {
 	if len(drivers) == 0 {
-		if drivers, err = inspector.DriversOn(ctx, node); err != nil {
-			return report, err
-		}
+		drivers, err = inspector.DriversOn(ctx, node)
+	} else {
+		drivers, err = knownDrivers(ctx, inspector, drivers)
+	}
+	if err != nil {
+		return report, err
 	}
 	if len(drivers) == 0 {
 		return report, fmt.Errorf("no sidecar has sent a heartbeat from node %s; name the node that has the disk now, once its sidecar runs", node)
 	}
 	for _, driver := range drivers {
-		plan, err := inspector.PlanAdoption(ctx, strings.TrimSpace(driver), node)
+		plan, err := inspector.PlanAdoption(ctx, driver, node)
 		if err != nil {
 			return report, err
 		}

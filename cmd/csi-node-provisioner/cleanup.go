@@ -1,6 +1,8 @@
 package main
 
 import (
+	"errors"
+
 	"github.com/spf13/cobra"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/inspect"
@@ -11,8 +13,8 @@ func newCleanupCommand() *cobra.Command {
 	cluster := addClusterFlags(cmd)
 	var o inspect.CleanupOptions
 	driver := cmd.Flags().String("driver", "", "The name of the CSI driver")
-	cmd.Flags().BoolVar(&o.DryRun, "dry-run", false, "Only print what would be removed")
-	cmd.Flags().BoolVar(&o.Capacity, "capacity", false, "Delete the CSIStorageCapacity objects too; not if external-provisioner has adopted them")
+	cmd.Flags().BoolVar(&o.DryRun, "dry-run", false, "Only print what would be removed; this works while the sidecars run")
+	cmd.Flags().BoolVar(&o.Capacity, "capacity", false, "Also delete the driver's CSIStorageCapacity objects; leave this off if external-provisioner has taken them over")
 	cobra.CheckErr(cmd.MarkFlagRequired("driver"))
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		inspector, err := newInspector(cluster)
@@ -23,7 +25,15 @@ func newCleanupCommand() *cobra.Command {
 		if o.DryRun {
 			verb = "Would remove"
 		}
-		return inspector.Cleanup(cmd.Context(), *driver, o, func(what string) { cmd.Println(verb, what) })
+		// That is how a cleanup ends, so a second one does not fail.
+		name, err := inspector.FindDriver(cmd.Context(), *driver)
+		if errors.Is(err, inspect.ErrUnknownDriver) {
+			cmd.Printf("Nothing to remove: %v.\n", err)
+			return nil
+		} else if err != nil {
+			return err
+		}
+		return inspector.Cleanup(cmd.Context(), name, o, func(what string) { cmd.Println(verb, what) })
 	}
 	return cmd
 }

@@ -1,9 +1,11 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -25,10 +27,39 @@ func addClusterFlags(cmd *cobra.Command) clientcmd.ClientConfig {
 
 func newInspector(cluster clientcmd.ClientConfig) (*inspect.Inspector, error) {
 	config, err := cluster.ClientConfig()
-	if err != nil {
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, errors.New("there is no kubeconfig; give --kubeconfig, set KUBECONFIG, or create ~/.kube/config")
+	} else if missing, isMissing := errors.AsType[*fs.PathError](err); isMissing && errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("the kubeconfig %s does not exist", missing.Path)
+	} else if err != nil {
 		return nil, err
 	}
 	return inspect.New(config)
+}
+
+// errTrouble ends a command whose report has said what is wrong, with an exit code that no other error has.
+var errTrouble = errors.New("the report shows trouble")
+
+// addExitCodeFlag returns a function that gives the command's result, from whether its report shows trouble.
+func addExitCodeFlag(cmd *cobra.Command, trouble string) func(bool) error {
+	wanted := cmd.Flags().Bool("exit-code", false, "Exit with 2 if "+trouble)
+	return func(found bool) error {
+		if found && *wanted {
+			return errTrouble
+		}
+		return nil
+	}
+}
+
+// knownDrivers returns the drivers as the cluster spells them.
+func knownDrivers(ctx context.Context, inspector *inspect.Inspector, typed []string) (drivers []string, err error) {
+	for _, name := range typed {
+		if name, err = inspector.FindDriver(ctx, name); err != nil {
+			return nil, err
+		}
+		drivers = append(drivers, name)
+	}
+	return drivers, nil
 }
 
 // An output is the value of -o.

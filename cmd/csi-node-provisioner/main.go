@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -17,7 +18,9 @@ func main() {
 	context.AfterFunc(ctx, stop) // A second signal ends the process at once.
 	err := run(ctx, os.Args, os.Stdout)
 	klog.Flush()
-	if err != nil {
+	if errors.Is(err, errTrouble) {
+		os.Exit(2)
+	} else if err != nil {
 		fmt.Fprintln(os.Stderr, "Error:", err)
 		os.Exit(1)
 	}

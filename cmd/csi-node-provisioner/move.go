@@ -94,8 +94,8 @@ func planMoves(ctx context.Context, inspector *inspect.Inspector, cluster client
 		}
 		return inspector.PlanClaimMove(ctx, namespace, name, to)
 	}
-	if node, err := parseNode(target); err == nil && strings.Contains(target, "/") {
-		return inspector.PlanNodeMove(ctx, node, to)
+	if err == nil && kind.resource.Resource == "nodes" {
+		return inspector.PlanNodeMove(ctx, name, to)
 	}
 	return nil, fmt.Errorf("%q is neither pvc/NAME nor node/NAME", target)
 }

@@ -40,12 +40,18 @@ func run(ctx context.Context, argv []string, out io.Writer) error {
 			Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl " + root.Use},
 		}
 	}
-	root.AddCommand(newExplainCommand(), newStatusCommand(), newMoveCommand(), newAdoptCommand(), newCleanupCommand())
+	root.AddCommand(newExplainCommand(), newStatusCommand(), newMoveCommand(), newAdoptCommand(), newCleanupCommand(), newVersionCommand())
 	root.Version, root.SilenceUsage, root.SilenceErrors = buildVersion(), true, true
 	root.SetVersionTemplate("{{.Name}} {{.Version}}\n")
 	root.SetArgs(args)
 	root.SetOut(out)
 	return root.ExecuteContext(ctx)
+}
+
+func newVersionCommand() *cobra.Command {
+	return &cobra.Command{Use: "version", Short: "Print the version", Args: cobra.NoArgs, Run: func(cmd *cobra.Command, _ []string) {
+		cmd.Println(cmd.Root().Name(), buildVersion())
+	}}
 }
 
 func newRootCommand() *cobra.Command {

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -32,11 +34,14 @@ func joinPages[T fmt.Stringer](reports []T) string {
 func newStatusCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "status", Short: "Show each node's readiness, volumes and free space, and set-up mistakes", Args: cobra.NoArgs}
 	cluster, format := addClusterFlags(cmd), addOutputFlag(cmd)
-	drivers := cmd.Flags().StringSlice("driver", nil, "Show only these drivers")
+	drivers := cmd.Flags().StringSlice("driver", nil, "Show only the CSI drivers with these names")
+	result := addExitCodeFlag(cmd, "anything needs attention: a node, a claim, a volume or the set-up")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		inspector, err := newInspector(cluster)
 		if err == nil && len(*drivers) == 0 {
 			*drivers, err = inspector.Drivers(cmd.Context())
+		} else if err == nil {
+			*drivers, err = knownDrivers(cmd.Context(), inspector, *drivers)
 		}
 		if err != nil {
 			return err
@@ -47,7 +52,7 @@ func newStatusCommand() *cobra.Command {
 				return err
 			}
 		}
-		return format.print(cmd, report)
+		return cmp.Or(format.print(cmd, report), result(len(report.Drivers) == 0 || slices.ContainsFunc(report.Drivers, inspect.DriverStatus.Troubled)))
 	}
 	return cmd
 }

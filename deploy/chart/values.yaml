@@ -24,7 +24,7 @@ driver:
 daemonSet:
   nodeSelector: {}
   affinity: {}
-  # The startup taint is tolerated in any case.
+  # The startup taints are tolerated in any case.
   tolerations:
     - operator: Exists
   priorityClassName: system-node-critical
@@ -40,7 +40,7 @@ sidecar:
   # No CPU limit: a throttled sidecar misses heartbeats, and loses its claims.
   resources:
     requests: {cpu: 10m, memory: 32Mi}
-  # Root owns the socket and its directory, so it needs no capability.
+  # Root owns the socket and its directory, so it needs no capability. Under SELinux, add seLinuxOptions: {type: spc_t}.
   securityContext:
     runAsUser: 0
     allowPrivilegeEscalation: false
@@ -121,6 +121,10 @@ policy:
 # Keep heartbeats flowing while the API server is overloaded.
 flowSchema:
   enabled: true
+
+# Needed on GKE outside kube-system, for the pods' priority classes.
+criticalPodQuota:
+  enabled: false
 
 csiDriver:
   create: true

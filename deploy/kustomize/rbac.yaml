@@ -12,7 +12,7 @@ rules:
   # Placing a pod's claims together.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   # Keeping a snapshot while it is restored. Recent releases of external-provisioner have this too.
-  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, update]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, update]}
   # Sending each snapshot to its node.
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [list, watch, patch]}
   # Noticing that the scheduler ignores capacity.

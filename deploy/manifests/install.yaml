@@ -198,6 +198,8 @@ spec:
       - operator: Exists
       - key: not-ready.csi-node-provisioner.io/local.example.com
         operator: Exists
+      - key: startup-taint.cluster-autoscaler.kubernetes.io/local.example.com
+        operator: Exists
       containers:
         - name: csi-node-provisioner
           args:
@@ -322,6 +324,8 @@ spec:
       priorityClassName: system-cluster-critical
       tolerations:
       - key: not-ready.csi-node-provisioner.io/local.example.com
+        operator: Exists
+      - key: startup-taint.cluster-autoscaler.kubernetes.io/local.example.com
         operator: Exists
       affinity:
         podAntiAffinity:
@@ -565,10 +569,13 @@ spec:
       expression: >-
         variables.changedLabels.all(k,
         k == 'ready.csi-node-provisioner.io/local.example.com' || k.startsWith('class.csi-node-provisioner.io/'))
+    # The first release removes only the first of the two.
     - message: a sidecar may only remove its startup taint
       expression: >-
-        size(variables.changedSpec) == 0 || object.spec.?taints.orValue([]) ==
-        oldObject.spec.?taints.orValue([]).filter(t, t.key != 'not-ready.csi-node-provisioner.io/local.example.com')
+        size(variables.changedSpec) == 0 || [true, false].exists(both,
+        object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(t,
+        t.key != 'not-ready.csi-node-provisioner.io/local.example.com' &&
+        !(both && t.key == 'startup-taint.cluster-autoscaler.kubernetes.io/local.example.com')))
 ---
 # Source: csi-node-provisioner/templates/policy/snapshots.yaml
 apiVersion: admissionregistration.k8s.io/v1

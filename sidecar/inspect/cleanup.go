@@ -28,20 +28,8 @@ func (i *Inspector) Cleanup(ctx context.Context, driver string, o CleanupOptions
 	if err != nil {
 		return err
 	}
-	for _, c := range []Coordinator{s.coordinator, s.standby} {
-		if c.Live {
-			return fmt.Errorf("the coordinator %s is still running; uninstall it first", c.Holder)
-		}
-	}
-	for _, h := range s.Heartbeats.List() {
-		if h.State != model.Stopped && s.LifeLeft(h) > 0 {
-			return fmt.Errorf("the sidecar on node %s is still running, or was until moments ago; uninstall it first", h.Node)
-		}
-	}
-	for _, pv := range s.Volumes.List() {
-		if pv.MovedBy() != "" && pv.Driver == driver {
-			return fmt.Errorf("PV %s is in the middle of move %s; run the coordinator until that has ended", pv.Name, pv.MovedBy())
-		}
+	if err := s.checkStopped(); err != nil && !o.DryRun {
+		return err
 	}
 	leases, err := i.leasesOf(ctx, driver)
 	if err != nil {
@@ -83,6 +71,26 @@ func (i *Inspector) Cleanup(ctx context.Context, driver string, o CleanupOptions
 		}
 	}
 	return errs
+}
+
+// checkStopped says what still needs the marks.
+func (s *clusterState) checkStopped() error {
+	for _, c := range []Coordinator{s.coordinator, s.standby} {
+		if c.Live {
+			return fmt.Errorf("the coordinator %s is still running; uninstall it first", c.Holder)
+		}
+	}
+	for _, h := range s.Heartbeats.List() {
+		if h.State != model.Stopped && s.LifeLeft(h) > 0 {
+			return fmt.Errorf("the sidecar on node %s is still running, or was until moments ago; uninstall it first", h.Node)
+		}
+	}
+	for _, pv := range s.Volumes.List() {
+		if pv.MovedBy() != "" && pv.Driver == s.Driver {
+			return fmt.Errorf("PV %s is in the middle of move %s; run the coordinator until that has ended", pv.Name, pv.MovedBy())
+		}
+	}
+	return nil
 }
 
 type patcher[T any] interface {

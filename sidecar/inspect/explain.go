@@ -16,7 +16,7 @@ import (
 
 // An Explanation says why a pod or claim is as it is.
 type Explanation struct {
-	// Object is "pod/NAME" or "pvc/NAME".
+	// Object is "KIND/NAME", such as "pvc/data".
 	Object    string `json:"object"`
 	Namespace string `json:"namespace"`
 	// Reason names the state for programs. docs/operations.md lists the values.
@@ -26,6 +26,8 @@ type Explanation struct {
 	Cause  string        `json:"cause"`
 	Advice string        `json:"advice,omitempty"`
 	Nodes  []NodeVerdict `json:"nodes,omitempty"`
+	// Items explain the pods of a StatefulSet or Deployment, and the claims that wait for a node.
+	Items []Explanation `json:"items,omitempty"`
 }
 
 // A NodeVerdict says whether a node could serve, and why not.
@@ -46,6 +48,10 @@ func stuck(reason, advice, format string, args ...any) Explanation {
 
 // ExplainClaim explains a PersistentVolumeClaim.
 func (i *Inspector) ExplainClaim(ctx context.Context, namespace, name string) (Explanation, error) {
+	return i.explainNamedClaim(ctx, namespace, name, map[string]*clusterState{})
+}
+
+func (i *Inspector) explainNamedClaim(ctx context.Context, namespace, name string, loaded map[string]*clusterState) (Explanation, error) {
 	pvc, err := i.client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return Explanation{}, err
@@ -60,7 +66,7 @@ func (i *Inspector) ExplainClaim(ctx context.Context, namespace, name string) (E
 			user = &pods.Items[n]
 		}
 	}
-	e, err := i.explainClaim(ctx, pvc, user, map[string]*clusterState{})
+	e, err := i.explainClaim(ctx, pvc, user, loaded)
 	e.Object, e.Namespace = "pvc/"+name, namespace
 	return e, err
 }
@@ -71,17 +77,16 @@ func (i *Inspector) ExplainPod(ctx context.Context, namespace, name string) (Exp
 	if err != nil {
 		return Explanation{}, err
 	}
-	e, err := i.explainPod(ctx, pod)
+	e, err := i.explainPod(ctx, pod, map[string]*clusterState{})
 	e.Object, e.Namespace = "pod/"+name, namespace
 	return e, err
 }
 
-func (i *Inspector) explainPod(ctx context.Context, object *corev1.Pod) (Explanation, error) {
+func (i *Inspector) explainPod(ctx context.Context, object *corev1.Pod, loaded map[string]*clusterState) (Explanation, error) {
 	pod := model.PodOf(object)
 	if pod == nil {
 		return fine("NoClaims", "The pod mounts no claim, or has ended."), nil
 	}
-	loaded := map[string]*clusterState{}
 	var waiting *Explanation
 	for _, name := range pod.Claims {
 		pvc, err := i.client.CoreV1().PersistentVolumeClaims(pod.Namespace).Get(ctx, name, metav1.GetOptions{})

@@ -223,9 +223,13 @@ func (q inquiry) stallAdvice() string {
 }
 
 // lastWarning returns the claim's latest event with one of the reasons, or nil.
-func (q inquiry) lastWarning(ctx context.Context, reasons ...names.Reason) (last *corev1.Event, err error) {
-	about := fields.Set{"involvedObject.uid": string(q.claim.UID), "type": corev1.EventTypeWarning}
-	list, err := q.client.CoreV1().Events(q.claim.Namespace).List(ctx, metav1.ListOptions{FieldSelector: fields.SelectorFromSet(about).String()})
+func (q inquiry) lastWarning(ctx context.Context, reasons ...names.Reason) (*corev1.Event, error) {
+	return q.lastWarningOn(ctx, q.claim.Subject(), reasons...)
+}
+
+func (i *Inspector) lastWarningOn(ctx context.Context, object *corev1.ObjectReference, reasons ...names.Reason) (last *corev1.Event, err error) {
+	about := fields.Set{"involvedObject.uid": string(object.UID), "type": corev1.EventTypeWarning}
+	list, err := i.client.CoreV1().Events(cmp.Or(object.Namespace, metav1.NamespaceDefault)).List(ctx, metav1.ListOptions{FieldSelector: fields.SelectorFromSet(about).String()})
 	if err != nil {
 		return nil, fmt.Errorf("list events: %w", err)
 	}

@@ -1,7 +1,9 @@
 package inspect
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -13,6 +15,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
@@ -29,6 +32,8 @@ type DriverStatus struct {
 	Nodes   []NodeStatus `json:"nodes"`
 	// Unplaced are the claims, as "namespace/name", that wait with no node or on one that is gone.
 	Unplaced []string `json:"unplaced,omitempty"`
+	// PendingClaims are all that wait for a volume, oldest first.
+	PendingClaims []PendingClaim `json:"pendingClaims,omitempty"`
 	// LostNodes no longer exist, but PVs still point to them.
 	LostNodes []LostNode `json:"lostNodes,omitempty"`
 	// Moves are those that are asked for or under way, and those that failed.
@@ -73,7 +78,9 @@ type NodeStatus struct {
 // ClassSpace is a node's use of one class.
 type ClassSpace struct {
 	Class string `json:"class"`
-	// UsedBytes sums the requests of the bound claims.
+	// RequestedBytes sums the requests of the bound claims. A driver does not say how much of that they have filled.
+	RequestedBytes int64 `json:"requestedBytes"`
+	// UsedBytes is an older name for RequestedBytes.
 	UsedBytes int64 `json:"usedBytes"`
 	// FreeBytes is what the node advertises, or nil if its driver does not say.
 	FreeBytes *int64 `json:"freeBytes"`
@@ -87,6 +94,38 @@ func (i *Inspector) Drivers(ctx context.Context) ([]string, error) {
 		drivers.Insert(l.Labels[names.DriverLabel])
 	}
 	return sets.List(drivers), err
+}
+
+// ErrUnknownDriver means that nothing in the cluster has a driver's name.
+var ErrUnknownDriver = errors.New("the cluster has no such driver")
+
+// FindDriver returns a driver's name as the cluster spells it, from its sidecars, its classes or its PVs.
+func (i *Inspector) FindDriver(ctx context.Context, typed string) (string, error) {
+	same := func(name string) bool { return strings.EqualFold(name, strings.TrimSpace(typed)) }
+	served, err := i.Drivers(ctx)
+	if n := slices.IndexFunc(served, same); n >= 0 || err != nil {
+		return cmp.Or(served[max(n, 0):]...), err
+	}
+	classes := cache.New(i.client.StorageV1().StorageClasses(), cache.Selector{}, model.ClassOf)
+	volumes := cache.New(i.client.CoreV1().PersistentVolumes(), cache.Selector{Labels: names.RouteLabel}, model.VolumeOf)
+	if err := (cache.Set{classes, volumes}).Load(ctx); err != nil {
+		return "", fmt.Errorf("look for driver %s: %w", typed, err)
+	}
+	others := slices.Concat(classes.IndexBy(func(c *model.Class) string { return c.Provisioner }).Terms(), volumes.IndexBy(func(pv *model.Volume) string { return pv.Driver }).Terms())
+	if n := slices.IndexFunc(others, same); n >= 0 {
+		return others[n], nil
+	}
+	return "", fmt.Errorf("%w as %q; sidecars run for: %s", ErrUnknownDriver, typed, cmp.Or(strings.Join(served, ", "), "none"))
+}
+
+// Troubled reports whether anything needs attention. A node without the driver does not, nor does an orphan, which may be retained data.
+func (s DriverStatus) Troubled() bool {
+	amiss := func(n NodeStatus) bool {
+		return len(n.Missing)+len(n.Displaced) > 0 || (!n.Ready && n.State != string(placement.NoDriver) && n.State != string(placement.Foreign))
+	}
+	return len(s.Problems)+len(s.LostNodes) > 0 || slices.ContainsFunc(s.Nodes, amiss) ||
+		slices.ContainsFunc(s.PendingClaims, func(c PendingClaim) bool { return c.Stuck }) ||
+		slices.ContainsFunc(s.Moves, func(m Move) bool { return m.Ended() && !m.Succeeded() })
 }
 
 // Status reports on a driver.
@@ -113,6 +152,9 @@ func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, er
 	slices.Sort(status.Unplaced)
 	status.LostNodes, status.Moves = s.lostNodes(), s.moves()
 
+	if status.PendingClaims, err = i.pendingClaims(ctx, s); err != nil {
+		return status, err
+	}
 	csiDriver, err := i.client.StorageV1().CSIDrivers().Get(ctx, driver, metav1.GetOptions{})
 	tracked := err == nil && ptr.Deref(csiDriver.Spec.StorageCapacity, false)
 	status.Problems = slices.Concat(s.coordinatorProblems(), s.classProblems(tracked), s.nodeProblems(tracked))
@@ -169,7 +211,7 @@ func (s *clusterState) nodeStatus(node string) NodeStatus {
 		return status
 	}
 	for _, class := range slices.Sorted(maps.Keys(h.Space)) {
-		status.Classes = append(status.Classes, ClassSpace{Class: class, UsedBytes: used[class], FreeBytes: h.Space[class].Free})
+		status.Classes = append(status.Classes, ClassSpace{Class: class, RequestedBytes: used[class], UsedBytes: used[class], FreeBytes: h.Space[class].Free})
 	}
 	found := s.Findings(h)
 	status.OpenRecords, status.Orphaned = h.OpenRecords, found.Orphans
@@ -218,6 +260,17 @@ func (s *clusterState) classProblems(tracked bool) (problems []string) {
 	return problems
 }
 
+func (s *clusterState) problemsOf(h *model.Heartbeat, tracked bool) []string {
+	problems := s.relevant(h.Report)
+	if tracked && !h.PublishesCapacity {
+		problems = append(problems, "the CSIDriver asks for storageCapacity, but none is published, so the scheduler selects no node; give the sidecar --enable-capacity")
+	}
+	for class, cause := range h.Failures {
+		problems = append(problems, fmt.Sprintf("takes no claims%s for now, as its creates kept failing: %s", state.When(class != "", " of class "+class), cause))
+	}
+	return problems
+}
+
 // nodeProblems says each problem once, since most are the same on every node.
 func (s *clusterState) nodeProblems(tracked bool) (problems []string) {
 	nodesWith := map[string][]string{}
@@ -230,14 +283,7 @@ func (s *clusterState) nodeProblems(tracked bool) (problems []string) {
 		if h == nil {
 			continue
 		}
-		own := s.relevant(h.Report)
-		if tracked && !h.PublishesCapacity {
-			own = append(own, "the CSIDriver asks for storageCapacity, but none is published, so the scheduler selects no node; give the sidecar --enable-capacity")
-		}
-		for class, cause := range h.Failures {
-			own = append(own, fmt.Sprintf("takes no claims%s for now, as its creates kept failing: %s", state.When(class != "", " of class "+class), cause))
-		}
-		for _, problem := range own {
+		for _, problem := range s.problemsOf(h, tracked) {
 			nodesWith[problem] = append(nodesWith[problem], node.Name)
 		}
 		if twin := s.Twin(h); h.Node < twin {

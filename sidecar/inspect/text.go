@@ -10,6 +10,9 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/duration"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
@@ -59,7 +62,11 @@ func (e Explanation) String() string {
 	if e.Advice != "" {
 		p.line("\nWhat to do: %s", e.Advice)
 	}
-	return p.String()
+	text := p.String()
+	for _, item := range e.Items {
+		text += "\n" + item.String()
+	}
+	return text
 }
 
 // String renders the status for a terminal.
@@ -80,9 +87,6 @@ func (s DriverStatus) String() string {
 			p.line("%s\t%s\t%s", head, class.Class, class.bar())
 			head = "\t\t\t"
 		}
-		for _, claim := range n.Pending {
-			pending = append(pending, fmt.Sprintf("%s, on node %s", claim, n.Node))
-		}
 		for _, id := range n.Orphaned {
 			stray = append(stray, fmt.Sprintf("volume %s on node %s has no PV", id, n.Node))
 		}
@@ -95,7 +99,10 @@ func (s DriverStatus) String() string {
 			stray = append(stray, fmt.Sprintf("PV %s has no volume on node %s", pv, n.Node))
 		}
 	}
-	p.list("Pending claims", append(pending, s.Unplaced...))
+	for _, c := range s.PendingClaims {
+		pending = append(pending, fmt.Sprintf("%s%s, for %s: %s. %s", c.Claim, state.When(c.Node != "", ", on node "+c.Node), duration.HumanDuration(time.Since(c.Created)), c.Reason, c.Cause))
+	}
+	p.list("Pending claims", pending)
 	var moves, lost []string
 	for _, move := range s.Moves {
 		moves = append(moves, move.String())
@@ -163,9 +170,18 @@ func (c *Coordinator) describe() string {
 
 func (c ClassSpace) bar() string {
 	if c.FreeBytes == nil {
-		return model.Size(c.UsedBytes) + " used"
+		return size(c.RequestedBytes) + " requested"
 	}
-	return fmt.Sprintf("%s %s used, %s free", bar(c.UsedBytes, *c.FreeBytes), model.Size(c.UsedBytes), model.Size(*c.FreeBytes))
+	return fmt.Sprintf("%s %s requested, %s free", bar(c.RequestedBytes, *c.FreeBytes), size(c.RequestedBytes), size(*c.FreeBytes))
+}
+
+// size is the one style of a report's figures: a binary unit, and one decimal place.
+func size(bytes int64) string {
+	value, unit := float64(bytes)/(1<<20), 0
+	for ; value >= 1023.95; unit++ {
+		value /= 1024
+	}
+	return fmt.Sprintf("%.1f%ci", value, "MGTPE"[unit])
 }
 
 func bar(full, empty int64) string {
@@ -182,7 +198,7 @@ func (m Move) String() string {
 	switch {
 	case m.TotalBytes > 0 && m.BytesPerSecond > 0:
 		left := time.Duration(float64(m.TotalBytes-m.Bytes)/float64(m.BytesPerSecond)) * time.Second
-		return fmt.Sprintf("%s  %s %s of %s, %s/s, %s left", line, bar(m.Bytes, m.TotalBytes-m.Bytes), model.Size(m.Bytes), model.Size(m.TotalBytes), model.Size(m.BytesPerSecond), left)
+		return fmt.Sprintf("%s  %s %s of %s, %s/s, %s left", line, bar(m.Bytes, m.TotalBytes-m.Bytes), size(m.Bytes), size(m.TotalBytes), size(m.BytesPerSecond), left)
 	case m.Message != "":
 		return line + ": " + m.Message
 	}

@@ -11,6 +11,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 )
 
 const maxWorkloads = 16
@@ -64,7 +66,7 @@ func (w *world) work() {
 		w.withBound(w.clone)
 	case roll <= 13:
 		w.withBound(w.expand)
-	case roll <= 15:
+	case roll <= 15 && cluster.AtLeast("1.34"):
 		w.withBound(w.modify)
 	default:
 		w.withBound(w.move)

@@ -121,6 +121,9 @@ func newWorld(t *testing.T, p *plane, seed uint64) *world {
 		create(w, p.Client.StorageV1().StorageClasses().Create, w.storageClass(c))
 	}
 	for _, name := range attributesClasses {
+		if !cluster.AtLeast("1.34") {
+			break
+		}
 		create(w, p.Client.StorageV1().VolumeAttributesClasses().Create, &storagev1.VolumeAttributesClass{
 			ObjectMeta: metav1.ObjectMeta{Name: w.name + "-" + name}, DriverName: w.driver, Parameters: map[string]string{"iops": name},
 		})

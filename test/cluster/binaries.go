@@ -1,23 +1,44 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 
 	"github.com/google/renameio/v2"
+	"k8s.io/apimachinery/pkg/util/version"
 )
 
-// KubernetesVersion is the release that is installed when none is present.
-const KubernetesVersion = "1.34.3"
+// releases has the patch release that is tested of each minor one. builtRelease is the one that tools/kubernetes pins.
+var releases = map[string]string{"1.30": "1.30.3", "1.34": "1.34.3", "1.37": builtRelease}
+
+const (
+	defaultRelease = "1.34"
+	builtRelease   = "1.37.2"
+)
+
+// KubernetesVersion returns the release that $KUBERNETES picks: a minor release that is listed above, or any patch release.
+func KubernetesVersion() string {
+	picked := cmp.Or(strings.TrimPrefix(strings.TrimSpace(os.Getenv("KUBERNETES")), "v"), defaultRelease)
+	return cmp.Or(releases[picked], picked)
+}
+
+// AtLeast reports whether the tests run on this release of Kubernetes, or a later one.
+func AtLeast(release string) bool {
+	running, err := version.ParseGeneric(KubernetesVersion())
+	return err == nil && running.AtLeast(version.MustParseGeneric(release))
+}
 
 // KubernetesBinary returns the path of a program such as kube-apiserver,
 // kubectl or kubelet. It looks in $KUBE_BIN_DIR, the user's cache and $PATH.
@@ -25,11 +46,18 @@ const KubernetesVersion = "1.34.3"
 // micromamba or conda exists and otherwise from the official release, and
 // shows its progress on standard error.
 func KubernetesBinary(ctx context.Context, name string) (string, error) {
-	cache, err := cacheDir("kubernetes-" + KubernetesVersion)
+	if _, err := version.ParseSemantic(KubernetesVersion()); err != nil {
+		return "", fmt.Errorf("KUBERNETES is %q, but must be one of %v or a patch release such as 1.33.4", KubernetesVersion(), slices.Sorted(maps.Keys(releases)))
+	}
+	if KubernetesVersion() == builtRelease {
+		stamp := "-ldflags=-X k8s.io/component-base/version.gitVersion=v" + builtRelease
+		return tool(ctx, "kubernetes", "k8s.io/kubernetes/cmd/"+name, name, stamp)
+	}
+	cache, err := cacheDir("kubernetes-" + KubernetesVersion())
 	if err != nil {
 		return "", err
 	}
-	release := fmt.Sprintf("https://dl.k8s.io/release/v%s/bin/%s/%s", KubernetesVersion, runtime.GOOS, runtime.GOARCH)
+	release := fmt.Sprintf("https://dl.k8s.io/release/v%s/bin/%s/%s", KubernetesVersion(), runtime.GOOS, runtime.GOARCH)
 	return installer{cache: cache, releaseURL: release}.find(ctx, name)
 }
 
@@ -57,7 +85,11 @@ func (in installer) find(ctx context.Context, name string) (string, error) {
 }
 
 func (in installer) present(name string) (string, bool) {
-	candidates := []string{filepath.Join(in.cache, name), name}
+	candidates := []string{filepath.Join(in.cache, name)}
+	if os.Getenv("KUBERNETES") != "" {
+		return firstExecutable(candidates...) // The others could be of any release.
+	}
+	candidates = append(candidates, name)
 	if dir := os.Getenv("KUBE_BIN_DIR"); dir != "" {
 		candidates = append([]string{filepath.Join(dir, name)}, candidates...)
 	}
@@ -104,13 +136,13 @@ func (in installer) fromConda(ctx context.Context, conda, name string) error {
 }
 
 func createCondaEnv(ctx context.Context, conda, prefix string) error {
-	defer announce("Installing Kubernetes %s from conda-forge with %s", KubernetesVersion, filepath.Base(conda))()
+	defer announce("Installing Kubernetes %s from conda-forge with %s", KubernetesVersion(), filepath.Base(conda))()
 	if err := os.RemoveAll(prefix); err != nil {
 		return err
 	}
 	_, err := output(exec.CommandContext(ctx, conda, "create", "--yes", "--prefix", prefix,
 		"--override-channels", "--channel", "conda-forge",
-		"kubernetes-server="+KubernetesVersion, "kubernetes-client="+KubernetesVersion))
+		"kubernetes-server="+KubernetesVersion(), "kubernetes-client="+KubernetesVersion()))
 	return err
 }
 

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -67,8 +68,28 @@ func SnapshotterBinary(ctx context.Context, name string) (string, error) {
 	return tool(ctx, "snapshotter", "github.com/kubernetes-csi/external-snapshotter/v8/cmd/"+name, name)
 }
 
+// StorageSuite returns Kubernetes' external storage suite, and the programs that it needs, as tools/kubernetes pins them.
+func StorageSuite(ctx context.Context) (suite, ginkgo, agnhost string, err error) {
+	root, err := moduleDir(ctx, "")
+	if err != nil {
+		return "", "", "", err
+	}
+	dir, err := cacheDir("build-" + shortHash(root))
+	if err != nil {
+		return "", "", "", err
+	}
+	defer announce("Building the storage suite, which takes ten minutes the first time")()
+	suite = filepath.Join(dir, "storage.test")
+	build := exec.CommandContext(ctx, "go", "test", "-C", filepath.Join(root, "tools", "kubernetes"), "-c", "-vet=off", "-o", suite, "./storage")
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	_, err = output(build)
+	ginkgo, noGinkgo := tool(ctx, "kubernetes", "github.com/onsi/ginkgo/v2/ginkgo", "ginkgo")
+	agnhost, noAgnhost := tool(ctx, "kubernetes", "k8s.io/kubernetes/test/images/agnhost", "agnhost")
+	return suite, ginkgo, agnhost, errors.Join(err, noGinkgo, noAgnhost)
+}
+
 // tool returns a command that a module under tools/ pins, building it on first use.
-func tool(ctx context.Context, module, pkg, name string) (string, error) {
+func tool(ctx context.Context, module, pkg, name string, flags ...string) (string, error) {
 	root, err := moduleDir(ctx, "")
 	if err != nil {
 		return "", err
@@ -78,7 +99,7 @@ func tool(ctx context.Context, module, pkg, name string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return buildOnce(ctx, module+"-"+shortHash(string(pins)), name, func(binary string) error { return goBuild(ctx, source, pkg, binary) })
+	return buildOnce(ctx, module+"-"+shortHash(string(pins)), name, func(binary string) error { return goBuild(ctx, source, pkg, binary, flags...) })
 }
 
 // ErrNoCommit means that the checkout lacks a commit, as a shallow clone may.
@@ -123,15 +144,15 @@ func buildOnce(ctx context.Context, key, name string, build func(binary string) 
 	if _, err := os.Stat(binary); err == nil {
 		return binary, nil
 	}
-	defer announce("Building %s, which takes a minute or two the first time", name)()
+	defer announce("Building %s, which takes minutes the first time", name)()
 	if err := build(binary + ".partial"); err != nil {
 		return "", err
 	}
 	return binary, os.Rename(binary+".partial", binary)
 }
 
-func goBuild(ctx context.Context, module, pkg, binary string) error {
-	cmd := exec.CommandContext(ctx, "go", "build", "-C", module, "-o", binary, pkg)
+func goBuild(ctx context.Context, module, pkg, binary string, flags ...string) error {
+	cmd := exec.CommandContext(ctx, "go", slices.Concat([]string{"build", "-C", module, "-o", binary}, flags, []string{pkg})...)
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 	_, err := output(cmd)
 	return err

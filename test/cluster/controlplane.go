@@ -27,7 +27,6 @@ var controllers = []string{
 	"pod-garbage-collector-controller",
 	"serviceaccount-controller",
 	"statefulset-controller",
-	"volumeattributesclass-protection-controller",
 }
 
 func (c *Cluster) startControlPlane(ctx context.Context) error {
@@ -126,8 +125,12 @@ func (c *Cluster) awaitAPIServer(ctx context.Context) error {
 }
 
 func (c *Cluster) startControllerManager(ctx context.Context) (err error) {
+	enabled := slices.Clone(controllers)
+	if AtLeast("1.34") {
+		enabled = append(enabled, "volumeattributesclass-protection-controller")
+	}
 	args := append(c.clientArgs(),
-		"--controllers="+strings.Join(controllers, ","),
+		"--controllers="+strings.Join(enabled, ","),
 		// The default is a system directory, which it tries to create.
 		"--flex-volume-plugin-dir="+c.path("flexvolume"),
 	)

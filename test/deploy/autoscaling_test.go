@@ -8,6 +8,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
 
 // awaitUnschedulable waits for the scheduler to turn a pod down for a reason.
@@ -58,10 +60,16 @@ func TestKarpenterNode(t *testing.T) {
 		Spec struct {
 			Template struct {
 				Metadata metav1.ObjectMeta
-				Spec     struct{ StartupTaints []corev1.Taint }
+				Spec     struct {
+					StartupTaints []corev1.Taint
+					ExpireAfter   string
+				}
 			}
 		}
 	}](t, strings.ReplaceAll(block(t, "autoscaling.md", "# nodepool.yaml"), "local.example.com", s.driver)).Spec.Template
+	if template.Spec.ExpireAfter != "Never" {
+		t.Errorf("the NodePool's nodes expire after %q, with their data", template.Spec.ExpireAfter)
+	}
 	labels := map[string]string{siteLabel: s.name}
 	maps.Copy(labels, template.Metadata.Labels)
 	must(t, s.AddNode(t.Context(), "karpenter-new", labels, template.Spec.StartupTaints...))
@@ -74,4 +82,28 @@ func TestKarpenterNode(t *testing.T) {
 	s.startSidecar(n)
 	s.bound("data", n)
 	s.bound("early", n)
+}
+
+// TestEveryNodeVolumeOnANewNode boots a node that has only what its pool declares, and the taint for a managed Cluster Autoscaler.
+func TestEveryNodeVolumeOnANewNode(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, "newnode")
+	s.install(strings.Replace(block(t, "autoscaling.md", "every-node-affinity"), "name: local-cache", "name: $site", 1) + "daemonSet: {tolerations: []}")
+	s.startCoordinator()
+	pool := map[string]string{siteLabel: s.name, "example.com/pool": "local-storage", readyPrefix + s.driver: "true"}
+	must(t, s.AddNode(t.Context(), "newnode-old", pool))
+	old := s.startDriver("newnode-old")
+	s.startSidecar(old)
+	s.claim("cache", `metadata: {annotations: {csi-node-provisioner.io/every-node: "true"}}`)
+	pv, err := s.Client.CoreV1().PersistentVolumes().Get(t.Context(), s.bound("cache", old), metav1.GetOptions{})
+	must(t, err)
+	if !topology.Admits(pv.Spec.NodeAffinity, "simulated", pool) || topology.Admits(pv.Spec.NodeAffinity, "of another pool", nil) {
+		t.Errorf("the affinity does not describe the pool: %v", pv.Spec.NodeAffinity)
+	}
+
+	must(t, s.AddNode(t.Context(), "newnode-new", pool, corev1.Taint{Key: "startup-taint.cluster-autoscaler.kubernetes.io/" + s.driver, Effect: corev1.TaintEffectNoSchedule}))
+	n := s.startDriver("newnode-new")
+	s.startSidecar(n)
+	s.bound("cache", n)
+	s.awaitNode(n.name, "untainted", func(n *corev1.Node) bool { return len(n.Spec.Taints) == 0 })
 }

@@ -1,6 +1,7 @@
 package deploy
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -10,7 +11,12 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 )
 
 const (
@@ -70,15 +76,17 @@ func TestChartLints(t *testing.T) {
 func TestChartRefusesMistakes(t *testing.T) {
 	t.Parallel()
 	for values, complaint := range map[string]string{
-		`driver: {name: ""}`:                       "name",
-		`driver: {name: "it's"}`:                   "name",
-		`driver: {container: {image: null}}`:       "image",
-		`resize: {enable: true}`:                   "enable",
-		`daemonSet: {maxUnavailable: 0}`:           "maxUnavailable",
-		`storageClasses: [{name: a, guard: room}]`: "guard",
-		`snapshots: {enabled: true}`:               "snapshots.image",
-		`snapshots: {classes: [{name: a}]}`:        "snapshots.enabled",
-		`move: {bandwidth: 10MB}`:                  "bandwidth",
+		`driver: {name: ""}`:                                                    "name",
+		`driver: {name: "it's"}`:                                                "name",
+		`driver: {container: {image: null}}`:                                    "image",
+		`resize: {enable: true}`:                                                "enable",
+		`daemonSet: {maxUnavailable: 0}`:                                        "maxUnavailable",
+		`storageClasses: [{name: a, guard: room}]`:                              "guard",
+		`snapshots: {enabled: true}`:                                            "snapshots.image",
+		`snapshots: {classes: [{name: a}]}`:                                     "snapshots.enabled",
+		`storageClasses: [{name: a}, {name: b}, {name: a}]`:                     "the class a twice",
+		`snapshots: {enabled: true, image: x, classes: [{name: a}, {name: a}]}`: "the class a twice",
+		`move: {bandwidth: 10MB}`:                                               "bandwidth",
 		`storageClasses: [{name: a, annotations: {csi-node-provisioner.io/move: Allowed}}]`: "move.enabled",
 		`templateCapacity: {a: 10GB}`: "templateCapacity",
 		`storageClasses: [{name: a, annotations: {csi-node-provisioner.io/on-node-loss: " Delete"}}]`: "deleteOnNodeLoss",
@@ -118,4 +126,56 @@ func TestChartGrantsLittleByDefault(t *testing.T) {
 			t.Errorf("the defaults grant %q", optional)
 		}
 	}
+}
+
+func TestValuesForSELinuxKeepTheRestOfTheSecurityContext(t *testing.T) {
+	t.Parallel()
+	rendered, err := render(t, "x", "x", block(t, "install.md", "spc_t"), "snapshots: {enabled: true, image: any}")
+	must(t, err)
+	for _, c := range decode[appsv1.DaemonSet](t, document(rendered, "DaemonSet")).Spec.Template.Spec.Containers[:2] {
+		if got := c.SecurityContext; got.SELinuxOptions == nil || got.SELinuxOptions.Type != "spc_t" || !*got.ReadOnlyRootFilesystem {
+			t.Errorf("%s has %v", c.Name, got)
+		}
+	}
+}
+
+// TestValuesForGKE has an API server that limits the system priority classes in the same way.
+func TestValuesForGKE(t *testing.T) {
+	t.Parallel()
+	admission := filepath.Join(t.TempDir(), "admission.yaml")
+	must(t, os.WriteFile(admission, []byte(`
+apiVersion: apiserver.config.k8s.io/v1
+kind: AdmissionConfiguration
+plugins:
+  - name: ResourceQuota
+    configuration:
+      apiVersion: apiserver.config.k8s.io/v1
+      kind: ResourceQuotaConfiguration
+      limitedResources:
+        - resource: pods
+          matchScopes: [{scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}]
+`), 0o600))
+	c, err := cluster.Start(t.Context(), cluster.Options{
+		NoScheduler: true, APIServerArgs: []string{"--admission-control-config-file=" + admission}, ControllerManagerArgs: []string{"--controllers=resourcequota-controller"},
+	})
+	must(t, err)
+	t.Cleanup(func() { must(t, c.Stop()) })
+
+	install := func(values ...string) (errs error) {
+		rendered, err := render(t, "x", "default", values...)
+		must(t, errors.Join(err, c.Apply(t.Context(), rendered)))
+		for _, kind := range []string{"DaemonSet", "Deployment"} {
+			template := decode[struct {
+				Spec struct{ Template corev1.PodTemplateSpec }
+			}](t, document(rendered, kind)).Spec.Template
+			pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "any"}, Spec: template.Spec}
+			_, err := c.Client.CoreV1().Pods("default").Create(t.Context(), pod, metav1.CreateOptions{DryRun: dryRun})
+			errs = errors.Join(errs, err)
+		}
+		return errs
+	}
+	if err := install(); !strings.Contains(fmt.Sprint(err), "insufficient quota") {
+		t.Fatalf("without the value, the pods get: %v", err)
+	}
+	eventually(t, func() error { return install(block(t, "install.md", "criticalPodQuota")) })
 }

@@ -90,6 +90,7 @@ storageClasses:
 		s.remove("grown", b)
 	})
 	feature("modify", func(s *site) {
+		s.needAttributes()
 		s.apply("{apiVersion: storage.k8s.io/v1, kind: VolumeAttributesClass, metadata: {name: $site-new}, driverName: $driver, parameters: {iops: low}}")
 		s.claim("modified", on(b.name))
 		s.bound("modified", b)
@@ -108,7 +109,14 @@ storageClasses:
 	feature("clone and restore", func(s *site) { testCopies(s, a, b) })
 }
 
+func (s *site) needAttributes() {
+	if !cluster.AtLeast("1.34") {
+		s.t.Skip("VolumeAttributesClass needs Kubernetes 1.34")
+	}
+}
+
 func testSecrets(s *site, n *node) {
+	s.needAttributes()
 	s.apply("{apiVersion: v1, kind: Secret, metadata: {name: key, namespace: $site}, stringData: {key: value}}")
 	s.apply("{apiVersion: storage.k8s.io/v1, kind: VolumeAttributesClass, metadata: {name: $site}, driverName: $driver, parameters: {iops: high}}")
 	s.claim("secret", on(n.name)+"spec: {storageClassName: $site-secret, volumeAttributesClassName: $site}")

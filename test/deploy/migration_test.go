@@ -20,12 +20,13 @@ const (
 	ourImage = "example.com/csi-node-provisioner:v0.1.0"
 )
 
-// kustomize builds the manual's kustomization over a driver's manifests.
-func (s *site) kustomize(driver string) (string, error) {
+// kustomize builds the manual's kustomization over a driver's manifests. edits are pairs of old and new text in that.
+func (s *site) kustomize(driver string, edits ...string) (string, error) {
 	dir := s.t.TempDir()
+	kustomization := strings.NewReplacer(edits...).Replace(block(s.t, "migration.md", "# kustomization.yaml"))
 	must(s.t, os.CopyFS(filepath.Join(dir, "csi-node-provisioner"), os.DirFS("../../deploy/kustomize")))
 	must(s.t, os.WriteFile(filepath.Join(dir, "driver.yaml"), []byte(s.expand(driver)), 0o600))
-	must(s.t, os.WriteFile(filepath.Join(dir, "kustomization.yaml"), []byte(block(s.t, "migration.md", "# kustomization.yaml")), 0o600))
+	must(s.t, os.WriteFile(filepath.Join(dir, "kustomization.yaml"), []byte(s.expand(kustomization)), 0o600))
 	program, err := cluster.KubernetesBinary(s.t.Context(), "kubectl")
 	must(s.t, err)
 	built, err := run(s.t, "", program, "kustomize", dir)

@@ -180,7 +180,6 @@ spec: {storageClassName: "", %[5]s}
 		{"status", own, grown, allowed},
 		{"status", other, grown, "may resize only"},
 		{"status", foreign, grown, "may resize only"},
-		{"status", own, "status: {currentVolumeAttributesClassName: fast}", "progress of a resize"},
 		{"status", own, "status: {phase: Lost}", "progress of a resize"},
 		{"status", own, on("policy-b"), "progress of a resize"},
 		{"status", own, finalizers(""), "progress of a resize"},

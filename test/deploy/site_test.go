@@ -28,6 +28,8 @@ type site struct {
 	t *testing.T
 	// name is that of the namespace, the Helm release and the main class.
 	name, driver string
+	// noAttach has the drivers lack ControllerPublishVolume.
+	noAttach bool
 }
 
 func newSite(t *testing.T, name string) *site {
@@ -86,7 +88,7 @@ type node struct {
 
 func (s *site) addNode(name string, taints ...corev1.Taint) *node {
 	s.t.Helper()
-	must(s.t, s.AddNode(s.t.Context(), name, map[string]string{siteLabel: s.name}, taints...))
+	must(s.t, s.AddNode(s.t.Context(), name, map[string]string{siteLabel: s.name, corev1.LabelOSStable: "linux", corev1.LabelArchStable: "amd64"}, taints...))
 	return s.startDriver(name)
 }
 
@@ -96,7 +98,7 @@ func (s *site) startDriver(name string) *node {
 	topology := map[string]string{topologyKey: "host-" + route(name)[:min(len(name), 50)] + "-0"}
 	d, err := driver.New(driver.Config{
 		Name: s.driver, NodeID: "id-" + route(name), Topology: topology, Dir: s.t.TempDir(),
-		Pools: map[string]int64{driver.DefaultPool: 10 * gi}, StableIDs: true, NoSync: true, PublishUnpublish: true,
+		Pools: map[string]int64{driver.DefaultPool: 10 * gi}, StableIDs: true, NoSync: true, PublishUnpublish: !s.noAttach,
 	})
 	must(s.t, err)
 	socket, err := s.NewSocket()
@@ -187,7 +189,7 @@ func (s *site) startOurs(pod *corev1.Pod, args ...string) *cluster.Sidecar {
 	})
 	paths := []string{"/readyz"}
 	for _, probe := range []*corev1.Probe{pod.Spec.Containers[0].LivenessProbe, pod.Spec.Containers[0].ReadinessProbe} {
-		if probe != nil {
+		if probe != nil && probe.HTTPGet != nil {
 			paths = append(paths, probe.HTTPGet.Path)
 		}
 	}
@@ -214,7 +216,10 @@ func (s *site) startContainer(binary string, pod *corev1.Pod, args ...string) (*
 	command.Args = append(command.Args, "--kubeconfig="+proxy.Kubeconfig, "--http-endpoint="+address)
 	fields := map[string]string{"spec.nodeName": pod.Spec.NodeName, "metadata.name": pod.Name, "metadata.namespace": pod.Namespace}
 	for _, variable := range container.Env {
-		command.Env = append(command.Env, variable.Name+"="+fields[variable.ValueFrom.FieldRef.FieldPath])
+		if variable.ValueFrom != nil {
+			variable.Value = fields[variable.ValueFrom.FieldRef.FieldPath]
+		}
+		command.Env = append(command.Env, variable.Name+"="+variable.Value)
 	}
 	process, err := s.StartProcess(pod.Name, command)
 	must(s.t, err)

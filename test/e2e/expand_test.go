@@ -27,9 +27,13 @@ func (w *world) awaitSize(claim, size string) {
 
 func (w *world) awaitResizeState(claim string, state corev1.ClaimResourceStatus, conditions ...corev1.PersistentVolumeClaimConditionType) {
 	w.Helper()
+	stored := state
+	if !cluster.AtLeast("1.32") {
+		stored = ""
+	}
 	w.eventually(claim+" to be "+string(state), func() bool {
 		status := w.getClaim(claim).Status
-		return status.AllocatedResourceStatuses[corev1.ResourceStorage] == state && len(status.Conditions) == len(conditions) &&
+		return status.AllocatedResourceStatuses[corev1.ResourceStorage] == stored && len(status.Conditions) == len(conditions) &&
 			!slices.ContainsFunc(status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool { return !slices.Contains(conditions, c.Type) })
 	})
 }
@@ -98,6 +102,7 @@ func TestDriverThatExpandsOnlyOnTheNode(t *testing.T) {
 
 func TestFailedExpansionCanBeLowered(t *testing.T) {
 	w := newWorld(t, "--enable-resize")
+	w.since("1.32")
 	w.class()
 	a := w.node("a", "10Gi")
 	w.bind("data", a)
@@ -151,6 +156,7 @@ func TestInfeasibleNodeExpansionCanBeLowered(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t, "--enable-resize", "--retry-interval-max=2s")
+			w.since("1.32")
 			w.class()
 			a := w.node("a", "10Gi", configured(func(d *driver.Config) { d.NoControllerExpansion, d.NodeExpansionRequired = c.onlyOnNode, true }))
 			volume := w.bind("data", a)

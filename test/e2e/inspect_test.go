@@ -93,7 +93,7 @@ func TestStatusShowsNodesAndMistakes(t *testing.T) {
 	w.awaitBoundOn("data", a)
 	w.claim("stranded", "1Gi", on(bare))
 	w.awaitOutput(status,
-		"node/"+a.name, "███████░░░░░░░░░░░░░ 1Gi used, 2Gi free", w.name+"/stranded, on node "+bare.name, orphan.ID, "Nothing keeps the claims of class "+w.name)
+		"node/"+a.name, "███████░░░░░░░░░░░░░ 1.0Gi requested, 2.0Gi free", w.name+"/stranded, on node "+bare.name+", for ", "s: SelectedNodeUnserved.", orphan.ID, "Nothing keeps the claims of class "+w.name)
 
 	// A node's figures are those of its last heartbeat, which may be from the middle of the create.
 	awaitEqual(w, "the node, and whether the coordinator is live", func() []any {
@@ -108,7 +108,7 @@ func TestStatusShowsNodesAndMistakes(t *testing.T) {
 		return []any{slices.DeleteFunc(of.Nodes, func(n map[string]any) bool { return n["node"] != a.name }), of.Coordinator.Live}
 	}, []any{[]map[string]any{{
 		"node": a.name, "ready": true, "state": "ready", "volumes": 1.0, "orphaned": []any{orphan.ID},
-		"classes": []any{map[string]any{"class": w.name, "usedBytes": float64(1 << 30), "freeBytes": float64(2 << 30)}},
+		"classes": []any{map[string]any{"class": w.name, "usedBytes": float64(1 << 30), "requestedBytes": float64(1 << 30), "freeBytes": float64(2 << 30)}},
 	}}, true})
 }
 
@@ -138,11 +138,10 @@ func TestCleanupRemovesOurMarksAndNothingElse(t *testing.T) {
 	a.awaitCapacity("9Gi")
 	cleanup := []string{"cleanup", "--driver", w.driver}
 	w.awaitOutput(cleanup, "still running")
-
-	a.powerOff()
 	w.awaitOutput(append(cleanup, "--dry-run"), "Would remove the labels on node/"+a.name)
 	equal(w, "label after a dry run", a.has(w.readyLabel()), true)
-	must(w.command(cleanup...))(w)
+	a.powerOff()
+	w.awaitOutput(cleanup, "Removed")
 	leases := must(w.api.CoordinationV1().Leases(w.name).List(w.ctx, metav1.ListOptions{}))(w).Items
 	equal(w, "what is left", []any{a.has(w.readyLabel()), len(w.getPV(name).Labels), len(w.getClaim("data").Labels), len(leases), len(a.capacities())}, []any{false, 0, 0, 0, 1})
 	equal(w, "the finalizer stays", slices.Contains(w.getPV(name).Finalizers, volumeFinalizer), true)

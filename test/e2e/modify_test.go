@@ -24,6 +24,7 @@ const (
 
 // attributes adds a VolumeAttributesClass with one parameter, whose value is its name.
 func (w *world) attributes(name, key string) {
+	w.since("1.34")
 	w.apply("---\n{apiVersion: storage.k8s.io/v1, kind: VolumeAttributesClass, metadata: {name: WORLD-%s}, driverName: DRIVER, parameters: {%s: %[1]s}}", name, key)
 }
 
@@ -101,6 +102,12 @@ func TestInfeasibleAttributesCanBeReplacedOrCalledOff(t *testing.T) {
 	w.editClaim("data", func(c *pvc) { c.Spec.VolumeAttributesClassName = nil })
 	w.awaitEvent("data", "VolumeModifyCanceled")
 	w.awaitModifyState("data", infeasible, modifyError)
+
+	w.apply("{apiVersion: storage.k8s.io/v1, kind: VolumeAttributesClass, metadata: {name: WORLD-foreign}, driverName: other.example.com, parameters: {iops: high}}")
+	w.modify("data", "foreign")
+	w.awaitExplained("pvc/data", "ModifyFailed", "is for driver other.example.com")
+	w.awaitModifyState("data", infeasible, modifying, modifyError)
+	equal(w, "calls", len(a.modifies()), 1)
 
 	w.modify("data", "fast")
 	w.awaitAttributes("data", "fast")

@@ -86,8 +86,11 @@ func (w *world) contentOf(snapshot string) *snapshotv1.VolumeSnapshotContent {
 }
 
 // labelContent sends a snapshot's content to a node or, with nil, to none.
+// labelContent sets or removes a content's label, and leaves no other word of its node.
 func (w *world) labelContent(snapshot string, node any) {
-	patch := must(json.Marshal(map[string]any{"metadata": map[string]any{"labels": map[string]any{snapshotNode: node}}}))(w)
+	patch := must(json.Marshal(map[string]any{"metadata": map[string]any{
+		"labels": map[string]any{snapshotNode: node}, "annotations": map[string]any{"status." + ours + "source-node": nil},
+	}}))(w)
 	must(w.snapshots().VolumeSnapshotContents().Patch(w.ctx, w.contentOf(snapshot).Name, types.MergePatchType, patch, metav1.PatchOptions{}))(w)
 }
 

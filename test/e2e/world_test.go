@@ -172,6 +172,13 @@ func (w *world) contains(text string, parts ...string) {
 	}
 }
 
+// since skips a test of something that Kubernetes lacks before a release.
+func (w *world) since(release string) {
+	if !cluster.AtLeast(release) {
+		w.Skipf("it needs Kubernetes %s", release)
+	}
+}
+
 func (w *world) readyLabel() string  { return "ready.csi-node-provisioner.io/" + w.driver }
 func (w *world) topologyKey() string { return w.driver + "/node" }
 

@@ -57,8 +57,12 @@ func buildImages(ctx context.Context, work string) error {
 	if err := errors.Join(copyBuilt(ctx, cluster.DriverPackage, contents), copyProgram(snapshotter, contents), copyProgram("busybox", contents)); err != nil {
 		return err
 	}
+	suiteImages, err := prepareSuite(ctx, work, contents)
+	if err != nil {
+		return err
+	}
 	fmt.Fprintln(os.Stderr, "Building the images...")
-	_, err = output(isolated(ctx, work, "bash", "images/build.sh", contents, assetsDir(work), imageVersion))
+	_, err = output(isolated(ctx, work, append([]string{"bash", "images/build.sh", contents, assetsDir(work), imageVersion}, suiteImages...)...))
 	return err
 }
 

@@ -75,8 +75,11 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- define "cnp.pod" -}}
 {{- $root := first . }}
 {{- $own := last . }}
-{{- $taint := dict "key" (print "not-ready.csi-node-provisioner.io/" $root.Values.driver.name) "operator" "Exists" }}
-{{- $pod := dict "tolerations" (append ($own.tolerations | default list) $taint) }}
+{{- $tolerations := $own.tolerations | default list }}
+{{- range list "not-ready.csi-node-provisioner.io/" "startup-taint.cluster-autoscaler.kubernetes.io/" }}
+{{- $tolerations = append $tolerations (dict "key" (print . $root.Values.driver.name) "operator" "Exists") }}
+{{- end }}
+{{- $pod := dict "tolerations" $tolerations }}
 {{- range $key, $value := merge (pick $own "nodeSelector" "affinity" "priorityClassName" "hostNetwork" "hostPID") (pick $root.Values "imagePullSecrets") }}
 {{- if $value }}{{ $_ := set $pod $key $value }}{{ end }}
 {{- end }}
@@ -94,6 +97,15 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- $_ := set $c "volumeMounts" (concat $mounts (.volumeMounts | default list)) }}
 {{- $_ := set $c "env" (concat $env (.env | default list)) }}
 {{- toYaml (list $c) }}
+{{- end }}
+
+{{/* Fails if two entries of a list have one name, as the later would silently win. Takes (list <the value's name> <the list>). */}}
+{{- define "cnp.distinct" -}}
+{{- $seen := dict }}
+{{- range last . }}
+{{- if hasKey $seen .name }}{{ fail (printf "%s has the class %s twice" (first $) .name) }}{{ end }}
+{{- $_ := set $seen .name true }}
+{{- end }}
 {{- end }}
 
 {{- define "cnp.moverImage" -}}

@@ -1,4 +1,5 @@
 {{- if .Values.snapshots.enabled }}
+{{- include "cnp.distinct" (list "snapshots.classes" .Values.snapshots.classes) }}
 {{- range .Values.snapshots.classes }}
 ---
 apiVersion: snapshot.storage.k8s.io/v1

@@ -4,6 +4,7 @@ class.csi-node-provisioner.io/
 {{- if le (len .) 63 }}{{ . }}{{ else }}{{ regexReplaceAll "[.-]+$" (trunc 46 .) "" }}_{{ sha256sum . | trunc 16 }}{{ end }}
 {{- end }}
 
+{{- include "cnp.distinct" (list "storageClasses" .Values.storageClasses) }}
 {{- range .Values.storageClasses }}
 {{- $onLoss := get (.annotations | default dict) "csi-node-provisioner.io/on-node-loss" | trim | lower }}
 {{- if and (eq $onLoss "delete") (not $.Values.coordinator.deleteOnNodeLoss) }}

@@ -56,6 +56,8 @@ type Claim struct {
 
 	// Written is when a pending claim was last written to, in Unix seconds by the API server's clock.
 	Written int64
+	// Created is in Unix seconds too.
+	Created int64
 
 	// Bound is the claim's phase.
 	Bound bool
@@ -96,6 +98,7 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		Class:           intern(storagehelpers.GetPersistentVolumeClaimClass(pvc)),
 		Provisioner:     intern(cmp.Or(pvc.Annotations[names.StorageProvisioner], pvc.Annotations[names.BetaStorageProvisioner])),
 		Bytes:           Bytes(asked),
+		Created:         pvc.CreationTimestamp.Unix(),
 		Bound:           pvc.Status.Phase == corev1.ClaimBound,
 		Volume:          pvc.Spec.VolumeName,
 		Selected:        intern(cmp.Or(selected, pvc.Annotations[names.AlphaSelectedNode])),

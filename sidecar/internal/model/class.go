@@ -16,6 +16,8 @@ type Class struct {
 	*storagev1.StorageClass
 
 	AllowsEveryNode bool
+	// AffinityByClass leaves the driver's topology keys, which a node that does not exist yet lacks, out of an every-node PV's affinity.
+	AffinityByClass bool
 	// CopiesBetweenNodes lets a clone or restore be made away from its source.
 	CopiesBetweenNodes bool
 	DeletesOnNodeLoss  bool
@@ -27,9 +29,10 @@ type Class struct {
 // ClassOf reads a class.
 func ClassOf(class *storagev1.StorageClass) *Class {
 	class.ManagedFields = nil
-	s := readSettings(class.Annotations, names.EveryNode, names.SourcePlacement, names.OnNodeLoss, names.Move)
+	s := readSettings(class.Annotations, names.EveryNode, names.EveryNodeAffinity, names.SourcePlacement, names.OnNodeLoss, names.Move)
 	c := &Class{StorageClass: class}
 	c.AllowsEveryNode, _ = s.choice(names.EveryNode, "allowed", "denied")
+	c.AffinityByClass, _ = s.choice(names.EveryNodeAffinity, "class", "driver")
 	c.CopiesBetweenNodes, _ = s.choice(names.SourcePlacement, "any", "source")
 	c.DeletesOnNodeLoss, _ = s.choice(names.OnNodeLoss, "delete", "keep")
 	c.AllowsMoves, _ = s.choice(names.Move, "allowed", "denied")

@@ -6,6 +6,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
 // A Node is a Node.
@@ -42,9 +44,9 @@ func NodeOf(node *corev1.Node) *Node {
 	}
 }
 
-// Tainted reports whether the node has a taint with this key.
-func (n *Node) Tainted(key string) bool {
-	return slices.ContainsFunc(n.Taints, func(t corev1.Taint) bool { return t.Key == key })
+// Starting reports whether the node has a startup taint for driver.
+func (n *Node) Starting(driver string) bool {
+	return slices.ContainsFunc(n.Taints, func(t corev1.Taint) bool { return names.IsStartupTaint(t.Key, driver) })
 }
 
 // SameNode reports whether two versions of a node, either of which may be nil,

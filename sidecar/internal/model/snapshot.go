@@ -18,6 +18,8 @@ type Content struct {
 	Driver          string
 	// Node is the label that brings it to one node's csi-snapshotter. Class is the StorageClass of its volume, once that is noted.
 	Node, Class string
+	// NotedNode is the node that its annotation names.
+	NotedNode string
 	// VolumeHandle is empty for a snapshot that was imported, and SnapshotHandle until the driver has taken it.
 	VolumeHandle, SnapshotHandle string
 	Finalizers                   []string
@@ -37,6 +39,7 @@ func ContentOf(content *snapshotv1.VolumeSnapshotContent) *Content {
 	return &Content{
 		Name: content.Name, ResourceVersion: content.ResourceVersion, Driver: intern(content.Spec.Driver),
 		Node: intern(content.Labels[names.SnapshotNode]), Class: intern(content.Annotations[names.SourceClass]),
+		NotedNode:         intern(content.Annotations[names.SourceNode]),
 		VolumeHandle:      ptr.Deref(content.Spec.Source.VolumeHandle, ""),
 		SnapshotHandle:    ptr.Deref(status.SnapshotHandle, ptr.Deref(content.Spec.Source.SnapshotHandle, "")),
 		Finalizers:        content.Finalizers,

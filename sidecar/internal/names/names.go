@@ -24,6 +24,8 @@ const (
 	EveryNode       = Domain + "/every-node"
 	SourcePlacement = Domain + "/source-placement"
 	OnNodeLoss      = Domain + "/on-node-loss"
+	// EveryNodeAffinity says whether an every-node PV's affinity asks for the driver's topology keys.
+	EveryNodeAffinity = Domain + "/every-node-affinity"
 	// Move, on a class, allows moves. MoveTo, on a claim, asks for one: to a node, or to AnyNode.
 	Move    = Domain + "/move"
 	MoveTo  = Domain + "/move-to"
@@ -41,6 +43,8 @@ const (
 	Replaces = "status." + Domain + "/replaces"
 	// SourceClass, on a VolumeSnapshotContent, is the StorageClass of the volume that it was taken of.
 	SourceClass = "status." + Domain + "/source-class"
+	// SourceNode, on a VolumeSnapshotContent, repeats its node, for tools that import a snapshot with its annotations but not its labels.
+	SourceNode = "status." + Domain + "/source-node"
 	// MoveStatus, on a claim, says how its move is going.
 	MoveStatus = "status." + Domain + "/move"
 	// MovedBy names the move that an object is part of. It is an annotation on PVs, and a label on the rest.
@@ -71,6 +75,8 @@ const (
 	ReadyLabelPrefix   = "ready." + Domain + "/"
 	ClassLabelPrefix   = "class." + Domain + "/"
 	StartupTaintPrefix = "not-ready." + Domain + "/"
+	// AutoscalerTaintPrefix marks a startup taint for a Cluster Autoscaler whose flags cannot be set.
+	AutoscalerTaintPrefix = "startup-taint.cluster-autoscaler.kubernetes.io/"
 )
 
 // Marks that Kubernetes and the other CSI sidecars define.
@@ -116,8 +122,10 @@ func ReadyLabel(driver string) string { return ReadyLabelPrefix + driver }
 // ClassLabel is the Node label that says that there is room in class.
 func ClassLabel(class string) string { return ClassLabelPrefix + shorten(class, maxLabel, "_") }
 
-// StartupTaint is the key of the taint that we remove once driver is ready.
-func StartupTaint(driver string) string { return StartupTaintPrefix + driver }
+// IsStartupTaint reports whether key is that of a taint which we remove once driver is ready.
+func IsStartupTaint(key, driver string) bool {
+	return key == StartupTaintPrefix+driver || key == AutoscalerTaintPrefix+driver
+}
 
 // ListRequest is the Node annotation that asks driver's sidecar for its volumes.
 func ListRequest(driver string) string { return listRequestPrefix + driver }

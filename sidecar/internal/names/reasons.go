@@ -51,6 +51,7 @@ const (
 	VolumeKept          Reason = "VolumeKept"
 	VolumeOrphaned      Reason = "VolumeOrphaned"
 	VolumeDisplaced     Reason = "VolumeDisplaced"
+	JournalAtRisk       Reason = "JournalAtRisk"
 	JournalLost         Reason = "JournalLost"
 	VolumeMissing       Reason = "VolumeMissing"
 	JournalUnwritable   Reason = "JournalUnwritable"

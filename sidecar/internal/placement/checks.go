@@ -114,7 +114,7 @@ func taintStatus(taint corev1.Taint) Status {
 func isConditionTaint(key string) bool {
 	return slices.ContainsFunc([]string{
 		"node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node-role.kubernetes.io/control-plane",
-		"karpenter.sh/", "ToBeDeletedByClusterAutoscaler", names.StartupTaintPrefix,
+		"karpenter.sh/", "ToBeDeletedByClusterAutoscaler", names.StartupTaintPrefix, names.AutoscalerTaintPrefix,
 	}, func(prefix string) bool { return strings.HasPrefix(key, prefix) })
 }
 

@@ -94,7 +94,11 @@ func (p *Planner) PlanCopy(o Order) (Plan, error) {
 	}
 	plan.PV.Labels[names.RouteLabel] = names.RouteToAll
 	plan.PV.Annotations[names.EveryNode] = "true"
-	plan.PV.Spec.NodeAffinity = topology.AffinityForAll(p.driver.Segment, o.Class.AllowedTopologies, names.OurNodeLabel)
+	keys := p.driver.Segment
+	if model.ClassOf(o.Class.DeepCopy()).AffinityByClass {
+		keys = nil
+	}
+	plan.PV.Spec.NodeAffinity = topology.AffinityForAll(keys, o.Class.AllowedTopologies, names.OurNodeLabel)
 	return plan, nil
 }
 

@@ -65,4 +65,8 @@ spec:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+          volumeMounts: [{name: socket, mountPath: /csi}]
         - {name: driver, image: driver}
+      volumes:
+        - {name: socket, hostPath: {path: /var/lib/kubelet/plugins/$driver}}
+        - {name: plugins, hostPath: {path: /var/lib/kubelet/plugins}}

@@ -1,8 +1,9 @@
 #!/bin/bash
-# build.sh CONTEXT OUT VERSION
+# build.sh CONTEXT OUT VERSION [NAME...]
 #
 # Writes the images to OUT as archives, with no daemon and no registry. CONTEXT
 # is that of the Containerfile. Run it in mount and network namespaces of its own.
+# Any further arguments are the images that the storage suite wants, for which stand-ins are made.
 set -euo pipefail
 context=$1 out=$2 version=$3
 here=$(dirname "$(readlink -f "$0")")
@@ -20,9 +21,14 @@ build() {
   buildah build --isolation chroot --pull-never --cni-config-dir /var/lib/containers/cni --tag "localhost/$1:test" "${@:2}"
 }
 
-rsync=$(command -v rsync)
-install -D "$rsync" "$context/rsync/bin/rsync"
-ldd "$rsync" | grep -o '/[^ ]*' | xargs cp --dereference --parents --target-directory "$context/rsync"
+# borrow DIR PROGRAM copies one of the host's programs, with its libraries, into the context.
+borrow() {
+  local program
+  program=$(command -v "$2")
+  install -D "$program" "$context/$1/bin/$2"
+  ldd "$program" | grep -o '/[^ ]*' | xargs cp --dereference --parents --target-directory "$context/$1"
+}
+borrow rsync rsync
 
 for image in busybox testdriver csi-snapshotter rsync golang; do
   build $image --target $image --build-arg GOROOT="$goroot" --build-arg GOMODCACHE="$modules" \
@@ -41,3 +47,19 @@ product csi-node-provisioner-mover --target mover
 for image in busybox testdriver csi-snapshotter csi-node-provisioner csi-node-provisioner-mover; do
   buildah push --quiet localhost/$image:test "docker-archive:$out/$image.tar:localhost/$image:test"
 done
+
+if [ $# -gt 3 ]; then
+  borrow gnu sh
+  borrow gnu dd
+  for image in agnhost gnu; do
+    build $image --target $image --file "$here/Containerfile" "$context"
+  done
+  for name in "${@:4}"; do
+    case $name in
+    */agnhost:*) image=agnhost ;;
+    */glibc-*) image=gnu ;;
+    *) image=busybox ;;
+    esac
+    buildah push --quiet localhost/$image:test "docker-archive:$out/${name//[\/:]/-}.tar:$name"
+  done
+fi

@@ -8,7 +8,7 @@ driver:
     imagePullPolicy: Never
     args:
       - --dir=/data
-      - --pool=default=10Gi
+      - --pool=default=200Gi
       - --node-id=id-of-$(NODE_NAME)
       - --topology=test.csi-node-provisioner.io/node=$(NODE_NAME)
       - --stable-ids
@@ -49,6 +49,9 @@ coordinator:
           labelSelector:
             matchLabels: {app.kubernetes.io/component: coordinator}
 
+csiDriver:
+  spec: {fsGroupPolicy: File}
+
 resize: {enabled: true}
 modify: {enabled: true}
 move: {enabled: true}
@@ -60,6 +63,8 @@ snapshots:
 
 storageClasses:
   - name: local
+  - name: immediate
+    volumeBindingMode: Immediate
   - name: movable
     annotations: {csi-node-provisioner.io/move: allowed}
   - name: everywhere

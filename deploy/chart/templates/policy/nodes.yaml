@@ -11,10 +11,13 @@
   expression: >-
     variables.changedLabels.all(k,
     k == 'ready.csi-node-provisioner.io/{{ .Values.driver.name }}' || k.startsWith('class.csi-node-provisioner.io/'))
+# The first release removes only the first of the two.
 - message: a sidecar may only remove its startup taint
   expression: >-
-    size(variables.changedSpec) == 0 || object.spec.?taints.orValue([]) ==
-    oldObject.spec.?taints.orValue([]).filter(t, t.key != 'not-ready.csi-node-provisioner.io/{{ .Values.driver.name }}')
+    size(variables.changedSpec) == 0 || [true, false].exists(both,
+    object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(t,
+    t.key != 'not-ready.csi-node-provisioner.io/{{ .Values.driver.name }}' &&
+    !(both && t.key == 'startup-taint.cluster-autoscaler.kubernetes.io/{{ .Values.driver.name }}')))
 {{- end }}
 
 {{- include "cnp.policy" (dict "root" . "name" "nodes" "group" "" "resource" "nodes" "operations" "UPDATE") }}

@@ -172,7 +172,7 @@ func (r *Rescuer) syncDriverless(ctx context.Context, name string) (time.Duratio
 	overdue, next := r.overdue(name)
 	f.stranded = overdue
 	// Under the startup taint, a label is a promise that an autoscaler made.
-	if node := r.View.Nodes.Get(name); node != nil && !node.Tainted(names.StartupTaint(r.View.Driver)) && r.advertises(name) {
+	if node := r.View.Nodes.Get(name); node != nil && !node.Starting(r.View.Driver) && r.advertises(name) {
 		left := r.unserved.Left(name, r.Grace)
 		f.withdraw, next = left <= 0, sooner(next, left)
 	}

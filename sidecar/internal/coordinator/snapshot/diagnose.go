@@ -47,6 +47,8 @@ func Diagnose(v *state.View, content *model.Content, pv *model.Volume) Finding {
 		return Finding{Cause: fmt.Sprintf("Its volume is on node %s, but its PV points elsewhere.", held.Candidates[0]), Advice: "Run: " + owner.AdoptCommand(held.Candidates[0])}
 	case held.Status == owner.EveryNode:
 		return Finding{Cause: "Its volume has an independent copy on every node.", Advice: "To choose the copy, run: " + byHand}
+	case content.Node == "" && pv == nil && v.Nodes.Get(content.NotedNode) != nil && len(validation.IsValidLabelValue(content.NotedNode)) == 0:
+		return Finding{Node: content.NotedNode}
 	case content.Node != "" || (pv != nil && pv.Creator != ""):
 		return Finding{
 			Gone: true, Cause: fmt.Sprintf("Its node, %s, no longer exists.", cmp.Or(content.Node, ptr.Deref(pv, model.Volume{}).Creator)),

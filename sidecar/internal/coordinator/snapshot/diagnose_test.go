@@ -19,9 +19,9 @@ func TestDiagnose(t *testing.T) {
 			return model.VolumeOf(pv)
 		}
 		for name, want := range map[string]struct {
-			label       string
-			pv          *model.Volume
-			node, cause string
+			label, noted string
+			pv           *model.Volume
+			node, cause  string
 		}{
 			"it goes to its volume's node":            {pv: on("a"), node: "a"},
 			"a label that names a node stands":        {label: "b", pv: on("a"), node: "b"},
@@ -29,9 +29,12 @@ func TestDiagnose(t *testing.T) {
 			"its volume's node is gone":               {pv: on("gone"), cause: "gone, no longer exists"},
 			"its own node is gone, as is its volume":  {label: "gone", cause: "gone, no longer exists"},
 			"the node's name does not fit in a label": {pv: on(long), cause: "too long"},
+			"an import goes by its annotation":        {noted: "b", node: "b"},
+			"an annotation yields to a label":         {label: "gone", noted: "b", cause: "gone, no longer exists"},
+			"an annotation names no node":             {noted: "gone", cause: "Nothing says which node"},
 			"nothing is known":                        {cause: "Nothing says which node"},
 		} {
-			got := Diagnose(c.View, &model.Content{Node: want.label}, want.pv)
+			got := Diagnose(c.View, &model.Content{Node: want.label, NotedNode: want.noted}, want.pv)
 			if got.Node != want.node || !strings.Contains(got.Cause, want.cause) || (got.Cause == "") != (want.cause == "") {
 				t.Errorf("%s: got %+v", name, got)
 			}

@@ -133,7 +133,7 @@ func (r *Router) sync(ctx context.Context, name string) (time.Duration, error) {
 		r.untaken.Delete(name)
 		return 0, nil
 	}
-	if !r.unserved(c) && (c.Class != "" || c.VolumeHandle == "") {
+	if !r.unserved(c) && c.NotedNode == c.Node && (c.Class != "" || c.VolumeHandle == "") {
 		r.untaken.Delete(name)
 		return 0, nil
 	}
@@ -180,14 +180,20 @@ func (r *Router) volumeOf(ctx context.Context, c *model.Content) (*model.Volume,
 	return pv, nil
 }
 
-// marks returns what a content lacks: its node and, for when that is lost, the class of its volume.
+// marks returns what a content lacks: its node, also as an annotation, and for when that is lost, the class of its volume.
 func (*Router) marks(c *model.Content, node string, pv *model.Volume) client.Fields {
-	marks := client.Fields{}
+	marks, notes := client.Fields{}, client.Fields{}
 	if node != "" && node != c.Node {
 		marks["labels"] = client.Fields{names.SnapshotNode: node}
 	}
+	if node != "" && node != c.NotedNode {
+		notes[names.SourceNode] = node
+	}
 	if pv != nil && pv.Class != "" && c.Class == "" {
-		marks["annotations"] = client.Fields{names.SourceClass: pv.Class}
+		notes[names.SourceClass] = pv.Class
+	}
+	if len(notes) > 0 {
+		marks["annotations"] = notes
 	}
 	return marks
 }

@@ -39,7 +39,7 @@ func (v *View) NodeState(node string) placement.NodeState {
 // labelledReady reports whether a node has the ready label, and that is no promise of an autoscaler's.
 func (v *View) labelledReady(name string) bool {
 	node := v.Nodes.Get(name)
-	return node != nil && node.Labels[names.ReadyLabel(v.Driver)] != "" && !node.Tainted(names.StartupTaint(v.Driver))
+	return node != nil && node.Labels[names.ReadyLabel(v.Driver)] != "" && !node.Starting(v.Driver)
 }
 
 // Routable reports whether a node has shown that it runs our sidecar, by a heartbeat or by its label.

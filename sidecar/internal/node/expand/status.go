@@ -3,12 +3,12 @@ package expand
 import (
 	"context"
 	"maps"
-
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
@@ -26,7 +26,13 @@ func progress(pvc *corev1.PersistentVolumeClaim) corev1.ClaimResourceStatus {
 }
 
 func withKubelet(pvc *corev1.PersistentVolumeClaim) bool {
-	return progress(pvc) == corev1.PersistentVolumeClaimNodeResizePending || progress(pvc) == corev1.PersistentVolumeClaimNodeResizeInProgress
+	return progress(pvc) == corev1.PersistentVolumeClaimNodeResizePending || progress(pvc) == corev1.PersistentVolumeClaimNodeResizeInProgress ||
+		onlyCondition(pvc, corev1.PersistentVolumeClaimFileSystemResizePending)
+}
+
+// onlyCondition reports whether a condition is all that tells of a resize. Before 1.32, Kubernetes does not store its progress.
+func onlyCondition(pvc *corev1.PersistentVolumeClaim, kind corev1.PersistentVolumeClaimConditionType) bool {
+	return progress(pvc) == "" && slices.ContainsFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool { return c.Type == kind })
 }
 
 // A situation is what decides the next step, besides the claim.
@@ -49,7 +55,7 @@ func nextStep(pvc *corev1.PersistentVolumeClaim, now situation) (s step, due boo
 	case state == corev1.PersistentVolumeClaimControllerResizeInProgress && allocated > 0 && allocated != now.refused:
 		return step{size: allocated, resumed: true}, true
 	}
-	return step{size: max(asked, now.grown)}, true
+	return step{size: max(asked, now.grown), resumed: onlyCondition(pvc, corev1.PersistentVolumeClaimResizing)}, true
 }
 
 func (e *Expander) markStarted(ctx context.Context, c *state.Claim, size int64) error {

@@ -1,8 +1,6 @@
 package modify
 
 import (
-	storagev1 "k8s.io/api/storage/v1"
-
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
@@ -25,10 +23,6 @@ func (m *Modifier) warnFailed(c *state.Claim, cause string) {
 
 func (m *Modifier) warnMissing(c *state.Claim, class string) {
 	m.Events.WarnOnce(c.Subject(), names.VolumeModifyFailed, "VolumeAttributesClass %q does not exist. It is applied once it does.", class)
-}
-
-func (m *Modifier) warnOtherDriver(c *state.Claim, class *storagev1.VolumeAttributesClass) {
-	m.Events.WarnOnce(c.Subject(), names.VolumeModifyFailed, "VolumeAttributesClass %q is for driver %s, not %s. Name another.", class.Name, class.DriverName, m.Local.Driver.Name)
 }
 
 func (m *Modifier) warnUnsupported(c *state.Claim) {

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -132,23 +134,19 @@ func (m *Modifier) sync(ctx context.Context, key string) (time.Duration, error) 
 	return m.modify(ctx, c, pv.Object, class)
 }
 
-// class returns the target. If that cannot be used, it says so and returns when to look again.
+// class returns the target. If that does not exist, it says so and returns when to look again.
 func (m *Modifier) class(ctx context.Context, c *state.Claim, name string, resumed bool) (*storagev1.VolumeAttributesClass, error) {
 	lookup := [...]string{string(c.UID), name}
 	if err := m.lookups.Check(lookup); err != nil {
 		return nil, err
 	}
 	class, err := m.Local.API.StorageV1().VolumeAttributesClasses().Get(ctx, name, metav1.GetOptions{})
-	switch {
-	case apierrors.IsNotFound(err):
-		m.warnMissing(c, name)
-	case err != nil:
-		return nil, fmt.Errorf("read VolumeAttributesClass %s: %w", name, err)
-	case class.DriverName != m.Local.Driver.Name:
-		m.warnOtherDriver(c, class)
-	default:
+	if err == nil {
 		return class, nil
+	} else if !apierrors.IsNotFound(err) {
+		return nil, fmt.Errorf("read VolumeAttributesClass %s: %w", name, err)
 	}
+	m.warnMissing(c, name)
 	if !resumed && progress(c.Object).Status != corev1.PersistentVolumeClaimModifyVolumePending {
 		if err := m.Local.Live.EditStatus(ctx, c.Subject(), markPending); err != nil {
 			return nil, err
@@ -176,6 +174,10 @@ func (m *Modifier) start(ctx context.Context, c *state.Claim, target string) err
 }
 
 func (m *Modifier) modify(ctx context.Context, c *state.Claim, pv *corev1.PersistentVolume, class *storagev1.VolumeAttributesClass) (time.Duration, error) {
+	if ours := m.Local.Driver.Name; class.DriverName != ours {
+		// Another driver's parameters could mean anything to ours, so we refuse in its place.
+		return m.failed(ctx, c, class.Name, status.Errorf(codes.InvalidArgument, "VolumeAttributesClass %s is for driver %s, not %s", class.Name, class.DriverName, ours))
+	}
 	secrets, err := m.Local.Live.Secret(ctx, volume.ModifySecret(pv))
 	if err != nil {
 		m.warnFailed(c, err.Error())

@@ -140,15 +140,15 @@ func (m *Marker) labelChanges(node *model.Node) client.Fields {
 // untaint removes the startup taint once pods could use the driver. Taints are
 // one list, so the write depends on the version that it was read from.
 func (m *Marker) untaint(ctx context.Context, node *model.Node) error {
-	key := names.StartupTaint(m.Local.Driver.Name)
-	if !node.Tainted(key) || !m.Local.Serving() || m.Registration.Get(node.Name) == nil || !m.Advertised() {
+	driver := m.Local.Driver.Name
+	if !node.Starting(driver) || !m.Local.Serving() || m.Registration.Get(node.Name) == nil || !m.Advertised() {
 		return nil
 	}
-	if err := m.pace(key); err != nil {
+	if err := m.pace("untaint"); err != nil {
 		return err
 	}
-	klog.FromContext(ctx).Info("Removing the startup taint", "taint", key)
-	rest := slices.DeleteFunc(slices.Clone(node.Taints), func(t corev1.Taint) bool { return t.Key == key })
+	klog.FromContext(ctx).Info("Removing the startup taint")
+	rest := slices.DeleteFunc(slices.Clone(node.Taints), func(t corev1.Taint) bool { return names.IsStartupTaint(t.Key, driver) })
 	return m.patch(ctx, client.Fields{
 		"metadata": client.Fields{"resourceVersion": node.ResourceVersion},
 		"spec":     client.Fields{"taints": rest},
