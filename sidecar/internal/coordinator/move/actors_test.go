@@ -151,7 +151,7 @@ func (w *world) runWorkload() {
 		w.pods.put(pod)
 	case pod == nil:
 	case pod.Spec.NodeName != "" && !w.up(pod.Spec.NodeName):
-	case !wanted || (pod.DeletionTimestamp != nil && (!w.stormy || w.chance(2))):
+	case !wanted || (pod.DeletionTimestamp != nil && w.chance(w.linger)):
 		w.stop(pod)
 	case w.mounts != nil:
 		for claim, disk := range w.mounts {

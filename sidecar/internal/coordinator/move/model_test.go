@@ -53,6 +53,29 @@ func TestNoVolumeIsLeakedOrLostInAMove(t *testing.T) {
 	}
 }
 
+// The model's disks outlive their nodes, so it would not miss a source that was given up too soon.
+func TestSourceIsKeptIfTheTargetDiesAtTheCommit(t *testing.T) {
+	for _, state := range []placement.NodeState{placement.Silent, placement.NoNode} {
+		synctest.Test(t, func(t *testing.T) {
+			w := newWorld(t, 1)
+			source := w.diskOf("data")
+			w.claims.objects["data"].Annotations[names.MoveTo] = "b"
+			for range 100 {
+				for _, act := range actors {
+					time.Sleep(time.Second)
+					act(w)
+				}
+				if records := w.records.all(); len(records) > 0 && recordOf(records[0]).Phase == model.MoveSwitching {
+					w.nodes["b"] = state
+				}
+			}
+			if _, kept := w.disks[source]; !kept || w.up("b") || w.policy != corev1.PersistentVolumeReclaimDelete {
+				w.fail("with the target %s and the policy %s, the volumes are %v", w.nodes["b"], w.policy, w.disks)
+			}
+		})
+	}
+}
+
 // stir has one thing happen.
 func (w *world) stir() {
 	if time.Sleep(time.Second); w.chance(25) {

@@ -54,6 +54,8 @@ type world struct {
 	nodes        map[string]placement.NodeState
 	heard        map[string]time.Time
 	budgetBlocks bool
+	// linger is the mean number of steps that the workload takes to stop.
+	linger int
 
 	// stormy worlds have faults. busy counts the coordinators that are in the middle of a step.
 	stormy       bool
@@ -68,6 +70,7 @@ func newWorld(t *testing.T, seed uint64) *world {
 		t: t, dice: rand.New(rand.NewPCG(seed, 0)), disks: map[string]int{}, acked: map[string]int{}, lastNode: "a",
 		nodes: map[string]placement.NodeState{}, heard: map[string]time.Time{}, policy: corev1.PersistentVolumeReclaimDelete,
 	}
+	w.linger = 2 + 10*w.dice.IntN(2)
 	w.records, w.secrets = newMemory[corev1.ConfigMap](w, nil), newMemory[corev1.Secret](w, nil)
 	w.pvs = newMemory(w, func(pv *corev1.PersistentVolume, _ metav1.DeleteOptions) bool {
 		return pv.Status.Phase == corev1.VolumeBound
