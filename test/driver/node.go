@@ -124,7 +124,11 @@ func (s *nodeServer) attach(data, target string, options []string) error {
 	if err := os.MkdirAll(target, 0o750); err != nil {
 		return err
 	}
-	return s.mounter().Mount(data, target, "", options)
+	// A bind mount gets its options by a remount, which does not propagate to the host. So target is bound to a mount that has them already.
+	if err := s.mounter().Mount(data, data, "", options); err != nil {
+		return err
+	}
+	return errors.Join(s.mounter().Mount(data, target, "", []string{"bind"}), s.mounter().Unmount(data))
 }
 
 // attachDevice makes a block volume's loop device appear at target.

@@ -4,7 +4,7 @@ VolumeAttributesClass: {FromExistingClassName: fast}
 DriverInfo:
   Name: test.csi-node-provisioner.io
   SupportedSizeRange: {Min: 4Mi}
-  SupportedMountOption: {nodev: {}}
+  SupportedMountOption: {noatime: {}}
   TopologyKeys: [test.csi-node-provisioner.io/node]
   Capabilities:
     persistence: true

@@ -59,6 +59,8 @@ snapshots:
   enabled: true
   image: localhost/csi-snapshotter:test
   imagePullPolicy: Never
+  # At the default rate, its last write to a content can come after the storage suite has read that for an update.
+  extraArgs: [--kube-api-qps=100, --kube-api-burst=200]
   classes: [{name: local}]
 
 storageClasses:
