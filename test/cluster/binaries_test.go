@@ -19,6 +19,7 @@ const program = "#!/bin/sh\n"
 func bareMachine(t *testing.T, content string) (installer, *httptest.Server) {
 	t.Setenv("PATH", t.TempDir())
 	t.Setenv("KUBE_BIN_DIR", "")
+	t.Setenv("KUBERNETES", "")
 	release := httptest.NewServer(http.FileServerFS(fstest.MapFS{
 		"kubectl":        {Data: []byte(content)},
 		"kubectl.sha256": {Data: fmt.Appendf(nil, "%x\n", sha256.Sum256([]byte(program)))},

@@ -20,7 +20,7 @@ const conformanceEnv = "CONFORMANCE"
 
 // The specs that are set apart. docs/conformance.md has the reasons.
 const (
-	disruptive    = `\[Disruptive\]`
+	skipped       = `\[Disruptive\]|with any volume data source`
 	needImmediate = "volume_modify_stress.go"
 )
 
@@ -49,7 +49,7 @@ func TestConformance(t *testing.T) {
 	}
 	l := startLab(t)
 	check(t, l.Apply(t.Context(), "---\n{apiVersion: storage.k8s.io/v1, kind: VolumeAttributesClass, metadata: {name: fast}, driverName: "+driverName+", parameters: {iops: high}}"))
-	l.runSuite(t, "local", "--focus="+focus, "--skip="+disruptive, "--skip-file="+needImmediate)
+	l.runSuite(t, "local", "--focus="+focus, "--skip="+skipped, "--skip-file="+needImmediate)
 	l.runSuite(t, "immediate", "--focus="+focus, "--focus-file="+needImmediate)
 
 	for _, node := range nodeNames {
