@@ -178,8 +178,8 @@ func (s *site) startOurs(pod *corev1.Pod, args ...string) *cluster.Sidecar {
 	process, proxy := s.startContainer(binary, pod, args...)
 	s.t.Cleanup(func() {
 		for _, r := range proxy.Requests() {
-			// A policy's denial is a 422.
-			if r.Status == http.StatusForbidden || r.Status == http.StatusUnprocessableEntity {
+			// A policy's denial of a write is a 422. So is an old server's answer to a streaming list, which client-go then does without.
+			if r.Status == http.StatusForbidden || (r.Status == http.StatusUnprocessableEntity && r.Method != http.MethodGet) {
 				s.t.Errorf("pod %s got %d for %s %s", pod.Name, r.Status, r.Method, r.Path)
 			}
 		}

@@ -61,6 +61,7 @@ func (n *node) modifies() []*csi.ControllerModifyVolumeRequest {
 func TestOnlyTheOwnerModifiesAVolume(t *testing.T) {
 	bothModes(t, func(w *world) {
 		w.secret("key", "open sesame")
+		w.since("1.34")
 		w.class(parameters(map[string]string{"csi.storage.k8s.io/controller-modify-secret-name": "key", "csi.storage.k8s.io/controller-modify-secret-namespace": w.name}))
 		a, b := w.node("a", "10Gi", flags("--enable-modify")), w.node("b", "10Gi", flags("--enable-modify"))
 		w.bind("data", a)

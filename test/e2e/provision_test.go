@@ -161,6 +161,7 @@ func TestRequestAndPVCarryWhatTheClassAndClaimAsk(t *testing.T) {
 		"csi.storage.k8s.io/secret-name":                  "${pvc.name}",
 		"csi.storage.k8s.io/secret-namespace":             "vault",
 	}))
+	w.since("1.34")
 	w.apply("{apiVersion: storage.k8s.io/v1, kind: VolumeAttributesClass, metadata: {name: WORLD}, driverName: DRIVER, parameters: {iops: '500'}}")
 	a := w.node("a", "10Gi", needsPassword(password))
 
