@@ -32,7 +32,8 @@ func wantsMove(c *model.Claim) bool {
 
 // needsAnswer also holds for a status that is left from a request which is no longer there.
 func needsAnswer(c *model.Claim) bool {
-	return wantsMove(c) || (c.Move().Status.Phase != "" && !(c.Move().Answered() && c.Move().Request != ""))
+	current := c.Move().Answered() && c.Move().Request != ""
+	return wantsMove(c) || (c.Move().Status.Phase != "" && !current)
 }
 
 func (c *Controller) askingKeys() (keys []string) {

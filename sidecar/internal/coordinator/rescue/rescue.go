@@ -207,7 +207,8 @@ func (r *Rescuer) evacuate(ctx context.Context, node string, f failure) (again t
 	}
 	_, challenged := r.challenges.Get(node)
 	withdraw := f.withdraw && r.advertises(node)
-	if len(f.stranded) == 0 && !withdraw && !(challenged && r.View.Heartbeat(node) == nil) {
+	unanswered := challenged && r.View.Heartbeat(node) == nil
+	if len(f.stranded) == 0 && !withdraw && !unanswered {
 		return 0, nil
 	}
 	if proven, err := f.prove(ctx); err != nil || !proven || !r.Leading() {
