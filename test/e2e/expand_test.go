@@ -33,9 +33,19 @@ func (w *world) awaitResizeState(claim string, state corev1.ClaimResourceStatus,
 	}
 	w.eventually(claim+" to be "+string(state), func() bool {
 		status := w.getClaim(claim).Status
-		return status.AllocatedResourceStatuses[corev1.ResourceStorage] == stored && len(status.Conditions) == len(conditions) &&
-			!slices.ContainsFunc(status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool { return !slices.Contains(conditions, c.Type) })
+		return status.AllocatedResourceStatuses[corev1.ResourceStorage] == stored && slices.Equal(conditionsOf(status), slices.Sorted(slices.Values(conditions)))
 	})
+}
+
+// conditionsOf returns a claim's conditions in order, but for the one that newer releases of Kubernetes set by themselves.
+func conditionsOf(status corev1.PersistentVolumeClaimStatus) (kinds []corev1.PersistentVolumeClaimConditionType) {
+	for _, c := range status.Conditions {
+		if c.Type != "Unused" {
+			kinds = append(kinds, c.Type)
+		}
+	}
+	slices.Sort(kinds)
+	return kinds
 }
 
 func (n *node) expands() []*csi.ControllerExpandVolumeRequest {

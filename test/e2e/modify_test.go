@@ -36,11 +36,7 @@ func (w *world) awaitModifyState(claim string, state corev1.PersistentVolumeClai
 	w.Helper()
 	awaitEqual(w, "the status and conditions of "+claim, func() []any {
 		status := w.getClaim(claim).Status
-		var have []corev1.PersistentVolumeClaimConditionType
-		for _, c := range status.Conditions {
-			have = append(have, c.Type)
-		}
-		return []any{ptr.Deref(status.ModifyVolumeStatus, corev1.ModifyVolumeStatus{}).Status, slices.Sorted(slices.Values(have))}
+		return []any{ptr.Deref(status.ModifyVolumeStatus, corev1.ModifyVolumeStatus{}).Status, conditionsOf(status)}
 	}, []any{state, slices.Sorted(slices.Values(conditions))})
 }
 
