@@ -31,10 +31,11 @@ func (w *world) leaderAndStandby() (leader, standby *node) {
 }
 
 // starve lets a process run for 5ms in each second, until the test ends.
-func (w *world) starve(p *cluster.Process) {
+func (w *world) starve(p *cluster.Process) (relent func()) {
 	ctx, stop := context.WithCancel(w.ctx)
 	var starving sync.WaitGroup
-	w.Cleanup(func() { stop(); starving.Wait() })
+	relent = func() { stop(); starving.Wait(); _ = p.Thaw() }
+	w.Cleanup(relent)
 	starving.Go(func() {
 		wait.UntilWithContext(ctx, func(context.Context) {
 			_ = p.Thaw() // It may have exited.
@@ -42,6 +43,7 @@ func (w *world) starve(p *cluster.Process) {
 			_ = p.Freeze()
 		}, time.Second)
 	})
+	return relent
 }
 
 func (n *node) watchesEveryClaim() bool {
@@ -134,8 +136,11 @@ func TestStarvedCoordinatorResigns(t *testing.T) {
 	w := newWorld(t, "--heartbeat-interval=1h")
 	w.class()
 	leader, standby := w.leaderAndStandby()
-	w.starve(leader.sidecar.Process)
+	relent := w.starve(leader.sidecar.Process)
 	w.bind("data", standby)
+	w.eventually("the coordinator to resign", func() bool { return strings.Contains(leader.sidecar.LogTail(100), "starved of CPU") })
+	// Starved, its write of the Lease may time out. The Lease then expires, which at this interval takes an hour.
+	relent()
 	w.eventually("the standby to take over", func() bool { return w.coordinator() == "node/"+standby.name })
 	w.awaitEvent(leader.name, "CoordinatorResigned", "starved of CPU")
 }
