@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
 )
 
@@ -50,6 +51,26 @@ func TestPodsClaimsAreMadeAllOrNothing(t *testing.T) {
 		small.awaitVolumes(0)
 		equal(w, "PVs written by the small node", len(small.writes("persistentvolumes")), 0)
 	})
+}
+
+func TestGangIsRescheduledWholeDespiteAConflict(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	w.trackCapacity()
+	large, small := w.node("large", "30Gi"), w.node("small", "10Gi", follower)
+	small.proxy.Intercept(cluster.Writes("persistentvolumeclaims").First(1), cluster.Conflict)
+	small.awaitAdvertised()
+	w.claim("data", "8Gi")
+	w.claim("logs", "8Gi")
+	w.pod("db", "data logs", prefers(small))
+	w.awaitPodOn("db", large)
+	for _, claim := range []string{"data", "logs"} {
+		if w.timesSaid(claim, "PodIncomplete") > 0 {
+			w.Fatalf("claim %s was left for the coordinator to reschedule", claim)
+		}
+	}
+	w.awaitEvent("data", "ProvisioningFailed", small.name)
+	w.awaitEvent("logs", "ProvisioningFailed", small.name)
 }
 
 func TestNodeThatRefusesWhatItAdvertisedIsNotChosenAgain(t *testing.T) {

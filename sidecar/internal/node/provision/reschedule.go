@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision/library"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
@@ -74,11 +75,7 @@ func (p *Provisioner) release(ctx context.Context, c *state.Claim, reason names.
 	if latest := p.Local.Claims.Get(c.Key()); p.Local.Assigned(latest) && latest.UID == c.UID {
 		c = latest // What was found holds for the claim, and not just for the version that we began with.
 	}
-	release := p.Writer.Reschedule
-	if reason == names.NodeFailing {
-		release = p.Writer.ReleaseFailed
-	}
-	released, err := release(ctx, c.Claim)
+	released, err := p.writeRelease(ctx, c, reason)
 	switch {
 	case released:
 		p.warnRescheduled(c, reason, cause, advice)
@@ -92,6 +89,30 @@ func (p *Provisioner) release(ctx context.Context, c *state.Claim, reason names.
 		p.claims.AddAfter(c.Key(), time.Second) // It changed under us, perhaps in a way that brings no retry.
 	}
 	return err
+}
+
+// releaseTries bounds the attempts at one release.
+const releaseTries = 3
+
+// writeRelease repeats a write that loses to another, for as long as the claim is this node's.
+// A later sync would not do: once the rest of its gang has gone, the claim only waits for them.
+func (p *Provisioner) writeRelease(ctx context.Context, c *state.Claim, reason names.Reason) (bool, error) {
+	write := p.Writer.Reschedule
+	if reason == names.NodeFailing {
+		write = p.Writer.ReleaseFailed
+	}
+	for try := 1; ; try++ {
+		if released, err := write(ctx, c.Claim); released || err != nil || try == releaseTries {
+			return released, err
+		}
+		pvc, err := p.Local.Live.PVC(ctx, model.ClaimRef(c.Namespace, c.Name, c.UID))
+		if pvc == nil {
+			return false, err
+		}
+		if c = state.ClaimOf(pvc); !p.Local.Assigned(c) {
+			return false, nil
+		}
+	}
 }
 
 func (p *Provisioner) sendToSource(ctx context.Context, c *state.Claim, at sourceElsewhere) error {
