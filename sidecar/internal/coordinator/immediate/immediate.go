@@ -2,6 +2,7 @@
 package immediate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -29,6 +30,8 @@ const (
 	// replicaPodArrivalDelay is the same for a claim that may be a replica's. Its pod may be
 	// held up by a controller's rate limit, and must not be split from its anti-affinity.
 	replicaPodArrivalDelay = 2 * time.Second
+	// siblingArrivalDelay is how long a claim waits for another that its pod mounts, and that does not exist yet.
+	siblingArrivalDelay = 10 * time.Second
 	// warnAfter is how long a claim fits nowhere before that earns a warning.
 	warnAfter = time.Second
 	// sourceRecheck is the pace for claims whose source is not ready.
@@ -147,8 +150,8 @@ func (p *Placer) claimChanged(old, current *model.Claim) {
 			p.retryUnplaced()
 		}
 	}
-	if old != nil && (current == nil || current.Selected != old.Selected || current.Volume != old.Volume) {
-		for _, pod := range p.View.PodsMounting(old.Key()) {
+	if old == nil || current == nil || current.Selected != old.Selected || current.Volume != old.Volume {
+		for _, pod := range p.View.PodsMounting(cmp.Or(old, current).Key()) {
 			p.queueMounted(pod)
 		}
 	}
@@ -207,10 +210,14 @@ func (p *Placer) delay(c *model.Claim, batch state.Batch) time.Duration {
 	if len(p.View.Users(c)) == 0 && (c.Replica || (c.Group == "" && batch.Colocated > 1)) {
 		delay = replicaPodArrivalDelay
 	}
-	// Of a pod's drivers, the first by name chooses and the others follow. A provisioner
-	// that is not ours would not follow, so it gets to go first in any case.
 	for _, pod := range batch.Pods {
-		for _, other := range p.View.Mounted(pod) {
+		mounted := p.View.Mounted(pod)
+		if len(mounted) < len(pod.ClaimKeys()) {
+			delay = max(delay, siblingArrivalDelay)
+		}
+		// Of a pod's drivers, the first by name chooses and the others follow. A provisioner
+		// that is not ours would not follow, so it gets to go first in any case.
+		for _, other := range mounted {
 			switch class := p.View.Classes.Get(other.Class); {
 			case class == nil || class.Provisioner == p.View.Driver || !class.Immediate():
 			case !other.Pending() || other.Selected != "" || other.EveryNode:
