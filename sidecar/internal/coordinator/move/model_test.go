@@ -172,7 +172,7 @@ func dropAny[T any, P object[T]](w *world, m *memory[T, P], match func(*T) bool)
 	}
 }
 
-// check asserts what holds at every instant: each claim has a complete copy, which nothing is about to delete.
+// check asserts what holds at every instant: each claim has a complete copy, which nothing is about to delete or overwrite.
 func (w *world) check() {
 	for _, claim := range w.own() {
 		safe := false
@@ -182,7 +182,17 @@ func (w *world) check() {
 		if !safe {
 			w.fail("claim %s has no safe copy of write %d among %v", claim.Name, w.acked[claim.Name], w.disks)
 		}
+		if disk := w.diskOf(claim.Name); disk != "" && w.receivable(disk) {
+			w.fail("a receiver could still mount %s, which claim %s has", disk, claim.Name)
+		}
 	}
+}
+
+// receivable reports whether a staging claim leads to a disk.
+func (w *world) receivable(disk string) bool {
+	return slices.ContainsFunc(w.claims.all(), func(c *corev1.PersistentVolumeClaim) bool {
+		return c.Annotations[names.Staging] != "" && c.DeletionTimestamp == nil && w.diskOf(c.Name) == disk
+	})
 }
 
 func (w *world) pvsOf(disk string) []*corev1.PersistentVolume {
