@@ -24,7 +24,7 @@ const (
 
 // inheritedEnv is all that a child gets of our environment. KUBECONFIG above
 // all must not pass: it would point a sidecar at the user's own cluster.
-var inheritedEnv = []string{"PATH", "HOME", "TMPDIR", "GOCOVERDIR"}
+var inheritedEnv = []string{"PATH", "HOME", "TMPDIR", "GOCOVERDIR", "GOGC"}
 
 // Command says how to run a [Process].
 type Command struct {

@@ -81,6 +81,7 @@ func (w *world) refusedAdoption(n *node, parts ...string) {
 }
 
 func TestRenamedNodeLosesNothingAndIsOfferedAdoption(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct {
 		records bool
 		options []nodeOption
@@ -222,7 +223,7 @@ func TestNodeRemembersNoSecret(t *testing.T) {
 
 // No PV accounts for them, as after a rebuild, which gives the heartbeat the most to say.
 func TestHeartbeatStaysSmallWithFiveThousandVolumes(t *testing.T) {
-	w := newWorld(t)
+	w := worldFor(t) // Alone, as it needs a whole core.
 	w.class()
 	a := w.node("a", "10Gi")
 	first := w.getPV(w.bind("data", a))

@@ -50,9 +50,9 @@ func TestRealDriversFlagsRunUnchanged(t *testing.T) {
 			a.serve()
 			a.register()
 			pod := w.daemonPod(a)
-			args := strings.Fields(strings.NewReplacer("SOCKET", a.socket, "NAMESPACE", w.name, "ADDRESS", must(control.FreeAddress())(w)).Replace(line))
-			process := must(control.StartProcess(a.name, cluster.Command{Path: binary, Args: args, Env: []string{
-				"NODE_NAME=" + a.name, "NAMESPACE=" + w.name, "POD_NAME=" + pod.Name, "KUBECONFIG=" + control.Kubeconfig,
+			args := strings.Fields(strings.NewReplacer("SOCKET", a.socket, "NAMESPACE", w.name, "ADDRESS", must(w.control.FreeAddress())(w)).Replace(line))
+			process := must(w.control.StartProcess(a.name, cluster.Command{Path: binary, Args: args, Env: []string{
+				"NODE_NAME=" + a.name, "NAMESPACE=" + w.name, "POD_NAME=" + pod.Name, "KUBECONFIG=" + w.control.Kubeconfig,
 			}}))(w)
 			w.logs[a.name] = process
 
@@ -109,7 +109,7 @@ func TestBadFlagsAreRefusedByName(t *testing.T) {
 		"stats":                                               "status",
 	} {
 		cmd := exec.CommandContext(w.ctx, binary, strings.Fields(args)...)
-		cmd.Env = []string{"NODE_NAME=a", "KUBECONFIG=" + control.Kubeconfig}
+		cmd.Env = []string{"NODE_NAME=a", "KUBECONFIG=" + w.control.Kubeconfig}
 		out, err := cmd.CombinedOutput()
 		equal(w, args+" fails", err != nil, true)
 		w.contains(string(out), says)
@@ -136,7 +136,7 @@ func (w *world) usePeerRBAC(leases string) {
 ---
 {apiVersion: rbac.authorization.k8s.io/v1, kind: RoleBinding, metadata: {name: WORLD, namespace: WORLD},
   roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: WORLD}, subjects: [{kind: ServiceAccount, name: default, namespace: WORLD}]}`, leases)
-	w.account = must(control.ServiceAccountConfig(w.ctx, w.name, "default", nil))(w)
+	w.account = must(w.control.ServiceAccountConfig(w.ctx, w.name, "default", nil))(w)
 	client := must(kubernetes.NewForConfig(w.account))(w)
 	w.eventually("the roles to take effect", func() bool {
 		_, err := client.StorageV1().CSIStorageCapacities(w.name).List(w.ctx, metav1.ListOptions{})

@@ -157,6 +157,7 @@ func (w *world) giveUpOnNode(claim string) {
 }
 
 func TestInfeasibleNodeExpansionCanBeLowered(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct {
 		onlyOnNode bool
 		want       string

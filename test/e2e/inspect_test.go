@@ -122,7 +122,7 @@ func TestWorksAsAKubectlPlugin(t *testing.T) {
 	path := must(cluster.KubernetesBinary(w.ctx, "kubectl"))(w)
 	kubectl := func(args ...string) string {
 		cmd := exec.CommandContext(w.ctx, path, args...)
-		cmd.Env = []string{"PATH=" + dir, "KUBECONFIG=" + control.Kubeconfig, "HOME=" + dir}
+		cmd.Env = []string{"PATH=" + dir, "KUBECONFIG=" + w.control.Kubeconfig, "HOME=" + dir}
 		return string(must(cmd.CombinedOutput())(w))
 	}
 	w.contains(kubectl("csi-node-provisioner"), "kubectl csi-node-provisioner [command]", "explain")

@@ -219,7 +219,7 @@ func TestFullDiskStopsCreatesButNotDeletes(t *testing.T) {
 func TestUnwritableStateDirectoryMeansMemory(t *testing.T) {
 	w := newWorld(t)
 	w.class()
-	a := w.node("a", "10Gi", flags("--state-dir="+filepath.Join(control.Kubeconfig, "under-a-file")))
+	a := w.node("a", "10Gi", flags("--state-dir="+filepath.Join(w.control.Kubeconfig, "under-a-file")))
 	w.bind("data", a)
 	w.awaitEvent(a.name, "JournalUnwritable", "under-a-file")
 	w.awaitMetric(a.sidecar, metric+"journal_durable", 0)

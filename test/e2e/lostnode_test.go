@@ -98,7 +98,7 @@ func TestNodeThatReturnsInTimeLosesNothing(t *testing.T) {
 	// The coordinator does not even see it return: only its live check can tell.
 	defer proxy.HoldWatches("nodes")()
 	reads := len(proxy.Requests())
-	w.check(control.AddNode(w.ctx, a.name, nil))
+	w.check(w.control.AddNode(w.ctx, a.name, nil))
 	w.eventually("the grace to pass, and the coordinator to look", func() bool {
 		return slices.ContainsFunc(proxy.Requests()[reads:], func(r cluster.Request) bool { return r.Resource == "persistentvolumes" && !r.Watch })
 	})

@@ -1,5 +1,5 @@
 // Package e2e tests real sidecar processes on a real control plane, against
-// drivers over real gRPC. The tests share the control plane; each has a world
+// drivers over real gRPC. The tests share a few control planes; each has a world
 // of its own, with its own driver name, namespace and nodes.
 package e2e
 
@@ -9,24 +9,33 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"sync"
 	"testing"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 )
 
 var (
-	control *cluster.Cluster
-	binary  string
+	binary string
+	// Each test's coordinator lists and watches the objects of all the tests on its control plane, so several cost less than one.
+	controlPlanes [4]controlPlane
 )
 
 func TestMain(m *testing.M) {
-	// The tests mostly wait, so many more can run at once than there are cores.
-	if err := flag.Set("test.parallel", "20"); err != nil {
+	// The tests mostly wait, so it takes this many at once to keep two cores busy.
+	if err := flag.Set("test.parallel", "12"); err != nil {
 		panic(err)
 	}
 	flag.StringVar(&binary, "sidecar", "", "test this binary, such as one built with -race")
 	flag.Parse()
-	code, err := runTests(m)
+
+	code, err := 0, build(context.Background())
+	if err == nil {
+		code = m.Run()
+	}
+	for i := range controlPlanes {
+		err = errors.Join(err, controlPlanes[i].stop())
+	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		code = 1
@@ -34,19 +43,44 @@ func TestMain(m *testing.M) {
 	os.Exit(code)
 }
 
-func runTests(m *testing.M) (code int, err error) {
-	ctx := context.Background()
+// build makes the slow programs first, as a compiler would starve the tests that run beside it.
+func build(ctx context.Context) (err error) {
 	if binary == "" {
 		if binary, err = cluster.Build(ctx, cluster.SidecarPackage); err != nil {
-			return 0, err
+			return err
 		}
 	}
-	if control, err = cluster.Start(ctx, cluster.Options{}); err != nil {
-		return 0, err
+	for _, name := range []string{"snapshot-controller", "csi-snapshotter"} {
+		if _, err := cluster.SnapshotterBinary(ctx, name); err != nil {
+			return err
+		}
 	}
-	defer func() { err = errors.Join(err, control.Stop()) }()
-	if _, err := control.StartSnapshotController(ctx); err != nil {
-		return 0, err
+	if _, err := cluster.BuildRelease(ctx, lastRelease); !errors.Is(err, cluster.ErrNoCommit) {
+		return err
 	}
-	return m.Run(), nil
+	return nil
+}
+
+// A controlPlane starts when a test first needs it.
+type controlPlane struct {
+	once    sync.Once
+	cluster *cluster.Cluster
+	err     error
+}
+
+func (p *controlPlane) get() (*cluster.Cluster, error) {
+	p.once.Do(func() {
+		ctx := context.Background() // It outlives that test.
+		if p.cluster, p.err = cluster.Start(ctx, cluster.Options{}); p.err == nil {
+			_, p.err = p.cluster.StartSnapshotController(ctx)
+		}
+	})
+	return p.cluster, p.err
+}
+
+func (p *controlPlane) stop() error {
+	if p.cluster == nil {
+		return nil
+	}
+	return p.cluster.Stop()
 }

@@ -19,6 +19,7 @@ import (
 )
 
 func TestMoveTakesAPodsVolumesThereAndBack(t *testing.T) {
+	t.Parallel()
 	for name, options := range map[string][]nodeOption{"with one ID on both nodes": {stableIDs}, "with new IDs": nil} {
 		t.Run(name, func(t *testing.T) {
 			w := newMoveWorld(t)
@@ -104,6 +105,7 @@ func TestMoveKeepsDisruptionBudgetsAndStartsOverAfterAResize(t *testing.T) {
 }
 
 func TestMoveIsUndoneUntilItsCommitAndFinishedAfterIt(t *testing.T) {
+	t.Parallel()
 	cancel := func(w *moveWorld, _, _ *node) { w.withdraw("data") }
 	lose := func(n *node) { n.powerOff(); n.remove() }
 	for name, c := range map[string]struct {
@@ -159,6 +161,7 @@ func TestSourceIsKeptIfTheTargetDiesAtTheCommit(t *testing.T) {
 }
 
 func TestClaimDeletedDuringAMoveLeavesNothing(t *testing.T) {
+	t.Parallel()
 	for _, phase := range []string{"Evicting", "Switching", "Retiring"} {
 		t.Run("before "+phase, func(t *testing.T) {
 			w := newMoveWorld(t)

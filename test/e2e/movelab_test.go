@@ -60,7 +60,7 @@ func (w *moveWorld) node(name, size string, options ...nodeOption) *node {
 }
 
 func (w *moveWorld) startKubelet(n *node) {
-	n.kubelet = must(control.StartKubelet(w.ctx, cluster.KubeletOptions{
+	n.kubelet = must(w.control.StartKubelet(w.ctx, cluster.KubeletOptions{
 		Node: n.name, Volumes: func() ([]driver.Volume, error) { return n.driver.Volumes(), nil }, Workload: w.write,
 	}))(w.world)
 	w.Cleanup(n.kubelet.Stop)

@@ -75,14 +75,14 @@ func (w *world) node(name, size string, options ...nodeOption) *node {
 func (w *world) bareNode(name, size string, options ...nodeOption) *node {
 	w.Helper()
 	n := w.driverOn(name, size, options...)
-	w.check(control.AddNode(w.ctx, n.name, n.labels, n.taints...))
+	w.check(w.control.AddNode(w.ctx, n.name, n.labels, n.taints...))
 	return n
 }
 
 // driverOn sets up the world's driver for a node, and starts nothing.
 func (w *world) driverOn(name, size string, options ...nodeOption) *node {
 	w.Helper()
-	socket := must(control.NewSocket())(w)
+	socket := must(w.control.NewSocket())(w)
 	n := &node{w: w, name: w.name + "-" + name, socket: socket, labels: map[string]string{"world": w.name, "nick": name[:min(len(name), 20)]}}
 	n.config = driver.Config{
 		Name: w.driver, NodeID: "id/" + name, Topology: map[string]string{w.topologyKey(): "at-" + n.labels["nick"]},
@@ -107,11 +107,11 @@ func (n *node) start() {
 func (n *node) serve() { n.w.check(n.driver.Serve(n.socket)) }
 
 func (n *node) register() {
-	n.w.check(control.Register(n.w.ctx, n.name, n.w.driver, n.config.NodeID, n.config.Topology))
+	n.w.check(n.w.control.Register(n.w.ctx, n.name, n.w.driver, n.config.NodeID, n.config.Topology))
 }
 
 func (n *node) startSidecar(program string) {
-	n.sidecar = must(control.StartSidecar(n.w.ctx, cluster.SidecarOptions{
+	n.sidecar = must(n.w.control.StartSidecar(n.w.ctx, cluster.SidecarOptions{
 		Binary: program, Node: n.name, Socket: n.socket, Kubeconfig: n.proxy.Kubeconfig, Namespace: n.w.name, HTTP: true,
 		Args: slices.Concat([]string{"--retry-interval-start=200ms"}, n.w.args, n.args),
 	}))(n.w)
@@ -133,14 +133,14 @@ func (n *node) restartSidecar() {
 }
 
 // remove deletes the Node, and rejoin registers it anew.
-func (n *node) remove() { n.w.check(control.DeleteNode(n.w.ctx, n.name)) }
+func (n *node) remove() { n.w.check(n.w.control.DeleteNode(n.w.ctx, n.name)) }
 
 func (n *node) rejoin() {
 	n.w.eventually("the old CSINode to go", func() bool {
 		_, err := n.w.api.StorageV1().CSINodes().Get(n.w.ctx, n.name, metav1.GetOptions{})
 		return err != nil
 	})
-	n.w.check(control.AddNode(n.w.ctx, n.name, n.labels))
+	n.w.check(n.w.control.AddNode(n.w.ctx, n.name, n.labels))
 	n.register()
 }
 
@@ -161,7 +161,7 @@ func (n *node) object() *corev1.Node {
 }
 
 func (n *node) edit(edit func(*corev1.Node)) {
-	n.w.check(control.UpdateNode(n.w.ctx, n.name, func(node *corev1.Node) error { edit(node); return nil }))
+	n.w.check(n.w.control.UpdateNode(n.w.ctx, n.name, func(node *corev1.Node) error { edit(node); return nil }))
 }
 
 func (n *node) has(label string) bool { return n.object().Labels[label] == "true" }

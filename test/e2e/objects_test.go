@@ -390,5 +390,5 @@ func needsPassword(password string) nodeOption {
 
 func (w *world) apply(format string, args ...any) {
 	w.Helper()
-	w.check(control.Apply(w.ctx, strings.NewReplacer("WORLD", w.name, "DRIVER", w.driver).Replace(fmt.Sprintf(format, args...))))
+	w.check(w.control.Apply(w.ctx, strings.NewReplacer("WORLD", w.name, "DRIVER", w.driver).Replace(fmt.Sprintf(format, args...))))
 }

@@ -49,6 +49,7 @@ func TestOnlyTheCreatorDeletesAVolumeWithAWideAffinity(t *testing.T) {
 }
 
 func TestCopyIsKeptByANodeThatMissedTheSwitchToRetain(t *testing.T) {
+	t.Parallel()
 	for name, args := range map[string][]string{"no coordinator": {"--routing=false", "--coordinator=false"}, "node made again": nil} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t, args...)
@@ -93,6 +94,7 @@ func TestLiveCopySurvivesADriverThatDescribesItDifferently(t *testing.T) {
 }
 
 func TestOutdatedRecordDoesNotCondemnARetainedVolume(t *testing.T) {
+	t.Parallel()
 	// Each puts the directory out of the sidecar's reach, and returns how it comes back.
 	for name, hide := range map[string]func(w *world, dir string) (mend func()){
 		"unusable": func(w *world, dir string) func() {

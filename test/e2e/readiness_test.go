@@ -59,7 +59,7 @@ func TestStartupTaintCoversALabelThatTheNodeWasBornWith(t *testing.T) {
 
 	// Another taint goes between the sidecar's read and its write, and must not come back.
 	a.proxy.Intercept(cluster.Writes("nodes").First(1), func(rw http.ResponseWriter, r *http.Request, forward http.Handler) {
-		_ = control.UpdateNode(r.Context(), a.name, func(n *corev1.Node) error { n.Spec.Taints = n.Spec.Taints[:1]; return nil })
+		_ = w.control.UpdateNode(r.Context(), a.name, func(n *corev1.Node) error { n.Spec.Taints = n.Spec.Taints[:1]; return nil })
 		forward.ServeHTTP(rw, r)
 	})
 	close(publish)
@@ -68,7 +68,7 @@ func TestStartupTaintCoversALabelThatTheNodeWasBornWith(t *testing.T) {
 	equal(w, "first write", a.writes("nodes")[0].Status, http.StatusConflict)
 
 	// It keeps reconciling, and takes no taint but its own.
-	w.check(control.Unregister(w.ctx, a.name, w.driver))
+	w.check(w.control.Unregister(w.ctx, a.name, w.driver))
 	w.bind("later", a)
 	a.edit(func(n *corev1.Node) { n.Spec.Taints = a.taints })
 	w.throughout(aWhile, "the taint stays while the driver is not registered", func() bool { return len(a.taintKeys()) == 2 })
@@ -90,13 +90,13 @@ func TestClassLabelFollowsThePool(t *testing.T) {
 
 	a.driver.SetPool("fast", bytesOf("10Gi"))
 	a.awaitLabel(label, true)
-	writes := len(a.writes("nodes"))
+	version := a.object().ResourceVersion
 	a.driver.Inject("GetCapacity", driver.Fault{Code: codes.Internal, Times: 2})
 	a.driver.SetPool("fast", 0)
 	calls := len(driver.Calls[any](a.driver))
 	w.eventually("a few more polls", func() bool { return len(driver.Calls[any](a.driver)) > calls+5 })
 	a.driver.SetPool("fast", bytesOf("10Gi"))
-	w.throughout(aWhile, "a hiccup moves no label", func() bool { return len(a.writes("nodes")) == writes })
+	w.throughout(aWhile, "a hiccup moves no label", func() bool { return a.object().ResourceVersion == version })
 
 	a.driver.SetPool("fast", 0)
 	a.awaitLabel(label, false)
@@ -143,7 +143,7 @@ metadata: {namespace: WORLD, name: %s, labels: {csi.storage.k8s.io/drivername: D
 	pod := w.daemonPod(a)
 	a.serve()
 	a.register()
-	a.sidecar = must(control.StartSidecar(w.ctx, cluster.SidecarOptions{Binary: binary, Node: a.name, Socket: a.socket, Namespace: w.name, Pod: pod.Name, HTTP: true, Args: a.args}))(w)
+	a.sidecar = must(w.control.StartSidecar(w.ctx, cluster.SidecarOptions{Binary: binary, Node: a.name, Socket: a.socket, Namespace: w.name, Pod: pod.Name, HTTP: true, Args: a.args}))(w)
 	w.logs[a.name] = a.sidecar.Process
 
 	adopted := a.awaitCapacity("10Gi")

@@ -56,7 +56,7 @@ func (w *world) realNode(name string, d realDriver) (n *node, disk string) {
 	w.check(os.WriteFile(image, nil, 0o600))
 	w.check(os.Truncate(image, bytesOf("512Mi")))
 	must(exec.CommandContext(w.ctx, d.mkfs[0], append(slices.Clone(d.mkfs[1:]), image)...).Output())(w)
-	process := must(control.StartProcess("driver-"+n.name, cluster.Command{Path: "unshare", Args: append(
+	process := must(w.control.StartProcess("driver-"+n.name, cluster.Command{Path: "unshare", Args: append(
 		[]string{"--mount", "--net", "sh", "-c", `{ mount -o "$1" "$2" "$3" || mount -o loop "$2" "$3"; } && shift 3 && exec "$@"`, "sh", d.mountOptions, image, dir, os.Getenv(d.variable)},
 		d.args(w.driver, n.name, n.socket, dir)...,
 	)}))(w)

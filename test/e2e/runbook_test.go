@@ -36,7 +36,7 @@ func (w *world) runbook(heading string) (next func(variables ...string) string) 
 		script := blocks[0][1]
 		blocks = blocks[1:]
 		shell := exec.CommandContext(w.ctx, "/bin/sh", "-euxc", script)
-		shell.Env = append(variables, "PATH="+bin, "HOME="+bin, "KUBECONFIG="+control.Kubeconfig, "DRIVER="+w.driver, "NS="+w.name)
+		shell.Env = append(variables, "PATH="+bin, "HOME="+bin, "KUBECONFIG="+w.control.Kubeconfig, "DRIVER="+w.driver, "NS="+w.name)
 		out, err := shell.CombinedOutput()
 		if err != nil {
 			w.Fatalf("%v:\n%s", err, out)

@@ -21,7 +21,7 @@ import (
 const snapshotNode = "snapshot.storage.kubernetes.io/managed-by"
 
 func (w *world) snapshots() *snapshotclient.SnapshotV1Client {
-	config := rest.CopyConfig(control.Config)
+	config := rest.CopyConfig(w.control.Config)
 	config.ContentType, config.AcceptContentTypes = "", "" // Custom resources speak no protobuf.
 	return must(snapshotclient.NewForConfig(config))(w)
 }
@@ -29,7 +29,7 @@ func (w *world) snapshots() *snapshotclient.SnapshotV1Client {
 // startSnapshotter runs Kubernetes' csi-snapshotter on the node, unless it runs already.
 func (n *node) startSnapshotter() {
 	if n.snapshotter == nil {
-		n.snapshotter = must(control.StartSnapshotter(n.w.ctx, n.name, n.socket, control.Kubeconfig))(n.w)
+		n.snapshotter = must(n.w.control.StartSnapshotter(n.w.ctx, n.name, n.socket, n.w.control.Kubeconfig))(n.w)
 		n.w.Cleanup(n.snapshotter.Kill)
 	}
 }

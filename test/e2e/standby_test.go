@@ -108,7 +108,7 @@ func TestStandbyTakesOverFromABlindCoordinatorWithoutListingAgain(t *testing.T) 
 }
 
 func TestStandbyDoesNotRepeatTheWritesOfABusyCoordinator(t *testing.T) {
-	w := newWorld(t, "--kube-api-qps=100")
+	w := worldFor(t, "--kube-api-qps=100") // Alone, as the standby rightly steps in if other tests keep the coordinator from the CPU.
 	w.class()
 	leader, standby := w.leaderAndStandby()
 	// The coordinator's writes are let through at a pace that keeps most claims waiting for several seconds.

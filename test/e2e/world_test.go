@@ -43,13 +43,14 @@ var brisk = []string{"--heartbeat-interval=3s", "--rescue-grace=3s"}
 
 var worlds atomic.Int32
 
-// A world is one test's share of the control plane. Its name is also its namespace's.
+// A world is one test's share of a control plane. Its name is also its namespace's.
 type world struct {
 	testing.TB
-	ctx    context.Context
-	api    kubernetes.Interface
-	name   string
-	driver string
+	ctx     context.Context
+	control *cluster.Cluster
+	api     kubernetes.Interface
+	name    string
+	driver  string
 	// args go to every sidecar, which acts as account if that is set.
 	args    []string
 	account *rest.Config
@@ -62,8 +63,11 @@ func newWorld(t *testing.T, args ...string) *world {
 }
 
 func worldFor(t testing.TB, args ...string) *world {
-	name := fmt.Sprintf("w%d", worlds.Add(1))
-	w := &world{TB: t, ctx: t.Context(), api: control.Client, name: name, driver: name + ".example.com", args: args, logs: map[string]*cluster.Process{}}
+	number := int(worlds.Add(1))
+	name := fmt.Sprint("w", number)
+	w := &world{TB: t, ctx: t.Context(), name: name, driver: name + ".example.com", args: args, logs: map[string]*cluster.Process{}}
+	w.control = must(controlPlanes[number%len(controlPlanes)].get())(w)
+	w.api = w.control.Client
 	must(w.api.CoreV1().Namespaces().Create(w.ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(w)
 	w.eventually("the default service account", func() bool {
 		_, err := w.api.CoreV1().ServiceAccounts(name).Get(w.ctx, "default", metav1.GetOptions{})
@@ -231,8 +235,8 @@ func (w *world) holder(role string) string {
 
 // startCoordinator runs a coordinator on its own, behind a proxy.
 func (w *world) startCoordinator(args ...string) (*cluster.Sidecar, *cluster.Proxy) {
-	proxy, address := w.proxy(), must(control.FreeAddress())(w)
-	process := must(control.StartProcess("coordinator", cluster.Command{
+	proxy, address := w.proxy(), must(w.control.FreeAddress())(w)
+	process := must(w.control.StartProcess("coordinator", cluster.Command{
 		Path: binary, Env: []string{"NAMESPACE=" + w.name},
 		Args: slices.Concat([]string{"coordinator", "--driver", w.driver, "--kubeconfig", proxy.Kubeconfig, "--http-endpoint", address}, args),
 	}))(w)
@@ -243,9 +247,9 @@ func (w *world) startCoordinator(args ...string) (*cluster.Sidecar, *cluster.Pro
 func (w *world) proxy() *cluster.Proxy {
 	config := w.account
 	if config == nil {
-		config = control.Config
+		config = w.control.Config
 	}
-	return must(control.StartProxy(config))(w)
+	return must(w.control.StartProxy(config))(w)
 }
 
 func (w *world) awaitMetric(of *cluster.Sidecar, name string, want float64) {
@@ -258,6 +262,6 @@ func (w *world) awaitMetric(of *cluster.Sidecar, name string, want float64) {
 
 // command runs a subcommand against the world's namespace.
 func (w *world) command(args ...string) (string, error) {
-	out, err := exec.CommandContext(w.ctx, binary, append(args, "--kubeconfig", control.Kubeconfig, "-n", w.name)...).CombinedOutput()
+	out, err := exec.CommandContext(w.ctx, binary, append(args, "--kubeconfig", w.control.Kubeconfig, "-n", w.name)...).CombinedOutput()
 	return string(out), err
 }
