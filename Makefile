@@ -7,6 +7,9 @@ export KUBERNETES
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 UNIT := ./cmd/... ./csiclient/... ./internal/... ./topology/... ./sidecar/... ./test/driver/... ./test/cluster/... ./test/bench/...
 
+# go test would vet every dependency again for each build mode. The lint target does that once.
+TEST := go test -vet=off
+
 # The model tests run in one goroutine, so the race detector would only slow them down.
 MODEL := IsLeakedOrLost
 
@@ -24,17 +27,19 @@ demo: ## Show where volumes land and why. KEEP=1 leaves the cluster running.
 test: test-unit test-e2e ## Everything that needs no root.
 
 test-unit: ## Unit and property tests, and csi-sanity.
-	CGO_ENABLED=1 go test -race -skip $(MODEL) $(UNIT)
-	go test -run $(MODEL) ./sidecar/internal/journal ./sidecar/internal/coordinator/move
+	CGO_ENABLED=1 $(TEST) -race -skip $(MODEL) $(UNIT)
+	$(TEST) -run $(MODEL) ./sidecar/internal/journal ./sidecar/internal/coordinator/move
 
-# One control plane at a time. The test cache cannot see the binaries that these build.
+# One package at a time. The test cache cannot see the binaries that these build.
+# The tests are short of CPU and not of memory, so their processes collect garbage less often.
+test-e2e: export GOGC := 300
 test-e2e: ## End-to-end, chart and short chaos tests. PEER=path adds those with external-provisioner, and RACE=1 the race detector.
 	$(if $(RACE),CGO_ENABLED=1 go build -race -o bin/race/ ./cmd/csi-node-provisioner)
-	PEER_SIDECAR=$(PEER) go test -count=1 -timeout 20m ./test/e2e $(if $(RACE),-sidecar $(CURDIR)/bin/race/csi-node-provisioner)
-	PEER_SIDECAR=$(PEER) go test -count=1 -p 1 -timeout 20m ./test/deploy ./test/chaos
+	PEER_SIDECAR=$(PEER) $(TEST) -count=1 -timeout 20m ./test/e2e $(if $(RACE),-sidecar $(CURDIR)/bin/race/csi-node-provisioner)
+	PEER_SIDECAR=$(PEER) $(TEST) -count=1 -p 1 -timeout 20m ./test/deploy ./test/chaos
 
 test-nodes: ## The chart on two real kubelets. Needs root.
-	go test -tags nodes -count=1 -timeout 20m ./test/nodes
+	$(TEST) -tags nodes -count=1 -timeout 20m ./test/nodes
 
 conformance: ## Kubernetes' external storage suite, against the chart on real kubelets. Needs root. FOCUS=pattern picks specs.
 	CONFORMANCE='$(or $(FOCUS),External Storage)' go test -tags nodes -count=1 -timeout 2h -v -run Conformance ./test/nodes
