@@ -1,7 +1,6 @@
 version: "2"
 run:
   build-tags: [nodes]
-  timeout: 20m
 linters:
   default: standard
   enable: [bodyclose, errorlint, misspell, nolintlint, unconvert, unparam]

@@ -178,7 +178,7 @@ func (w *world) adoptAndKillAfter(n *node, writes int) bool {
 		kill()
 		<-r.Context().Done()
 	})
-	out, err := exec.CommandContext(ctx, binary, "adopt", n.name, "--yes", "--kubeconfig", proxy.Kubeconfig).CombinedOutput()
+	out, err := exec.CommandContext(ctx, cli, "adopt", n.name, "--yes", "--kubeconfig", proxy.Kubeconfig).CombinedOutput()
 	if err != nil && ctx.Err() == nil {
 		w.Fatalf("adopt: %v\n%s", err, out)
 	}

@@ -82,7 +82,7 @@ func TestNewUsersMistakesGetPlainMessages(t *testing.T) {
 		"status": "there is no kubeconfig", "explain pod/db": "there is no kubeconfig", "move pvc/data --kubeconfig /absent": "the kubeconfig /absent does not exist",
 		"version": "csi-node-provisioner ",
 	} {
-		cmd := exec.CommandContext(w.ctx, binary, strings.Fields(args)...)
+		cmd := exec.CommandContext(w.ctx, cli, strings.Fields(args)...)
 		cmd.Env = []string{"HOME=" + t.TempDir()}
 		out, err := cmd.CombinedOutput()
 		w.contains(string(out), says)

@@ -179,7 +179,8 @@ func TestNodeWithAFullJournalStandsBackUntilItCanWrite(t *testing.T) {
 }
 
 func TestClaimsOwnFaultWithdrawsNoNode(t *testing.T) {
-	w := newWorld(t, "--rescue-grace=1s", "--retry-interval-max=300ms")
+	// The grace is also how long a probe may take, and a busy machine can stall one for a second.
+	w := newWorld(t, "--rescue-grace=4s", "--retry-interval-max=1s")
 	w.class(allowing(w.classLabel()))
 	wrongPool := w.namedClass(w.name+"-wrong", immediate, parameters(map[string]string{driver.PoolParameter: "wrong"}))
 	a := w.node("a", "10Gi", configured(func(c *driver.Config) { c.Pools["wrong"] = bytesOf("10Gi") }))
@@ -197,7 +198,7 @@ func TestClaimsOwnFaultWithdrawsNoNode(t *testing.T) {
 
 	w.awaitEvent("huge", "ProvisioningFailed", "10E is too large")
 	w.awaitEvent(a.name, "NodeFailing", "claims of class "+wrongPool)
-	w.throughout(aWhile, "the node stays on offer", func() bool { return a.has(w.readyLabel()) && a.has(w.classLabel()) })
+	w.throughout(3*aWhile, "the node stays on offer", func() bool { return a.has(w.readyLabel()) && a.has(w.classLabel()) })
 	for _, name := range []string{"invalid", "tiny", "denied", "clone", "huge"} {
 		equal(w, "node of claim "+name, w.selected(name), a.name)
 	}

@@ -117,7 +117,7 @@ func TestWorksAsAKubectlPlugin(t *testing.T) {
 	w.claim("data", "1Gi")
 	dir := w.TempDir()
 	for _, name := range []string{"kubectl-csi_node_provisioner", "kubectl_complete-csi_node_provisioner"} {
-		w.check(os.Symlink(binary, filepath.Join(dir, name)))
+		w.check(os.Symlink(cli, filepath.Join(dir, name)))
 	}
 	path := must(cluster.KubernetesBinary(w.ctx, "kubectl"))(w)
 	kubectl := func(args ...string) string {

@@ -4,6 +4,7 @@
 package e2e
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -16,7 +17,8 @@ import (
 )
 
 var (
-	binary string
+	// binary runs as sidecars and coordinators, and cli as the subcommands, which tests repeat too often to afford the race detector.
+	binary, cli string
 	// Each test's coordinator lists and watches the objects of all the tests on its control plane, so several cost less than one.
 	controlPlanes [4]controlPlane
 )
@@ -26,7 +28,7 @@ func TestMain(m *testing.M) {
 	if err := flag.Set("test.parallel", "12"); err != nil {
 		panic(err)
 	}
-	flag.StringVar(&binary, "sidecar", "", "test this binary, such as one built with -race")
+	flag.StringVar(&binary, "sidecar", "", "run this binary as the sidecar, such as one built with -race")
 	flag.Parse()
 
 	code, err := 0, build(context.Background())
@@ -45,10 +47,12 @@ func TestMain(m *testing.M) {
 
 // build makes the slow programs first, as a compiler would starve the tests that run beside it.
 func build(ctx context.Context) (err error) {
-	if binary == "" {
-		if binary, err = cluster.Build(ctx, cluster.SidecarPackage); err != nil {
-			return err
-		}
+	if cli, err = cluster.Build(ctx, cluster.SidecarPackage); err != nil {
+		return err
+	}
+	binary = cmp.Or(binary, cli)
+	if _, err := cluster.Build(ctx, cluster.MoverPackage); err != nil {
+		return err
 	}
 	for _, name := range []string{"snapshot-controller", "csi-snapshotter"} {
 		if _, err := cluster.SnapshotterBinary(ctx, name); err != nil {

@@ -27,7 +27,7 @@ func (w *world) runbook(heading string) (next func(variables ...string) string) 
 	w.Cleanup(func() { equal(w, "blocks of the runbook that were not run", blocks, nil) })
 	bin := w.TempDir()
 	w.check(os.Symlink(must(cluster.KubernetesBinary(w.ctx, "kubectl"))(w), filepath.Join(bin, "kubectl")))
-	w.check(os.Symlink(binary, filepath.Join(bin, "csi-node-provisioner")))
+	w.check(os.Symlink(cli, filepath.Join(bin, "csi-node-provisioner")))
 	return func(variables ...string) string {
 		w.Helper()
 		if len(blocks) == 0 {

@@ -262,6 +262,6 @@ func (w *world) awaitMetric(of *cluster.Sidecar, name string, want float64) {
 
 // command runs a subcommand against the world's namespace.
 func (w *world) command(args ...string) (string, error) {
-	out, err := exec.CommandContext(w.ctx, binary, append(args, "--kubeconfig", w.control.Kubeconfig, "-n", w.name)...).CombinedOutput()
+	out, err := exec.CommandContext(w.ctx, cli, append(args, "--kubeconfig", w.control.Kubeconfig, "-n", w.name)...).CombinedOutput()
 	return string(out), err
 }
