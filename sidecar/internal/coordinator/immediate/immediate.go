@@ -67,7 +67,7 @@ type Placer struct {
 
 // New returns a placer that follows o.View.
 func New(o Options) *Placer {
-	p := &Placer{Options: o, assumeCache: newAssumeCache(), running: &state.RunningPods{API: o.Sources.Core}}
+	p := &Placer{Options: o, assumeCache: newAssumeCache(), running: o.View.FollowRunningPods(o.Sources.Core)}
 	p.claims = loop.New(p.sync, loop.Options{Name: "place", Workers: 8})
 	p.rescan = loop.NewTask(p.queueUnplaced, loop.Options{})
 

@@ -59,7 +59,7 @@ const (
 
 // New returns a router that follows o.View.
 func New(o Options) *Router {
-	r := &Router{Options: o, moves: loop.NewDamper(1, 4*time.Minute), running: &state.RunningPods{API: o.Sources.Core}}
+	r := &Router{Options: o, moves: loop.NewDamper(1, 4*time.Minute), running: o.View.FollowRunningPods(o.Sources.Core)}
 	r.claims = loop.New(r.syncClaim, loop.Options{Name: "route_claims", Workers: 16})
 	r.nudger = r.newNudger()
 	r.rescan = loop.NewTask(r.queueInNeed, loop.Options{})

@@ -39,6 +39,19 @@ type podList struct {
 type RunningPods struct {
 	API   typedcorev1.PodsGetter
 	lists loop.Map[PodQuery, podList]
+	// started holds when a pod last stopped being pending on each node. An older list of the node may lack it, as the view now does.
+	started loop.Map[string, time.Time]
+}
+
+// FollowRunningPods returns a RunningPods for a process that goes on using it.
+func (v *View) FollowRunningPods(api typedcorev1.PodsGetter) *RunningPods {
+	r := &RunningPods{API: api}
+	v.Pods.OnChange(func(old, current *model.Pod) {
+		if current == nil && old.Node != "" {
+			r.started.Set(old.Node, time.Now())
+		}
+	})
+	return r
 }
 
 // Stale returns what has to be read before the pods can be judged on node.
@@ -54,7 +67,8 @@ func (r *RunningPods) Stale(pods []*model.Pod, node string, since time.Time) (st
 		}
 	}
 	for query := range queries {
-		if list, _ := r.lists.Get(query); list.read.Before(since.Add(-freshFor)) {
+		started, _ := r.started.Get(query.node)
+		if list, _ := r.lists.Get(query); list.read.Before(since.Add(-freshFor)) || list.read.Before(started) {
 			stale = append(stale, query)
 		}
 	}
@@ -68,11 +82,11 @@ func (r *RunningPods) Read(ctx context.Context, queries []PodQuery) error {
 		if query.node != "" { // The API server answers this from its cache, which is indexed by node.
 			options = metav1.ListOptions{ResourceVersion: "0", FieldSelector: fields.OneTermEqualSelector("spec.nodeName", query.node).String()}
 		}
+		list := podList{read: time.Now()}
 		found, err := r.API.Pods(query.namespace).List(ctx, options)
 		if err != nil {
 			return fmt.Errorf("list running pods: %w", err)
 		}
-		list := podList{read: time.Now()}
 		for i := range found.Items {
 			if pod := model.RunningPodOf(&found.Items[i]); pod != nil {
 				list.pods = append(list.pods, pod)
