@@ -5,7 +5,8 @@ export CGO_ENABLED := 0
 export KUBERNETES
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
-UNIT := ./cmd/... ./csiclient/... ./internal/... ./topology/... ./sidecar/... ./test/driver/... ./test/cluster/... ./test/bench/...
+UNIT := ./cmd/... ./csiclient/... ./internal/... ./topology/... ./sidecar/...
+HARNESS := ./test/driver/... ./test/cluster/... ./test/bench/...
 
 # go test would vet every dependency again for each build mode. The lint target does that once.
 TEST := go test -vet=off
@@ -28,6 +29,7 @@ test: test-unit test-e2e ## Everything that needs no root.
 
 test-unit: ## Unit and property tests, and csi-sanity.
 	CGO_ENABLED=1 $(TEST) -race -skip $(MODEL) $(UNIT)
+	$(TEST) $(HARNESS)
 	$(TEST) -run $(MODEL) ./sidecar/internal/journal ./sidecar/internal/coordinator/move
 
 # One package at a time. The test cache cannot see the binaries that these build.
