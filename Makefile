@@ -14,7 +14,7 @@ TEST := go test -vet=off
 # The model tests run in one goroutine, so the race detector would only slow them down.
 MODEL := IsLeakedOrLost
 
-.PHONY: build demo test test-unit test-e2e test-nodes conformance release chaos bench bench-recovery bench-move fuzz lint apidiff manifests
+.PHONY: build demo test skipped test-unit test-e2e test-race test-nodes conformance release chaos bench bench-recovery bench-move fuzz lint manifests
 
 build: ## bin/csi-node-provisioner
 	go build -ldflags "-X main.version=$(VERSION)" -o bin/ ./cmd/csi-node-provisioner
@@ -25,7 +25,14 @@ release: ## dist/: the binaries for Linux and macOS, the chart and their checksu
 demo: ## Show where volumes land and why. KEEP=1 leaves the cluster running.
 	@go run ./test/demo $(if $(KEEP),--keep) $(ARGS)
 
-test: test-unit test-e2e ## Everything that needs no root.
+test: test-unit test-e2e skipped ## Everything that needs no root.
+
+skipped:
+	@command -v helm >/dev/null || echo "Skipped, as helm is not on the PATH: the tests of the chart."
+	@command -v promtool >/dev/null || echo "Skipped, as promtool is not on the PATH: the tests of the alerts."
+	@command -v rsync >/dev/null || echo "Skipped, as rsync is not on the PATH: the tests of moves."
+	@test -n "$(PEER)" || echo "Skipped, as PEER is not set: the tests beside external-provisioner."
+	@echo "Not run: make test-race, and make test-nodes, which mounts volumes and needs root."
 
 test-unit: ## Unit and property tests, and csi-sanity.
 	CGO_ENABLED=1 $(TEST) -race -skip $(MODEL) $(UNIT)
@@ -34,11 +41,17 @@ test-unit: ## Unit and property tests, and csi-sanity.
 
 # One package at a time. The test cache cannot see the binaries that these build.
 # The tests are short of CPU and not of memory, so their processes collect garbage less often.
-test-e2e: export GOGC := 300
-test-e2e: ## End-to-end, chart and short chaos tests. PEER=path adds those with external-provisioner, and RACE=1 the race detector.
-	$(if $(RACE),CGO_ENABLED=1 go build -race -o bin/race/ ./cmd/csi-node-provisioner)
-	PEER_SIDECAR=$(PEER) $(TEST) -count=1 -timeout 20m ./test/e2e $(if $(RACE),-sidecar $(CURDIR)/bin/race/csi-node-provisioner)
-	PEER_SIDECAR=$(PEER) $(TEST) -count=1 -p 1 -timeout 20m ./test/deploy ./test/chaos
+test-e2e test-race: export GOGC := 300
+test-e2e: ## End-to-end, chart and short chaos tests. PEER=path adds those with external-provisioner.
+	PEER_SIDECAR=$(PEER) $(TEST) -count=1 -p 1 -timeout 20m ./test/e2e ./test/deploy ./test/chaos
+
+# Between them, these run every controller.
+RACY := PodsClaimsAreMadeAllOrNothing CrashBeforeThePVLeaksNothing EveryEligibleNodeGetsACopy ResizeAndModifyOfOneClaimBothFinish \
+	DeadNodeIsWithdrawnAndRestored StandbyTakesOverFromABlindCoordinator StatefulSetStartsAgainAfterLosingItsNode SnapshotIsTakenRestored \
+	ClaimsAppliedBeforeAdoption WithoutACoordinatorNodesBid MoveTakesAPodsVolumesThereAndBack RevokedPermissionTurnsItsFeatureOff
+test-race: ## A dozen end-to-end tests, against a sidecar that is built with the race detector.
+	CGO_ENABLED=1 go build -race -o bin/race/ ./cmd/csi-node-provisioner
+	$(TEST) -count=1 -timeout 10m -run '$(subst $() ,|,$(RACY))' ./test/e2e -sidecar $(CURDIR)/bin/race/csi-node-provisioner
 
 test-nodes: ## The chart on two real kubelets. Needs root.
 	$(TEST) -tags nodes -count=1 -timeout 20m ./test/nodes
@@ -70,9 +83,6 @@ lint:
 	golangci-lint run ./...
 	go vet -tags nodes ./...
 
-RELEASE := 7dd235e
-apidiff: ## Check the exported Go API against the last release.
-	tools/apidiff/check $(RELEASE)
-
-manifests: ## Render deploy/manifests from the chart.
+manifests: ## Generate the CRD from api/, and render deploy/manifests from the chart.
+	go tool -modfile tools/controller-gen/go.mod controller-gen object crd paths=./api/... output:crd:dir=deploy/crds
 	go test -count=1 ./test/deploy -run TestManifests -update

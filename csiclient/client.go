@@ -71,28 +71,36 @@ func (c *Client) Delete(ctx context.Context, id string, secrets map[string]strin
 	if OutcomeOf(err) != Missing {
 		return err
 	}
-	ids, unlisted := c.VolumeIDs(ctx)
-	if unimplemented(unlisted) || errors.Is(unlisted, errEndlessList) {
-		anyUse := &csi.VolumeCapability{
-			AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}},
-			AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_SINGLE_NODE_WRITER},
-		}
-		request := &csi.ValidateVolumeCapabilitiesRequest{VolumeId: id, Secrets: secrets, VolumeCapabilities: []*csi.VolumeCapability{anyUse}}
-		switch _, unlisted = c.controller.ValidateVolumeCapabilities(ctx, request); OutcomeOf(unlisted) {
-		case Done:
-			ids = []string{id}
-		case Missing, Invalid:
-			return nil
-		default:
-		}
-	}
+	has, unconfirmed := c.stillHas(ctx, id, secrets)
 	switch {
-	case unlisted != nil:
-		return fmt.Errorf("%w, and the driver cannot confirm that the volume is gone: %s", err, unlisted.Error())
-	case slices.Contains(ids, id):
+	case unconfirmed != nil:
+		return fmt.Errorf("%w, and the driver cannot confirm that the volume is gone: %s", err, unconfirmed.Error())
+	case has:
 		return fmt.Errorf("%w, although the driver still has the volume", err)
 	}
 	return nil
+}
+
+// stillHas reports whether the driver lists a volume or, if it cannot list, finds it by its ID.
+func (c *Client) stillHas(ctx context.Context, id string, secrets map[string]string) (bool, error) {
+	ids, err := c.VolumeIDs(ctx)
+	if !unimplemented(err) && !errors.Is(err, errEndlessList) {
+		return slices.Contains(ids, id), err
+	}
+	anyUse := &csi.VolumeCapability{
+		AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}},
+		AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_SINGLE_NODE_WRITER},
+	}
+	request := &csi.ValidateVolumeCapabilitiesRequest{VolumeId: id, Secrets: secrets, VolumeCapabilities: []*csi.VolumeCapability{anyUse}}
+	_, err = c.controller.ValidateVolumeCapabilities(ctx, request)
+	switch OutcomeOf(err) {
+	case Done:
+		return true, nil
+	case Missing, Invalid:
+		return false, nil
+	default:
+		return false, err
+	}
 }
 
 // Expand grows a volume.
@@ -164,7 +172,8 @@ func (c *Client) VolumeIDs(ctx context.Context) ([]string, error) {
 		for _, entry := range reply.GetEntries() {
 			ids = append(ids, entry.GetVolume().GetVolumeId())
 		}
-		if token = reply.GetNextToken(); token == "" {
+		token = reply.GetNextToken()
+		if token == "" {
 			return ids, nil
 		}
 	}

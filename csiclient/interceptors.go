@@ -50,7 +50,8 @@ func redact(ctx context.Context, method string, req, reply any, cc *grpc.ClientC
 	message := status.Convert(err).Message()
 	// The longest goes first, or a secret that holds another would be left in part.
 	for _, secret := range slices.SortedFunc(maps.Values(carrier.GetSecrets()), func(a, b string) int { return len(b) - len(a) }) {
-		if secret = strings.TrimSpace(secret); secret != "" {
+		secret = strings.TrimSpace(secret)
+		if secret != "" {
 			message = strings.ReplaceAll(message, secret, "***")
 		}
 	}

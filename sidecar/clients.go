@@ -6,15 +6,16 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/apiconn"
-
 	snapshotclient "github.com/kubernetes-csi/external-snapshotter/client/v8/clientset/versioned/typed/volumesnapshot/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/rest"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/apiconn"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 )
 
@@ -30,58 +31,72 @@ type clients struct {
 	// leases has no rate limit either, and reconnects when a request times out.
 	leases kubernetes.Interface
 	// api provisions, and coordinator coordinates.
-	api, coordinator         kubernetes.Interface
-	events, capacity, moves  kubernetes.Interface
-	snapshots, snapshotWatch snapshotclient.SnapshotV1Interface
-	metadata                 metadata.Interface
+	api, coordinator             kubernetes.Interface
+	events, capacity, moves      kubernetes.Interface
+	snapshots, snapshotWatch     snapshotclient.SnapshotV1Interface
+	volumeMoves, volumeMoveWatch v1alpha1.Client
+	metadata                     metadata.Interface
 }
 
+// noLimit is client-go's rate for a client that is not throttled.
+const noLimit = -1
+
 func newClients(c Config) (*clients, error) {
-	base := rest.CopyConfig(c.API)
-	base.Timeout, base.RateLimiter = 0, nil
-	shared, err := apiconn.New(base)
+	shared, err := apiconn.New(c.API)
 	if err != nil {
 		return nil, fmt.Errorf("configure the API client: %w", err)
 	}
-	endless, timed := &http.Client{Transport: shared}, &http.Client{Transport: shared, Timeout: requestTimeout}
-	limited := func(qps float32, burst int) *rest.Config {
-		config := rest.CopyConfig(base)
-		config.QPS, config.Burst = qps, cmp.Or(burst, rest.DefaultBurst)
-		return config
-	}
-	build := func(client *http.Client, qps float32, burst int) (set kubernetes.Interface) {
-		config := limited(qps, burst)
-		config.ContentType = runtime.ContentTypeProtobuf
-		config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
-		if err == nil {
-			set, err = kubernetes.NewForConfigAndClient(config, client)
-		}
-		return set
-	}
+	endless := &http.Client{Transport: shared}
+	timed := &http.Client{Transport: shared, Timeout: requestTimeout}
+	reconnecting := &http.Client{Transport: shared.Reconnecting(), Timeout: requestTimeout}
+
+	b := &clientBuilder{base: c.API}
 	all := &clients{
-		Connection:  shared,
-		watch:       build(endless, -1, 0),
-		leases:      build(&http.Client{Transport: shared.Reconnecting(), Timeout: requestTimeout}, -1, 0),
-		unthrottled: build(timed, -1, 0),
-		api:         build(timed, c.KubeAPIQPS, c.KubeAPIBurst),
-		coordinator: build(timed, c.CoordinatorQPS, 2*int(c.CoordinatorQPS)),
-		moves:       build(timed, c.CoordinatorQPS/2, int(c.CoordinatorQPS)),
-		events:      build(timed, c.KubeAPIQPS, c.KubeAPIBurst),
-		capacity:    build(timed, c.CapacityQPS, c.CapacityBurst),
+		Connection:      shared,
+		watch:           b.kubernetes(endless, noLimit, 0),
+		leases:          b.kubernetes(reconnecting, noLimit, 0),
+		unthrottled:     b.kubernetes(timed, noLimit, 0),
+		api:             b.kubernetes(timed, c.KubeAPIQPS, c.KubeAPIBurst),
+		coordinator:     b.kubernetes(timed, c.CoordinatorQPS, 2*int(c.CoordinatorQPS)),
+		moves:           b.kubernetes(timed, c.CoordinatorQPS/2, int(c.CoordinatorQPS)),
+		events:          b.kubernetes(timed, c.KubeAPIQPS, c.KubeAPIBurst),
+		capacity:        b.kubernetes(timed, c.CapacityQPS, c.CapacityBurst),
+		snapshots:       build(b, snapshotclient.NewForConfigAndClient, b.limited(c.KubeAPIQPS, c.KubeAPIBurst), timed),
+		snapshotWatch:   build(b, snapshotclient.NewForConfigAndClient, b.limited(noLimit, 0), endless),
+		volumeMoves:     build(b, v1alpha1.NewClient, b.limited(c.CoordinatorQPS/2, int(c.CoordinatorQPS)), timed),
+		volumeMoveWatch: build(b, v1alpha1.NewClient, b.limited(noLimit, 0), endless),
+		metadata:        build(b, metadata.NewForConfigAndClient, c.API, timed),
 	}
-	if err == nil {
-		all.snapshots, err = snapshotclient.NewForConfigAndClient(limited(c.KubeAPIQPS, c.KubeAPIBurst), timed)
-	}
-	if err == nil {
-		all.snapshotWatch, err = snapshotclient.NewForConfigAndClient(limited(-1, 0), endless)
-	}
-	if err == nil {
-		all.metadata, err = metadata.NewForConfigAndClient(base, timed)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("configure the API client: %w", err)
+	if b.err != nil {
+		return nil, fmt.Errorf("configure the API client: %w", b.err)
 	}
 	return all, nil
+}
+
+// A clientBuilder makes clients from one configuration, and keeps the first error.
+type clientBuilder struct {
+	base *rest.Config
+	err  error
+}
+
+func (b *clientBuilder) limited(qps float32, burst int) *rest.Config {
+	config := rest.CopyConfig(b.base)
+	config.QPS = qps
+	config.Burst = cmp.Or(burst, rest.DefaultBurst)
+	return config
+}
+
+func (b *clientBuilder) kubernetes(via *http.Client, qps float32, burst int) kubernetes.Interface {
+	config := b.limited(qps, burst)
+	config.ContentType = runtime.ContentTypeProtobuf
+	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+	return build(b, kubernetes.NewForConfigAndClient, config, via)
+}
+
+func build[T any](b *clientBuilder, newClient func(*rest.Config, *http.Client) (T, error), config *rest.Config, via *http.Client) T {
+	built, err := newClient(config, via)
+	b.err = cmp.Or(b.err, err)
+	return built
 }
 
 func (c *clients) sources(api kubernetes.Interface) datasource.Client {
@@ -95,5 +110,16 @@ func (c *clients) reviewer(config Config, essential *rbac.Feature, optional ...*
 		}
 		return config.leaseNamespace()
 	}
-	return &rbac.Reviewer{API: c.unthrottled.AuthorizationV1(), Namespace: namespace, Essential: essential, Optional: optional, Forbidden: c.Forbidden}
+	return &rbac.Reviewer{
+		API: c.unthrottled.AuthorizationV1(), Namespace: namespace, Forbidden: c.Forbidden,
+		Essential: essential, Optional: optional, HasMoveAPI: c.hasMoveAPI,
+	}
+}
+
+func (c *clients) hasMoveAPI() (bool, error) {
+	_, err := c.unthrottled.Discovery().ServerResourcesForGroupVersion(v1alpha1.Resource.GroupVersion().String())
+	if apierrors.IsNotFound(err) {
+		return false, nil
+	}
+	return err == nil, err
 }

@@ -2,55 +2,69 @@ package sidecar
 
 import (
 	"context"
-	"math/rand/v2"
-	"time"
+	"runtime/debug"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/standby"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
-// buildElection has a sidecar stand for coordinator if it may, and notice when there is none.
-func (n *node) buildElection(context.Context) (runner, error) {
-	c := n.config
-	co := &coordinator{
-		config: c, clients: n.clients, driver: n.driver.Name, node: c.NodeName, grant: n.grant,
-		metrics: n.metrics, events: n.events, self: events.Node(c.NodeName),
+// join prepares the election. A process that is no candidate only watches it.
+func (co *coordinator) join(identity string, candidate bool, registry prometheus.Registerer) {
+	namespace := co.config.leaseNamespace()
+	o := lease.ElectionOptions{
+		Leases:     co.clients.leases.CoordinationV1().Leases(namespace),
+		Watch:      co.clients.watch.CoordinationV1().Leases(namespace),
+		Clock:      &co.clients.Clock,
+		ListSpread: co.listSpread,
+		Driver:     co.driver,
+		Identity:   identity,
+		Interval:   co.config.HeartbeatInterval,
+		Report:     model.Report{State: model.Ready, Grace: co.config.RescueGrace, Moves: co.grant.Allows(rbac.Move)},
 	}
-	co.join(lease.NodeIdentity(c.NodeName), c.Coordinator, n.registry)
-	n.coordinator = co
-	stagger := func() time.Duration { return rand.N(co.election.Spread() + 1) }
-	n.local.Claims.Stagger, n.local.Volumes.Stagger = stagger, stagger
-	return func(ctx context.Context) { loop.All(ctx, co.election.Run, n.followRouting) }, nil
+	if candidate {
+		o.Work = co.serve
+	}
+	if co.node == "" {
+		// A sidecar's problems are in its heartbeat.
+		o.Report.Problems = co.grant.Lacking()
+		o.Report.RecoveryOff = co.grant.Lack(rbac.Recover)
+	}
+	co.election = lease.NewElection(o)
+	metrics.Election{Leading: co.election.Leading, StandingBy: co.election.StandingBy, Held: co.election.Held}.Register(registry)
 }
 
-// followRouting warns while there is no coordinator. If that is because Leases are refused, or if a coordinator
-// could not tell that this node is ours, the sidecar does without one for as long as that lasts.
-func (n *node) followRouting(ctx context.Context) {
-	c, election := n.config, n.coordinator.election
-	for unrouted := 0; loop.Pause(ctx, c.HeartbeatInterval); {
-		answered, refusal := n.heartbeat.Outcome()
-		known := n.grant.Allows(rbac.LabelNodes) || (answered && refusal == nil)
-		if unrouted++; election.Held() && known {
-			unrouted = 0
-		}
-		if err := election.Refusal(); err != nil && unrouted > 0 {
-			n.events.WarnOnce(events.Node(c.NodeName), names.NoCoordinator, "This sidecar cannot become the coordinator, and does without one meanwhile: %v.", err)
-		}
-		switch {
-		case unrouted == 0 && !n.routed:
-			n.leasesRefused.Store(false)
-			n.stop(startOver("a coordinator can route to this node again"))
-		case unrouted < 2 || !n.routed:
-		case refusal != nil || election.Refusal() != nil:
-			n.leasesRefused.Store(true)
-			n.stop(startOver("Leases are refused, so no coordinator can route to this node"))
-		case !election.Held():
-			n.events.WarnOnce(events.Node(c.NodeName), names.NoCoordinator,
-				"Driver %s has no coordinator, so new claims do not reach their nodes. Run `csi-node-provisioner coordinator` "+
-					"with Leases in namespace %s, or give the sidecars --coordinator=true or --routing=false.", n.driver.Name, c.leaseNamespace())
-		}
+// serve runs one term. It returns early, with the reason, if the process is unfit for the role.
+func (co *coordinator) serve(ctx context.Context, promoted <-chan struct{}) (unfit error) {
+	defer debug.FreeOSMemory() // A sidecar goes back to costing what its own node does.
+	// Nearly all of the heap is the view, which is never garbage. Headroom to double it would go to waste.
+	usualPercent := debug.SetGCPercent(50)
+	defer debug.SetGCPercent(usualPercent)
+	defer co.metrics.EndTerm()
+	ctx, stop := context.WithCancel(klog.NewContext(ctx, klog.FromContext(ctx).WithName("coordinator")))
+	defer stop()
+	t := co.newTerm(ctx, promoted)
+	defer t.recorder.Close()
+	defer co.view.Store(nil)
+
+	caches := t.view.Caches()
+	work := func(ctx context.Context) { follow(ctx, caches, t.runFromStandby, t.runOncePromoted) }
+	watchFitness := func(ctx context.Context) {
+		defer stop()
+		unfit = standby.AwaitUnfit(ctx, caches, co.election.Duration(), t.replaceable)
 	}
+	loop.All(ctx, work, watchFitness)
+	if unfit != nil {
+		co.events.Warn(co.self, names.CoordinatorResigned,
+			"%s gives up coordinating for driver %s, as it %v. Another process takes over if there is one.",
+			co.election.Identity, co.driver, unfit)
+	}
+	return unfit
 }

@@ -6,30 +6,28 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/modify"
-
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/audit"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/capacity"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/everynode"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/expand"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/inventory"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/modify"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/readiness"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/standalone"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
-
-// A runner works until its context ends.
-type runner = func(context.Context)
 
 // A feature is one thing that a sidecar does for its node.
 type feature struct {
@@ -59,13 +57,16 @@ var features = []feature{
 	{name: "audit", build: (*node).buildAuditor},
 	{name: "heartbeat", build: (*node).buildHeartbeat, rules: rbac.Heartbeat},
 	{name: "election", build: (*node).buildElection, when: (*connection).wantsRouting},
-	{name: "standalone", build: (*node).buildStandalone, when: func(s *connection) bool { return !s.routed }},
+	{name: "standalone", build: (*node).buildStandalone, when: (*connection).unrouted},
+	{name: "retain", build: (*node).buildRetainer, when: (*connection).unrouted, rules: rbac.LabelNodes},
 }
 
 func (f feature) wanted(c Config) bool { return f.enabled == nil || f.enabled(c) }
 
 func (f feature) runsOn(s *connection) bool {
-	return f.wanted(s.config) && (f.rules == nil || s.grant.Allows(f.rules)) && (f.when == nil || f.when(s))
+	allowed := f.rules == nil || s.grant.Allows(f.rules)
+	fitsMode := f.when == nil || f.when(s)
+	return f.wanted(s.config) && allowed && fitsMode
 }
 
 // optionalRules returns the permissions that a sidecar would use, and can do without.
@@ -82,6 +83,42 @@ func optionalRules(c Config) []*rbac.Feature {
 	return rules
 }
 
+// assemble builds the features that run on a connection.
+func (s *connection) assemble(ctx context.Context) (*node, error) {
+	c := s.config
+	settings, err := s.volumeSettings(ctx)
+	if err != nil {
+		return nil, err
+	}
+	n := &node{connection: s, writer: client.NewWriter(s.clients.api.CoreV1(), s.events, s.grant.Allows(rbac.PatchClaims))}
+	scope := state.Routed(c.NodeName)
+	if !s.routed {
+		scope = standalone.Scope(c.NodeName, s.driver.Segment)
+	}
+	n.local = state.New(state.Options{
+		API: s.clients.api, Watch: s.clients.watch, NodeName: c.NodeName, Driver: s.driver,
+		Planner: volume.NewPlanner(settings, s.driver.Info, c.NodeName), Scope: scope,
+	})
+	n.local.Planner.Pinner = &volume.Pinner{
+		Node: c.NodeName, Segment: s.driver.Segment, Labels: n.local.Labels, Nodes: s.clients.api.CoreV1().Nodes(),
+	}
+	n.caches = n.local.Caches()
+	for _, f := range features {
+		if !f.runsOn(s) {
+			continue
+		}
+		run, err := f.build(n, ctx)
+		if err != nil {
+			return nil, err
+		}
+		if run != nil {
+			n.add(f.name, run)
+			n.serves |= f.serves
+		}
+	}
+	return n, nil
+}
+
 func (n *node) buildInventory(ctx context.Context) (runner, error) {
 	last, err := n.lastReport(ctx)
 	if err != nil {
@@ -92,11 +129,17 @@ func (n *node) buildInventory(ctx context.Context) (runner, error) {
 		dir = n.disk.InventoryDir()
 	}
 	n.journal = journal.New(journal.Options{
-		Node: n.config.NodeName, Segment: n.driver.Segment, Labels: n.local.Labels, Store: n.store, Found: n.found, Inventory: journal.NewInventory(dir),
+		Node: n.config.NodeName, Segment: n.driver.Segment, Labels: n.local.Labels,
+		Store: n.store, Found: n.found, Inventory: journal.NewInventory(dir),
 		Driver: n.driver.Client, Cluster: n.local.Live, Locks: &n.local.Locks, PVsOf: n.local.PVsOf,
+		Peers: inventory.Peers{
+			Local: n.local, Leases: n.clients.api.CoordinationV1().Leases(n.config.leaseNamespace()),
+			Clock: &n.clients.Clock, Sources: n.clients.sources(n.clients.api),
+		},
 	})
 	n.inventory = inventory.New(inventory.Options{
-		Local: n.local, Journal: n.journal, Disk: n.disk, LastReport: last, Events: n.events, Changed: n.findingsChanged,
+		Local: n.local, Journal: n.journal, Disk: n.disk, LastReport: last,
+		Pod: n.config.PodName, Events: n.events, Changed: n.findingsChanged,
 	})
 	metrics.Node{
 		DriverReady:     n.driver.Up,
@@ -139,7 +182,8 @@ func (n *node) buildPublisher(ctx context.Context) (runner, error) {
 		Workers: c.CapacityThreads, RetryStart: c.RetryIntervalStart, RetryMax: min(c.RetryIntervalMax, loop.ResyncPeriod),
 	})
 	publisher.Gauges().Register(n.registry)
-	n.capacity.Publisher, n.caches = publisher, append(n.caches, publisher.Objects)
+	n.capacity.Publisher = publisher
+	n.caches = append(n.caches, publisher.Objects)
 	return publisher.Run, nil
 }
 
@@ -158,11 +202,6 @@ func (n *node) capacityOwners(ctx context.Context) (owners []metav1.OwnerReferen
 	return owners, err
 }
 
-func (s *connection) problem(ctx context.Context, problem string) {
-	klog.FromContext(ctx).Info("The set-up needs attention", "problem", problem)
-	s.problems = append(s.problems, problem)
-}
-
 func (n *node) buildReadiness(context.Context) (runner, error) {
 	publisher := n.capacity.Publisher
 	marker := readiness.New(readiness.Options{
@@ -173,7 +212,8 @@ func (n *node) buildReadiness(context.Context) (runner, error) {
 	if publisher != nil {
 		publisher.Objects.OnEach(func(*storagev1.CSIStorageCapacity) { marker.Changed() })
 	}
-	n.capacity.Label, n.caches = marker.Mark, append(n.caches, marker.Registration)
+	n.capacity.Label = marker.Mark
+	n.caches = append(n.caches, marker.Registration)
 	return marker.Run, nil
 }
 
@@ -191,7 +231,7 @@ func (n *node) buildProvisioner(ctx context.Context) (runner, error) {
 func (n *node) buildEveryNode(context.Context) (runner, error) {
 	c := n.config
 	return everynode.New(everynode.Options{
-		Local: n.local, Journal: n.journal, Events: n.events, Reports: n.otherReports, Changed: func() { n.capacity.Changed(); n.reportChanged() },
+		Local: n.local, Journal: n.journal, Events: n.events, Reports: n.otherReports, Changed: n.copiesChanged,
 		Poll: c.CapacityPollInterval, RetryStart: c.RetryIntervalStart, RetryMax: c.RetryIntervalMax,
 	}).Run, nil
 }
@@ -216,16 +256,24 @@ func (n *node) buildAuditor(context.Context) (runner, error) {
 	if n.auditOff() != "" {
 		return nil, nil
 	}
-	n.auditor = audit.New(audit.Options{Local: n.local, Journal: n.journal, Interval: n.config.AuditInterval, Changed: n.findingsChanged})
+	n.auditor = inventory.NewAuditor(inventory.AuditOptions{
+		Local: n.local, Journal: n.journal, Interval: n.config.AuditInterval, Changed: n.findingsChanged,
+	})
 	return n.auditor.Run, nil
 }
 
 func (n *node) buildStandalone(context.Context) (runner, error) {
 	c := n.config
 	n.standalone = standalone.New(standalone.Options{
-		Local: n.local, Journal: n.journal, Sources: n.clients.sources(n.clients.api), Writer: n.writer, Events: n.events, Metrics: n.metrics,
-		Serves: n.serves, Report: n.report, Spaces: n.capacity.Spaces, Bid: c.ImmediateBinding, BaseDelay: c.ImmediateBaseDelay, MaxDelay: c.ImmediateMaxDelay,
+		Local: n.local, Journal: n.journal, Sources: n.clients.sources(n.clients.api),
+		Writer: n.writer, Events: n.events, Metrics: n.metrics,
+		Serves: n.serves, Report: n.report, Spaces: n.capacity.Spaces, Bid: c.ImmediateBinding,
+		BaseDelay: c.ImmediateBaseDelay, MaxDelay: c.ImmediateMaxDelay,
 		Grace: c.RescueGrace, SweepWorkers: c.CloningProtectionThreads, SweepInterval: c.SnapshotOrphanSweepInterval,
 	})
 	return n.standalone.Run, nil
+}
+
+func (n *node) buildRetainer(context.Context) (runner, error) {
+	return n.standalone.Retainer().Run, nil
 }

@@ -26,10 +26,8 @@ func (n *node) report() model.Report {
 		Segment:           n.driver.Segment,
 		Space:             n.capacity.Spaces(),
 		Volumes:           n.local.Volumes.Len(),
-		Resizes:           n.serves.Overlaps(model.Resize),
 		Serves:            n.serves,
 		PublishesCapacity: n.capacity.Publisher != nil,
-		Stages:            true,
 		Unrouted:          !n.routed,
 		OpenRecords:       len(n.journal.Unfinished()),
 		Problems:          n.problems,
@@ -53,9 +51,6 @@ func (n *node) report() model.Report {
 	for _, e := range n.journal.Entries() {
 		if e.Source != nil && !slices.Contains(r.Sources, *e.Source) {
 			r.Sources = append(r.Sources, *e.Source)
-		}
-		if e.State == journal.Copy && e.Deletable() {
-			r.DeletableCopies = append(r.DeletableCopies, e.Name())
 		}
 	}
 	return r
@@ -88,21 +83,12 @@ func (n *node) otherReports(ctx context.Context) (reports []model.Report, err er
 	return reports, nil
 }
 
-func (n *node) reportChanged() {
-	if n.heartbeat != nil {
-		n.heartbeat.Changed()
-	}
-}
-
 func (n *node) buildHeartbeat(context.Context) (runner, error) {
 	n.heartbeat = lease.NewHeartbeat(lease.HeartbeatOptions{
 		Leases: n.clients.leases.CoordinationV1().Leases(n.config.leaseNamespace()),
 		Driver: n.driver.Name, Interval: n.config.HeartbeatInterval, Node: n.local.Node, Report: n.report,
 		Leading: func() bool { return n.coordinator != nil && n.coordinator.vouchesForItself() },
-		Refused: func(err error) {
-			n.events.WarnOnce(events.Node(n.config.NodeName), names.HeartbeatRefused, "The API server refuses this node's heartbeat: %v. "+
-				"The node goes on serving the claims that select it. Allow the write; it is tried again every %s.", err, n.config.HeartbeatInterval)
-		},
+		Refused: n.warnOfRefusal,
 	})
 	// What the coordinator acts on is sent at once; the rest waits for the next beat.
 	n.local.OnNodeChange(n.reportChanged)
@@ -119,4 +105,9 @@ func (n *node) buildHeartbeat(context.Context) (runner, error) {
 		}
 	})
 	return n.heartbeat.Run, nil
+}
+
+func (n *node) warnOfRefusal(err error) {
+	n.events.WarnOnce(events.Node(n.config.NodeName), names.HeartbeatRefused, "The API server refuses this node's heartbeat: %v. "+
+		"The node goes on serving the claims that select it. Allow the write; it is tried again every %s.", err, n.config.HeartbeatInterval)
 }

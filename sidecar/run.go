@@ -7,23 +7,22 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
-	"strings"
-	"sync/atomic"
+	"os"
+	"time"
 
 	csimetrics "github.com/kubernetes-csi/csi-lib-utils/metrics"
 	"github.com/prometheus/client_golang/prometheus"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/klog/v2"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/driver"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/inventory"
 )
 
 // Run serves the driver at c.CSIAddress on node c.NodeName until ctx ends. It
@@ -38,51 +37,18 @@ func Run(ctx context.Context, c Config) error {
 	if err != nil {
 		return err
 	}
-	return serving(ctx, c, func(server *server) error {
-		p := &process{config: c, clients: clients, reviewer: clients.reviewer(c, rbac.Provision, optionalRules(c)...)}
-		for {
-			err := p.runConnection(ctx, server)
-			if !errors.As(err, new(startOver)) || ctx.Err() != nil {
-				return unlessStopped(ctx, err)
-			}
-			klog.FromContext(ctx).Info("Starting over", "because", err)
+	p := &process{config: c, clients: clients, reviewer: clients.reviewer(c, rbac.Provision, optionalRules(c)...)}
+	return serving(ctx, c, p.runSidecar)
+}
+
+func (p *process) runSidecar(ctx context.Context, server *server) error {
+	for {
+		err := p.runConnection(ctx, server)
+		if !errors.As(err, new(startOver)) || ctx.Err() != nil {
+			return unlessStopped(ctx, err)
 		}
-	})
-}
-
-// A startOver is a change in what the sidecar's features were built from.
-type startOver string
-
-func (s startOver) Error() string { return string(s) }
-
-// A process is what a sidecar keeps when it starts over.
-type process struct {
-	config   Config
-	clients  *clients
-	reviewer *rbac.Reviewer
-	// leasesRefused says that no coordinator can route to the node, as Leases cannot be written.
-	leasesRefused atomic.Bool
-}
-
-// A connection is the sidecar's work for as long as its driver and its permissions stay the same.
-type connection struct {
-	*process
-	// routed says whether to count on a coordinator.
-	routed   bool
-	driver   *driver.Driver
-	grant    rbac.Grant
-	registry *prometheus.Registry
-	metrics  *metrics.Cluster
-	events   *events.Recorder
-
-	// disk is nil if the journal is in memory.
-	disk  *journal.Disk
-	store journal.Store
-	found journal.Contents
-	// volatile says why the journal is in memory only, or is nil.
-	volatile error
-	// problems are set-up mistakes, for the status command.
-	problems []string
+		klog.FromContext(ctx).Info("Starting over", "because", err)
+	}
 }
 
 func (p *process) runConnection(ctx context.Context, server *server) error {
@@ -105,7 +71,8 @@ func (p *process) runConnection(ctx context.Context, server *server) error {
 	calls.SetDriverName(s.driver.Name)
 
 	server.waitingFor("the lock on the state directory")
-	defer s.openStore(ctx)()
+	closeStore := s.openStore(ctx)
+	defer closeStore()
 	server.waitingFor("the API server, and permission to provision")
 	s.events = events.NewRecorder(ctx, p.clients.events.CoreV1(), s.driver.Name+"_"+names.Route(c.NodeName), c.NodeName)
 	defer s.events.Close()
@@ -127,72 +94,107 @@ func (p *process) runConnection(ctx context.Context, server *server) error {
 	return n.run(ctx)
 }
 
+// run runs the parts until ctx ends or the sidecar has to start over.
+func (n *node) run(ctx context.Context) error {
+	ctx, n.stop = context.WithCancelCause(ctx)
+	defer n.stop(nil)
+	n.add("driver", n.followDriver)
+	work := func(ctx context.Context) { follow(ctx, n.caches, n.parts...) }
+	loop.All(ctx, work, n.followPermissions)
+	n.signOff(ctx)
+	return context.Cause(ctx)
+}
+
+func (n *node) followDriver(ctx context.Context) {
+	n.running.Store(ctx.Err() == nil)
+	defer n.running.Store(false)
+	if err := n.driver.Follow(ctx, n.config.probeInterval(), n.config.RescueGrace); err != nil {
+		n.stop(startOver("the driver came back with other properties"))
+	}
+}
+
+func (n *node) followPermissions(ctx context.Context) {
+	changed := n.reviewer.AwaitChange(ctx, n.grant)
+	if changed {
+		n.stop(startOver("the permissions have changed"))
+	}
+}
+
+func (n *node) signOff(ctx context.Context) {
+	if n.heartbeat == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
+	defer cancel()
+	if err := n.heartbeat.SignOff(ctx); err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot sign off; the heartbeat will expire")
+	}
+}
+
+// RunCoordinator stands for election as the coordinator of c.Driver, on its own,
+// until ctx ends. Any number may run. It returns once everything has stopped.
+func RunCoordinator(ctx context.Context, c Config) error {
+	if err := c.validateCoordinator(); err != nil {
+		return err
+	}
+	clients, err := newClients(c)
+	if err != nil {
+		return err
+	}
+	p := &process{config: c, clients: clients, reviewer: clients.reviewer(c, rbac.Coordinate, coordinatorExtras(c)...)}
+	return serving(ctx, c, p.runCoordinator)
+}
+
+// runCoordinator joins the election anew whenever its permissions change.
+func (p *process) runCoordinator(ctx context.Context, server *server) error {
+	c := p.config
+	host, err := os.Hostname()
+	if err != nil {
+		return fmt.Errorf("find the host name: %w", err)
+	}
+	identity := fmt.Sprintf("%s_%s", host, uuid.NewUUID())
+	recorder := events.NewRecorder(ctx, p.clients.coordinator.CoreV1(), c.Driver+"_coordinator", "")
+	defer recorder.Close()
+	self := &corev1.ObjectReference{
+		APIVersion: "coordination.k8s.io/v1", Kind: "Lease", Namespace: c.leaseNamespace(), Name: names.CoordinatorLease(c.Driver),
+	}
+	for ctx.Err() == nil {
+		server.waitingFor("the API server, and permission to coordinate")
+		grant, err := p.reviewer.Await(ctx, warnOfRevocation(recorder, self))
+		if err != nil {
+			return unlessStopped(ctx, err)
+		}
+		registry := prometheus.NewRegistry()
+		co := &coordinator{
+			config: c, clients: p.clients, driver: c.Driver, grant: grant,
+			metrics: metrics.NewCluster(registry), events: recorder, self: self,
+		}
+		co.join(identity, true, registry)
+		server.show(func() string { return "" }, registry)
+		p.whileGranted(ctx, grant, co.election.Run)
+	}
+	return nil
+}
+
+// whileGranted runs work until ctx ends or the permissions change.
+func (p *process) whileGranted(ctx context.Context, grant rbac.Grant, work runner) {
+	ctx, stop := context.WithCancel(ctx)
+	loop.All(ctx, work, func(ctx context.Context) {
+		defer stop()
+		p.reviewer.AwaitChange(ctx, grant)
+	})
+}
+
 func warnOfRevocation(recorder *events.Recorder, about events.Subject) func(lack string) {
 	return func(lack string) {
 		recorder.WarnOnce(about, names.PermissionRevoked, "A permission has been revoked. Now %s.", lack)
 	}
 }
 
-// wantsRouting reports whether the flags and RBAC allow for a coordinator. With --coordinator=false, the user has promised one.
-func (s *connection) wantsRouting() bool {
-	return s.config.Routing && s.grant.Allows(rbac.Heartbeat) && (!s.config.Coordinator || s.grant.Allows(rbac.Coordinate))
-}
-
-// openStore opens the journal's directory, or falls back on memory. It returns
-// the function that closes it.
-func (s *connection) openStore(ctx context.Context) (closeStore func()) {
-	dir, err := s.config.stateDir()
-	if err == nil {
-		s.disk, s.found, err = journal.OpenDisk(ctx, filepath.Join(dir, s.driver.Name))
+// unlessStopped drops an error that only says that the process was asked to stop.
+func unlessStopped(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return nil
 	}
-	if err != nil {
-		s.store, s.volatile = journal.Memory{}, fmt.Errorf("state directory %q: %w", dir, err)
-		return func() {}
-	}
-	s.store = s.disk
-	return func() { _ = s.disk.Close() } // The lock ends with the process in any case.
-}
-
-func (s *connection) reportStore() {
-	node := events.Node(s.config.NodeName)
-	if s.volatile != nil {
-		problem := fmt.Sprintf("%s, so a crash can leak a volume: %v", journal.Volatile, s.volatile)
-		s.events.Warn(node, names.JournalUnwritable, "%s. Point --state-dir at a writable directory on the node.", problem)
-		s.problems = append(s.problems, problem)
-	}
-	for i, problem := range s.found.Unusable {
-		s.events.Warn(node, names.JournalDamaged, "%s. Its volume is not touched, and may have no PV.", problem)
-		if i < 5 { // Heartbeats stay small.
-			s.problems = append(s.problems, problem)
-		}
-	}
-}
-
-// checkHooks warns of a hook that would wipe the journal, before it does. Without the sidecar's own pod it cannot tell.
-func (s *connection) checkHooks(ctx context.Context) {
-	c := s.config
-	if s.disk == nil || c.PodName == "" || c.Namespace == "" || !s.grant.Allows(rbac.SeePods) {
-		return
-	}
-	pod, err := s.clients.api.CoreV1().Pods(c.Namespace).Get(ctx, c.PodName, metav1.GetOptions{})
-	if err != nil {
-		return
-	}
-	dir, _ := c.stateDir() // It has been opened.
-	if container := inventory.WipingHook(pod, dir); container != "" {
-		problem := fmt.Sprintf("The preStop hook of container %s removes the state directory, so each restart of the pod can leak a volume. Point --state-dir at a hostPath that it leaves alone", container)
-		s.events.Warn(events.Node(c.NodeName), names.JournalAtRisk, "%s.", problem)
-		s.problems = append(s.problems, problem)
-	}
-}
-
-func (c Config) stateDir() (string, error) {
-	if c.StateDir != "" {
-		return c.StateDir, nil
-	}
-	socket, isUnix := strings.CutPrefix(c.CSIAddress, "unix:")
-	if !isUnix && !filepath.IsAbs(socket) {
-		return "", fmt.Errorf("--csi-address %s is not a socket that it could be kept beside", c.CSIAddress)
-	}
-	return filepath.Join(filepath.Dir(socket), "csi-node-provisioner"), nil
+	return err
 }

@@ -51,13 +51,8 @@ func AffinityForAll(own Segment, allowed []corev1.TopologySelectorTerm, skip fun
 	return affinityOf(terms)
 }
 
-// Admits reports whether a volume's affinity lets it be used on the node with
-// this name and these labels. A nil affinity admits every node.
-func Admits(affinity *corev1.VolumeNodeAffinity, name string, nodeLabels map[string]string) bool {
-	return Matcher(affinity)(name, nodeLabels)
-}
-
-// Matcher is Admits for one affinity and many nodes.
+// Matcher returns a function that reports whether a volume's affinity lets it be used on the
+// node with a name and labels. A nil affinity admits every node.
 func Matcher(affinity *corev1.VolumeNodeAffinity) func(name string, nodeLabels map[string]string) bool {
 	if affinity == nil || affinity.Required == nil {
 		return func(string, map[string]string) bool { return true }

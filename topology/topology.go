@@ -21,12 +21,7 @@ func (s Segment) String() string { return labels.Set(s).String() }
 
 // Within reports whether other has every key of s, with the same value.
 func (s Segment) Within(other map[string]string) bool {
-	for key, value := range s {
-		if got, ok := other[key]; !ok || got != value {
-			return false
-		}
-	}
-	return true
+	return labels.ValidatedSetSelector(s).Matches(labels.Set(other))
 }
 
 // Over returns a node's labels with the segment laid over them. Kubelet copies
@@ -76,7 +71,8 @@ func Requirement(own Segment, allowed []corev1.TopologySelectorTerm, strict bool
 	}
 	first := slices.IndexFunc(segments, func(s Segment) bool { return s.Within(own) })
 	if first < 0 {
-		segments, first = []Segment{own}, 0
+		segments = []Segment{own}
+		first = 0
 	}
 	return &csi.TopologyRequirement{
 		Requisite: toCSI(segments),

@@ -72,7 +72,7 @@ func TestAffinityAdmitsAndExcludes(t *testing.T) {
 		{Segment{"node": "a"}, false, false},
 		{Segment{"node": "c"}, false, true},
 	} {
-		if a, e := Admits(affinity, "", c.segment), Excludes(affinity, c.segment); a != c.admitted || e != c.excluded {
+		if a, e := Matcher(affinity)("", c.segment), Excludes(affinity, c.segment); a != c.admitted || e != c.excluded {
 			t.Errorf("%s: admitted %t and excluded %t", c.segment, a, e)
 		}
 	}
@@ -83,7 +83,7 @@ func TestAffinityAdmitsAndExcludes(t *testing.T) {
 
 func TestAffinityForAllAdmitsNodesToCome(t *testing.T) {
 	affinity := AffinityForAll(Segment{"node": "a"}, terms("gpu=true ours=true"), func(key string) bool { return key == "ours" })
-	got := []bool{Admits(affinity, "", Segment{"node": "new", "gpu": "true"}), Admits(affinity, "", Segment{"node": "a"}), Admits(affinity, "", Segment{"gpu": "true"})}
+	got := []bool{Matcher(affinity)("", Segment{"node": "new", "gpu": "true"}), Matcher(affinity)("", Segment{"node": "a"}), Matcher(affinity)("", Segment{"gpu": "true"})}
 	if want := []bool{true, false, false}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}

@@ -2,32 +2,39 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
+	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/inspect"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/admin"
 )
 
 // adoptReport is an object, so that its JSON can grow.
 type adoptReport struct {
-	Plans []inspect.Adoption `json:"plans"`
+	Plans []admin.Adoption `json:"plans"`
 }
 
 func (r adoptReport) String() string { return joinPages(r.Plans) }
 
-func (r adoptReport) count(actions ...inspect.AdoptionAction) (steps int) {
+func (r adoptReport) count(actions ...admin.AdoptionAction) (steps int) {
 	for _, plan := range r.Plans {
 		steps += plan.Count(actions...)
 	}
 	return steps
 }
 
+type adoptCommand struct {
+	cluster         clientcmd.ClientConfig
+	format          *output
+	drivers, chosen []string
+	yes             bool
+}
+
 func newAdoptCommand() *cobra.Command {
+	c := &adoptCommand{}
 	cmd := &cobra.Command{
 		Use:   "adopt node/NAME",
 		Short: "Give a node's volumes their PVs back, after a rename or a rebuild",
@@ -35,72 +42,70 @@ func newAdoptCommand() *cobra.Command {
 
 Without --yes it only shows the plan. It never deletes data, and can be interrupted and run again.`,
 		Example: "  csi-node-provisioner adopt node/worker-7 --yes",
-		Args:    cobra.RangeArgs(1, 2),
+		Args:    cobra.MinimumNArgs(1),
+		RunE:    c.run,
 	}
-	cluster, format := addClusterFlags(cmd), addOutputFlag(cmd)
-	drivers := cmd.Flags().StringSlice("driver", nil, "Adopt only the volumes of these drivers")
-	yes := cmd.Flags().BoolP("yes", "y", false, "Make the changes, and do not only show the plan")
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		node, err := parseNode(strings.Join(args, "/"))
-		if err != nil {
-			return err
-		}
-		inspector, err := newInspector(cluster)
-		if err != nil {
-			return err
-		}
-		report, err := planAdoptions(cmd.Context(), inspector, node, *drivers)
-		if err != nil {
-			return err
-		}
-		if err := format.print(cmd, report); err != nil {
-			return err
-		}
-		if changes := report.count(inspect.ReplacePV, inspect.CreatePV, inspect.FinishPV, inspect.RelabelSnapshot); changes > 0 && !*yes {
-			cmd.PrintErrln("\nNothing was changed. To carry this out, add --yes.")
-		} else if changes > 0 {
-			for _, plan := range report.Plans {
-				err = errors.Join(err, inspector.Adopt(cmd.Context(), plan, func(s inspect.AdoptionStep) { cmd.PrintErrln("Adopted", cmp.Or(s.PV, s.Content)) }))
-			}
-		}
-		if refused := report.count(inspect.RefuseVolume); refused > 0 {
-			err = errors.Join(err, fmt.Errorf("refused %d of the volumes, for the reasons in the plan", refused))
-		}
-		return err
-	}
+	c.cluster = addClusterFlags(cmd)
+	c.format = addOutputFlag(cmd)
+	cmd.Flags().StringSliceVar(&c.drivers, "driver", nil, "Adopt only the volumes of these drivers")
+	cmd.Flags().StringSliceVar(&c.chosen, "choose", nil, "Use the volumes of these PVs, where the plan asks you to decide")
+	cmd.Flags().BoolVarP(&c.yes, "yes", "y", false, "Make the changes, and do not only show the plan")
 	return cmd
 }
 
-func planAdoptions(ctx context.Context, inspector *inspect.Inspector, node string, drivers []string) (report adoptReport, err error) {
-	if len(drivers) == 0 {
-		drivers, err = inspector.DriversOn(ctx, node)
-	} else {
-		drivers, err = knownDrivers(ctx, inspector, drivers)
-	}
+func (c *adoptCommand) run(cmd *cobra.Command, args []string) error {
+	node, err := parseAdopted(args)
 	if err != nil {
-		return report, err
+		return err
 	}
-	if len(drivers) == 0 {
-		return report, fmt.Errorf("no sidecar has sent a heartbeat from node %s; name the node that has the disk now, once its sidecar runs", node)
+	administrator, err := connect(c.cluster, admin.New)
+	if err != nil {
+		return err
 	}
-	for _, driver := range drivers {
-		plan, err := inspector.PlanAdoption(ctx, driver, node)
-		if err != nil {
-			return report, err
-		}
-		report.Plans = append(report.Plans, plan)
+	plans, err := administrator.PlanAdoptions(cmd.Context(), node, c.drivers, c.chosenPVs())
+	if err != nil {
+		return err
 	}
-	return report, nil
+	report := adoptReport{Plans: plans}
+	if err := c.format.print(cmd, report); err != nil {
+		return err
+	}
+	err = c.carryOut(cmd, administrator, report)
+	if refused := report.count(admin.RefuseVolume); refused > 0 {
+		err = errors.Join(err, fmt.Errorf("refused %d of the volumes, for the reasons in the plan", refused))
+	}
+	return err
 }
 
-// parseNode takes "node/NAME", spelled in any way that kubectl takes, or a bare name.
-func parseNode(target string) (string, error) {
-	kind, name, hasKind := strings.Cut(strings.ToLower(strings.TrimSpace(target)), "/")
-	if !hasKind {
-		kind, name = "node", kind
+func (c *adoptCommand) chosenPVs() (pvs []string) {
+	for _, typed := range c.chosen {
+		pvs = append(pvs, strings.TrimPrefix(normalize(typed), "pv/"))
 	}
-	if name = strings.TrimSpace(name); name == "" || !slices.Contains([]string{"no", "node", "nodes"}, strings.TrimSpace(kind)) {
-		return "", fmt.Errorf("%q is not node/NAME", target)
+	return pvs
+}
+
+// carryOut goes on to the next driver's plan if one fails.
+func (c *adoptCommand) carryOut(cmd *cobra.Command, administrator *admin.Admin, report adoptReport) error {
+	if report.count(admin.ReplacePV, admin.CreatePV, admin.FinishPV, admin.RelabelSnapshot) == 0 {
+		return nil
 	}
-	return name, nil
+	if !c.yes {
+		cmd.PrintErrln("\nNothing was changed. To carry this out, add --yes.")
+		return nil
+	}
+	done := func(s admin.AdoptionStep) { cmd.PrintErrln("Adopted", cmp.Or(s.PV, s.Content)) }
+	var errs []error
+	for _, plan := range report.Plans {
+		errs = append(errs, administrator.Adopt(cmd.Context(), plan, done))
+	}
+	return errors.Join(errs...)
+}
+
+// parseAdopted reads the one node that adopt is given.
+func parseAdopted(args []string) (string, error) {
+	targets := splitTargets(args)
+	if len(targets) > 1 {
+		return "", errors.New("adopt takes one node at a time")
+	}
+	return parseNodeName(targets[0])
 }

@@ -11,12 +11,13 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/inspect"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/admin"
 )
 
 // A board shows moves as they go on. On a terminal it redraws their lines, and elsewhere it logs them.
 type board struct {
-	out io.Writer
+	// out takes text, and terminal the board's own escape sequences.
+	out, terminal io.Writer
 	// width is zero unless out is a terminal.
 	width, height int
 	drawn         int
@@ -33,7 +34,10 @@ const logEvery = 5 * time.Second
 
 func newBoard(out io.Writer) *board {
 	b := &board{out: out, logged: map[string]loggedMove{}}
-	if file, isFile := out.(*os.File); isFile {
+	if text, isText := out.(textWriter); isText {
+		b.terminal = text.raw
+	}
+	if file, isFile := b.terminal.(*os.File); isFile {
 		b.width, b.height, _ = term.GetSize(int(file.Fd())) // Zero for what is no terminal.
 	}
 	return b
@@ -44,24 +48,32 @@ func (b *board) show(report moveReport) {
 		b.log(report.Moves)
 		return
 	}
-	lines := []string{fmt.Sprintf("%d of %d claims moved", report.count(inspect.Move.Succeeded), len(report.Moves))}
-	open := slices.DeleteFunc(slices.Clone(report.Moves), inspect.Move.Ended)
-	slices.SortStableFunc(open, func(a, b inspect.Move) int { return cmp.Compare(b.TotalBytes, a.TotalBytes) })
+	lines := []string{fmt.Sprintf("%d of %d claims moved", report.count(admin.Move.Succeeded), len(report.Moves))}
+	open := slices.DeleteFunc(slices.Clone(report.Moves), admin.Move.Ended)
+	slices.SortStableFunc(open, func(a, b admin.Move) int { return cmp.Compare(b.TotalBytes, a.TotalBytes) })
 	for _, move := range open[:min(len(open), max(b.height-2, 1))] {
-		lines = append(lines, fmt.Sprintf("%.*s", b.width-1, move))
+		lines = append(lines, fmt.Sprintf("%.*s", b.width-1, escapeControls(move.String())))
 	}
 	b.say(strings.Join(lines, "\n"))
 	b.drawn = len(lines)
 }
 
-func (b *board) log(moves []inspect.Move) {
+func (b *board) log(moves []admin.Move) {
 	for _, move := range moves {
 		key := move.Namespace + "/" + move.Claim
-		if last := b.logged[key]; !move.Ended() && (move.Phase != last.phase || (move.String() != last.line && time.Since(last.at) > logEvery)) {
-			b.logged[key] = loggedMove{move.Phase, move.String(), time.Now()}
-			b.say(move.String())
+		if move.Ended() || !b.logged[key].outdatedBy(move) {
+			continue
 		}
+		b.logged[key] = loggedMove{phase: move.Phase, line: move.String(), at: time.Now()}
+		b.say(move.String())
 	}
+}
+
+func (last loggedMove) outdatedBy(move admin.Move) bool {
+	if move.Phase != last.phase {
+		return true
+	}
+	return move.String() != last.line && time.Since(last.at) > logEvery
 }
 
 // say prints text in place of what is drawn.
@@ -72,7 +84,7 @@ func (b *board) say(text string) {
 
 func (b *board) clear() {
 	if b.drawn > 0 {
-		_, _ = fmt.Fprintf(b.out, "\x1b[%dA\x1b[J", b.drawn)
+		_, _ = fmt.Fprintf(b.terminal, "\x1b[%dA\x1b[J", b.drawn)
 	}
 	b.drawn = 0
 }

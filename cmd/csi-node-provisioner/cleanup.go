@@ -4,36 +4,48 @@ import (
 	"errors"
 
 	"github.com/spf13/cobra"
+	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/inspect"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/admin"
 )
 
+type cleanupCommand struct {
+	cluster clientcmd.ClientConfig
+	driver  string
+	options admin.CleanupOptions
+}
+
 func newCleanupCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "cleanup --driver NAME", Short: "Remove a driver's labels and Leases after uninstalling", Args: cobra.NoArgs}
-	cluster := addClusterFlags(cmd)
-	var o inspect.CleanupOptions
-	driver := cmd.Flags().String("driver", "", "The name of the CSI driver")
-	cmd.Flags().BoolVar(&o.DryRun, "dry-run", false, "Only print what would be removed; this works while the sidecars run")
-	cmd.Flags().BoolVar(&o.Capacity, "capacity", false, "Also delete the driver's CSIStorageCapacity objects; leave this off if external-provisioner has taken them over")
-	cobra.CheckErr(cmd.MarkFlagRequired("driver"))
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		inspector, err := newInspector(cluster)
-		if err != nil {
-			return err
-		}
-		verb := "Removed"
-		if o.DryRun {
-			verb = "Would remove"
-		}
-		// That is how a cleanup ends, so a second one does not fail.
-		name, err := inspector.FindDriver(cmd.Context(), *driver)
-		if errors.Is(err, inspect.ErrUnknownDriver) {
-			cmd.Printf("Nothing to remove: %v.\n", err)
-			return nil
-		} else if err != nil {
-			return err
-		}
-		return inspector.Cleanup(cmd.Context(), name, o, func(what string) { cmd.Println(verb, what) })
+	c := &cleanupCommand{}
+	cmd := &cobra.Command{
+		Use:   "cleanup --driver NAME",
+		Short: "Remove a driver's labels and Leases after uninstalling",
+		Args:  onlyFlags,
+		RunE:  c.run,
 	}
+	c.cluster = addClusterFlags(cmd)
+	cmd.Flags().StringVar(&c.driver, "driver", "", "The name of the CSI driver")
+	addDryRunFlag(cmd, &c.options.DryRun, "Only print what would be removed; this works while the sidecars run")
+	cmd.Flags().BoolVar(&c.options.Capacity, "capacity", false,
+		"Also delete the driver's CSIStorageCapacity objects; leave this off if external-provisioner has taken them over")
+	cobra.CheckErr(cmd.MarkFlagRequired("driver"))
 	return cmd
+}
+
+func (c *cleanupCommand) run(cmd *cobra.Command, _ []string) error {
+	administrator, err := connect(c.cluster, admin.New)
+	if err != nil {
+		return err
+	}
+	verb := "Removed"
+	if c.options.DryRun {
+		verb = "Would remove"
+	}
+	err = administrator.Cleanup(cmd.Context(), c.driver, c.options, func(what string) { cmd.Println(verb, what) })
+	// That is how a cleanup ends, so a second one does not fail.
+	if errors.Is(err, admin.ErrUnknownDriver) {
+		cmd.Printf("Nothing to remove: %v.\n", err)
+		return nil
+	}
+	return err
 }

@@ -2,6 +2,8 @@ package main
 
 import (
 	"errors"
+	"os"
+	"slices"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -31,7 +33,10 @@ func addObsoleteFlags(flags *pflag.FlagSet) {
 	f.Bool("logtostderr", true, logging)
 	f.Bool("alsologtostderr", false, logging)
 	f.String("stderrthreshold", "", logging)
-	f.VisitAll(func(flag *pflag.Flag) { flag.Hidden, flag.Annotations = true, map[string][]string{obsolete: nil} })
+	f.VisitAll(func(flag *pflag.Flag) {
+		flag.Hidden = true
+		flag.Annotations = map[string][]string{obsolete: nil}
+	})
 	flags.AddFlagSet(f)
 }
 
@@ -72,11 +77,39 @@ func (o *options) refusals() (errs error) {
 	return errs
 }
 
+// prerequisites gives, for a flag that only adjusts a feature, the flags that turn the feature on.
+var prerequisites = map[string][]string{
+	"mover-service-account":          {"mover-image"},
+	"mover-bandwidth":                {"mover-image"},
+	"moves-per-node":                 {"mover-image"},
+	"extra-modify-metadata":          {"enable-modify"},
+	"capacity-for-immediate-binding": {"enable-capacity"},
+	"capacity-ownerref-level":        {"enable-capacity"},
+	"metrics-path":                   {"http-endpoint", "metrics-address"},
+	"enable-pprof":                   {"http-endpoint", "metrics-address"},
+}
+
+// whyIdle says why a flag that was given has no effect, or returns "".
+func whyIdle(flags *pflag.FlagSet, flag *pflag.Flag) string {
+	isOn := func(name string) bool { return flags.Lookup(name).Value.String() != flags.Lookup(name).DefValue }
+	_, isObsolete := flag.Annotations[obsolete]
+	needed := prerequisites[flag.Name]
+	switch {
+	case isObsolete:
+		return flag.Usage
+	case needed != nil && !slices.ContainsFunc(needed, isOn):
+		return "it needs --" + needed[0]
+	case flag.Name == "kubeconfig" && os.Getenv("KUBECONFIG") != "":
+		return "the KUBECONFIG environment variable overrides it"
+	}
+	return ""
+}
+
 // notice logs one line for each flag or gate that was given and has no effect.
 func (o *options) notice(flags *pflag.FlagSet) {
 	flags.Visit(func(flag *pflag.Flag) {
-		if _, marked := flag.Annotations[obsolete]; marked {
-			klog.InfoS("A flag has no effect and can be removed", "flag", "--"+flag.Name, "why", flag.Usage)
+		if why := whyIdle(flags, flag); why != "" {
+			klog.InfoS("A flag has no effect and can be removed", "flag", "--"+flag.Name, "why", why)
 		}
 	})
 	for _, gate := range []featuregate.Feature{gateHonorReclaim, gateReleaseLeadership} {

@@ -13,16 +13,18 @@ func newCoordinatorCommand() *cobra.Command {
 		Short: "Run a driver's coordinator on its own",
 		Long: `Run a driver's coordinator on its own, for least privilege or for node pools that
 scale to zero. Give the sidecars --coordinator=false, and both the same NAMESPACE.`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			config, err := o.complete(cmd.Flags())
-			if err != nil {
-				return err
-			}
-			return sidecar.RunCoordinator(cmd.Context(), config)
-		},
+		Args: onlyFlags,
+		RunE: o.runCoordinator,
 	}
 	o.addSharedFlags(cmd.Flags())
 	cmd.Flags().StringVar(&o.Driver, "driver", "", "The name of the CSI driver.")
 	return cmd
+}
+
+func (o *options) runCoordinator(cmd *cobra.Command, _ []string) error {
+	config, err := o.complete(cmd.Flags())
+	if err != nil {
+		return err
+	}
+	return sidecar.RunCoordinator(cmd.Context(), config)
 }

@@ -1,65 +1,49 @@
 package main
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
-	"strings"
 
 	"github.com/spf13/cobra"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
-
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/inspect"
 )
 
-// addClusterFlags gives cmd kubectl's flags for choosing a cluster. They come
+// addClusterFlags gives cmd kubectl's flags for choosing a cluster, and has its flags checked. They come
 // from client-go, as cli-runtime's would cost every sidecar its memory.
 func addClusterFlags(cmd *cobra.Command) clientcmd.ClientConfig {
-	rules, overrides := clientcmd.NewDefaultClientConfigLoadingRules(), &clientcmd.ConfigOverrides{}
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	overrides := &clientcmd.ConfigOverrides{}
 	names := clientcmd.RecommendedConfigOverrideFlags("")
 	names.ClusterOverrideFlags.APIServer.ShortName = "s"
 	cmd.Flags().StringVar(&rules.ExplicitPath, clientcmd.RecommendedConfigPathFlag, "", "Path to the kubeconfig file to use")
 	clientcmd.BindOverrideFlags(overrides, cmd.Flags(), names)
+	cmd.PreRunE = checkFlags
 	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
 }
 
-func newInspector(cluster clientcmd.ClientConfig) (*inspect.Inspector, error) {
+// connect builds a client of the cluster that the flags choose.
+func connect[T any](cluster clientcmd.ClientConfig, build func(*rest.Config) (T, error)) (client T, err error) {
 	config, err := cluster.ClientConfig()
-	if clientcmd.IsEmptyConfig(err) {
-		return nil, errors.New("there is no kubeconfig; give --kubeconfig, set KUBECONFIG, or create ~/.kube/config")
-	} else if missing, isMissing := errors.AsType[*fs.PathError](err); isMissing && errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("the kubeconfig %s does not exist", missing.Path)
-	} else if err != nil {
-		return nil, err
+	unreadable, isPathError := errors.AsType[*fs.PathError](err)
+	switch {
+	case clientcmd.IsEmptyConfig(err):
+		return client, errors.New("there is no kubeconfig; give --kubeconfig, set KUBECONFIG, or create ~/.kube/config")
+	case isPathError && errors.Is(err, fs.ErrNotExist):
+		return client, fmt.Errorf("the kubeconfig %s does not exist", unreadable.Path)
+	case err != nil:
+		return client, err
 	}
-	return inspect.New(config)
+	return build(config)
 }
 
 // errTrouble ends a command whose report has said what is wrong, with an exit code that no other error has.
 var errTrouble = errors.New("the report shows trouble")
 
-// addExitCodeFlag returns a function that gives the command's result, from whether its report shows trouble.
-func addExitCodeFlag(cmd *cobra.Command, trouble string) func(bool) error {
-	wanted := cmd.Flags().Bool("exit-code", false, "Exit with 2 if "+trouble)
-	return func(found bool) error {
-		if found && *wanted {
-			return errTrouble
-		}
-		return nil
-	}
-}
-
-// knownDrivers returns the drivers as the cluster spells them.
-func knownDrivers(ctx context.Context, inspector *inspect.Inspector, typed []string) (drivers []string, err error) {
-	for _, name := range typed {
-		if name, err = inspector.FindDriver(ctx, name); err != nil {
-			return nil, err
-		}
-		drivers = append(drivers, name)
-	}
-	return drivers, nil
+func addExitCodeFlag(cmd *cobra.Command, on *bool, trouble string) {
+	cmd.Flags().BoolVar(on, "exit-code", false, "Exit with 2 if "+trouble)
 }
 
 // An output is the value of -o.
@@ -68,7 +52,8 @@ type output string
 func addOutputFlag(cmd *cobra.Command) *output {
 	o := new(output("text"))
 	cmd.Flags().VarP(o, "output", "o", "Output format: text or json")
-	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions([]string{"text", "json"}, cobra.ShellCompDirectiveNoFileComp)))
+	formats := cobra.FixedCompletions([]string{"text", "json"}, cobra.ShellCompDirectiveNoFileComp)
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("output", formats))
 	return o
 }
 
@@ -76,7 +61,8 @@ func (o *output) String() string { return string(*o) }
 func (*output) Type() string     { return "format" }
 
 func (o *output) Set(value string) error {
-	if value = strings.ToLower(value); value != "text" && value != "json" {
+	value = normalize(value)
+	if value != "text" && value != "json" {
 		return errors.New("it must be text or json")
 	}
 	*o = output(value)

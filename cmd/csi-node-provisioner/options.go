@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/rest"
@@ -17,8 +16,6 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar"
 )
-
-const podNamespaceFile = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 // options are a daemon's flags.
 type options struct {
@@ -36,7 +33,8 @@ func newOptions() *options {
 
 // complete sets up logging, and adds the environment to the parsed flags.
 func (o *options) complete(flags *pflag.FlagSet) (c sidecar.Config, err error) {
-	if err := errors.Join(o.refusals(), logsapi.ValidateAndApply(o.logging, o.gates)); err != nil {
+	loggingErr := logsapi.ValidateAndApply(o.logging, o.gates)
+	if err := errors.Join(o.refusals(), loggingErr); err != nil {
 		return c, err
 	}
 	if o.HTTPEndpoint != "" && o.metricsAddress != "" {
@@ -50,22 +48,33 @@ func (o *options) complete(flags *pflag.FlagSet) (c sidecar.Config, err error) {
 	if o.gates.ExplicitlySet(gateAttributesClass) {
 		c.VolumeAttributesClass = new(o.gates.Enabled(gateAttributesClass))
 	}
-	c.NodeName, c.PodName, c.Namespace = os.Getenv("NODE_NAME"), os.Getenv("POD_NAME"), os.Getenv("NAMESPACE")
-	podNamespace, _ := os.ReadFile(podNamespaceFile) // There is none outside a pod.
-	c.LeaseNamespace = cmp.Or(c.LeaseNamespace, os.Getenv("POD_NAMESPACE"), c.Namespace, strings.TrimSpace(string(podNamespace)))
+	c.NodeName = os.Getenv("NODE_NAME")
+	c.PodName = os.Getenv("POD_NAME")
+	c.Namespace = os.Getenv("NAMESPACE")
+	c.LeaseNamespace = cmp.Or(c.LeaseNamespace, os.Getenv("POD_NAMESPACE"), c.Namespace, podNamespace())
 	c.API, err = o.restConfig()
 	return c, err
 }
 
-func (o *options) restConfig() (config *rest.Config, err error) {
-	if kubeconfig := cmp.Or(os.Getenv("KUBECONFIG"), o.kubeconfig); kubeconfig != "" || o.master != "" {
-		config, err = clientcmd.BuildConfigFromFlags(o.master, kubeconfig)
-	} else if config, err = rest.InClusterConfig(); errors.Is(err, rest.ErrNotInCluster) {
-		err = errors.New("this is not a pod, so give --kubeconfig")
+// restConfig never reads ~/.kube/config: a daemon must not act on whichever cluster its user last looked at.
+func (o *options) restConfig() (*rest.Config, error) {
+	rules := &clientcmd.ClientConfigLoadingRules{ExplicitPath: cmp.Or(os.Getenv("KUBECONFIG"), o.kubeconfig)}
+	overrides := &clientcmd.ConfigOverrides{}
+	overrides.ClusterInfo.Server = o.master
+	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides).ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		err = errors.New("this is not a pod with a service account token, so give --kubeconfig")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("find the API server: %w", err)
 	}
 	config.UserAgent = "csi-node-provisioner/" + buildVersion()
 	return config, nil
+}
+
+// podNamespace returns "" outside a pod. It reads no kubeconfig, whose context has no say in where the Leases are.
+func podNamespace() string {
+	inCluster := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(&clientcmd.ClientConfigLoadingRules{}, &clientcmd.ConfigOverrides{})
+	namespace, _, _ := inCluster.Namespace()
+	return namespace
 }

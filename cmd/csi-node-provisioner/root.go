@@ -3,6 +3,8 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -25,34 +27,60 @@ func buildVersion() string {
 	return cmp.Or(version, "(devel)")
 }
 
-// run runs the command line in argv, whose first word is the program's name.
-func run(ctx context.Context, argv []string, out io.Writer) error {
-	root, args := newRootCommand(), argv[1:]
+// run runs the command line in argv, whose first word is the program's name, and returns the exit code.
+func run(ctx context.Context, argv []string, stdout, stderr io.Writer) int {
+	out, errOut := textWriter{stdout}, textWriter{stderr}
+	err := execute(ctx, argv, out, errOut)
+	switch {
+	case err == nil:
+		return 0
+	case errors.Is(err, errTrouble):
+		return 2
+	default:
+		_, _ = fmt.Fprintln(errOut, "Error:", err) // There is nowhere else to say it.
+		return 1
+	}
+}
+
+func execute(ctx context.Context, argv []string, out, errOut textWriter) error {
+	root := newRootCommand()
+	args := argv[1:]
 	// kubectl finds a plugin, and its completer, by these names.
 	switch program := filepath.Base(argv[0]); {
 	case strings.HasPrefix(program, "kubectl_complete-"):
+		root = newPluginCommand(root.Use)
 		args = append([]string{cobra.ShellCompRequestCmd}, args...)
-		fallthrough
 	case strings.HasPrefix(program, "kubectl-"):
-		root = &cobra.Command{
-			Use:         root.Use,
-			Short:       "Look into csi-node-provisioner's claims, volumes and nodes",
-			Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl " + root.Use},
-		}
+		root = newPluginCommand(root.Use)
 	}
 	root.AddCommand(newExplainCommand(), newStatusCommand(), newMoveCommand(), newAdoptCommand(), newCleanupCommand(), newVersionCommand())
-	root.Version, root.SilenceUsage, root.SilenceErrors = buildVersion(), true, true
+	root.Version = buildVersion()
+	root.SilenceUsage, root.SilenceErrors = true, true
 	root.SetVersionTemplate("{{.Name}} {{.Version}}\n")
 	root.SetArgs(args)
 	root.SetOut(out)
+	root.SetErr(errOut)
+	cmd, _, _ := root.Find(args) // ExecuteContext reports a command that does not exist.
+	if err := checkDetachedValues(cmd, args); err != nil {
+		return err
+	}
 	return root.ExecuteContext(ctx)
 }
 
-func newVersionCommand() *cobra.Command {
-	return &cobra.Command{Use: "version", Short: "Print the version", Args: cobra.NoArgs, Run: func(cmd *cobra.Command, _ []string) {
-		cmd.Println(cmd.Root().Name(), buildVersion())
-	}}
+// newPluginCommand is the root under kubectl, which runs no daemon.
+func newPluginCommand(name string) *cobra.Command {
+	return &cobra.Command{
+		Use:         name,
+		Short:       "Look into csi-node-provisioner's claims, volumes and nodes",
+		Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl " + name},
+	}
 }
+
+func newVersionCommand() *cobra.Command {
+	return &cobra.Command{Use: "version", Short: "Print the version", Args: cobra.NoArgs, Run: printVersion}
+}
+
+func printVersion(cmd *cobra.Command, _ []string) { cmd.Println(cmd.Root().Name(), buildVersion()) }
 
 func newRootCommand() *cobra.Command {
 	o := newOptions()
@@ -63,21 +91,23 @@ func newRootCommand() *cobra.Command {
 
 It takes the flags of external-provisioner --node-deployment, and the same
 environment: NODE_NAME, and NAMESPACE and POD_NAME for --enable-capacity.`,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			config, err := o.complete(cmd.Flags())
-			if err != nil {
-				return err
-			}
-			// A sidecar mostly waits. More threads would cost it CPU, and memory for each core of the node.
-			if os.Getenv("GOMAXPROCS") == "" {
-				runtime.GOMAXPROCS(1)
-			}
-			return sidecar.Run(cmd.Context(), config)
-		},
+		RunE: o.runSidecar,
 	}
 	o.addSharedFlags(root.Flags())
 	o.addSidecarFlags(root.Flags())
 	addObsoleteFlags(root.Flags())
 	root.AddCommand(newCoordinatorCommand())
 	return root
+}
+
+func (o *options) runSidecar(cmd *cobra.Command, _ []string) error {
+	config, err := o.complete(cmd.Flags())
+	if err != nil {
+		return err
+	}
+	// A sidecar mostly waits. More threads would cost it CPU, and memory for each core of the node.
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(1)
+	}
+	return sidecar.Run(cmd.Context(), config)
 }

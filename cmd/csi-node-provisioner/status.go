@@ -1,12 +1,12 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
+	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/inspect"
 )
@@ -31,28 +31,55 @@ func joinPages[T fmt.Stringer](reports []T) string {
 	return strings.Join(pages, "\n")
 }
 
+// troubled is also true of a cluster in which no sidecar runs.
+func (r statusReport) troubled() bool {
+	return len(r.Drivers) == 0 || slices.ContainsFunc(r.Drivers, inspect.DriverStatus.Troubled)
+}
+
+type statusCommand struct {
+	cluster  clientcmd.ClientConfig
+	format   *output
+	drivers  []string
+	exitCode bool
+}
+
 func newStatusCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "status", Short: "Show each node's readiness, volumes and free space, and set-up mistakes", Args: cobra.NoArgs}
-	cluster, format := addClusterFlags(cmd), addOutputFlag(cmd)
-	drivers := cmd.Flags().StringSlice("driver", nil, "Show only the CSI drivers with these names")
-	result := addExitCodeFlag(cmd, "anything needs attention: a node, a claim, a volume or the set-up")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		inspector, err := newInspector(cluster)
-		if err == nil && len(*drivers) == 0 {
-			*drivers, err = inspector.Drivers(cmd.Context())
-		} else if err == nil {
-			*drivers, err = knownDrivers(cmd.Context(), inspector, *drivers)
-		}
+	c := &statusCommand{}
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show each node's readiness, volumes and free space, and set-up mistakes",
+		Args:  onlyFlags,
+		RunE:  c.run,
+	}
+	c.cluster = addClusterFlags(cmd)
+	c.format = addOutputFlag(cmd)
+	cmd.Flags().StringSliceVar(&c.drivers, "driver", nil, "Show only the CSI drivers with these names")
+	addExitCodeFlag(cmd, &c.exitCode, "anything needs attention: a node, a claim, a volume or the set-up")
+	return cmd
+}
+
+func (c *statusCommand) run(cmd *cobra.Command, _ []string) error {
+	inspector, err := connect(c.cluster, inspect.New)
+	if err != nil {
+		return err
+	}
+	drivers, err := inspector.Drivers(cmd.Context(), c.drivers)
+	if err != nil {
+		return err
+	}
+	report := statusReport{Drivers: []inspect.DriverStatus{}}
+	for _, driver := range drivers {
+		status, err := inspector.Status(cmd.Context(), driver)
 		if err != nil {
 			return err
 		}
-		report := statusReport{Drivers: make([]inspect.DriverStatus, len(*drivers))}
-		for i, driver := range *drivers {
-			if report.Drivers[i], err = inspector.Status(cmd.Context(), driver); err != nil {
-				return err
-			}
-		}
-		return cmp.Or(format.print(cmd, report), result(len(report.Drivers) == 0 || slices.ContainsFunc(report.Drivers, inspect.DriverStatus.Troubled)))
+		report.Drivers = append(report.Drivers, status)
 	}
-	return cmd
+	if err := c.format.print(cmd, report); err != nil {
+		return err
+	}
+	if c.exitCode && report.troubled() {
+		return errTrouble
+	}
+	return nil
 }

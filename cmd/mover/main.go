@@ -43,7 +43,7 @@ func run(ctx context.Context, args []string) error {
 
 	switch args[0] {
 	case "receive":
-		return pass.Receive(ctx)
+		return pass.Receive(ctx, os.Stdout)
 	case "send":
 		self, err := os.Executable()
 		if err != nil {

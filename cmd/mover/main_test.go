@@ -42,10 +42,8 @@ func must(t *testing.T, err error) {
 
 func newKey(t *testing.T) string {
 	dir := t.TempDir()
-	files, err := mover.NewKey()
-	must(t, err)
-	for name, data := range files {
-		must(t, os.WriteFile(filepath.Join(dir, name), data, 0o600))
+	for _, half := range []string{mover.SecretHalf, mover.RecordHalf} {
+		must(t, os.WriteFile(filepath.Join(dir, half), mover.NewHalf(), 0o600))
 	}
 	return dir
 }
@@ -168,5 +166,49 @@ func TestMissingSourceIsNoEmptyCopy(t *testing.T) {
 	p.from.Path += "/absent"
 	if err := p.send(t, io.Discard); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("the pass ended with %v", err)
+	}
+}
+
+func TestHalfOfTheKeyOpensNothing(t *testing.T) {
+	p := newPair(t)
+	received := p.receive(t)
+	for _, half := range []string{mover.SecretHalf, mover.RecordHalf} {
+		known, err := os.ReadFile(filepath.Join(p.to.KeyDir, half))
+		must(t, err)
+		stranger := *p
+		stranger.from.KeyDir = newKey(t)
+		must(t, os.WriteFile(filepath.Join(stranger.from.KeyDir, half), known, 0o600))
+		if stranger.send(t, io.Discard) == nil {
+			t.Fatalf("a sender got through with only %s", half)
+		}
+	}
+	must(t, p.send(t, io.Discard))
+	must(t, <-received)
+}
+
+// rsync runs a plain rsync against the receiver, with the move's key.
+func (p *pair) rsync(t *testing.T, args ...string) error {
+	shell := strings.Join(append([]string{os.Args[0], "connect"}, p.from.Args()...), " ")
+	return exec.CommandContext(t.Context(), "rsync", append([]string{"--rsh=" + shell}, args...)...).Run()
+}
+
+func TestReceiverNeverSends(t *testing.T) {
+	p := newPair(t)
+	must(t, os.WriteFile(filepath.Join(p.to.Path, "private"), []byte("the tenant's"), 0o600))
+	p.receive(t)
+	err := p.rsync(t, "--archive", "receiver:target/", p.from.Path)
+	if got, _ := os.ReadDir(p.from.Path); err == nil || len(got) > 0 {
+		t.Errorf("a pull ended with %v, and got %v", err, got)
+	}
+}
+
+func TestReceiverRunsNoFlagThatItIsSent(t *testing.T) {
+	p := newPair(t)
+	outside := filepath.Join(t.TempDir(), "log")
+	received := p.receive(t)
+	_ = p.rsync(t, "--archive", "--delete-before", "--remote-option=--log-file="+outside, p.from.Path+"/", "receiver:target") // It may well fail.
+	<-received
+	if _, err := os.Stat(outside); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("the receiver wrote where it was told to: %v", err)
 	}
 }

@@ -1,12 +1,14 @@
 image:
   repository: csi-node-provisioner
-  # Defaults to the chart's appVersion.
+  # A tag, a digest, or both as in v1@sha256:... Defaults to the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The socket and the journal live in <kubeletDir>/plugins/<driver.name>.
+# The socket lives in <kubeletDir>/plugins/<driver.name>.
 kubeletDir: /var/lib/kubelet
+# What a node remembers of its volumes lives in <stateDir>/<driver.name>. It must outlive kubelet's directory.
+stateDir: /var/lib/csi-node-provisioner
 
 driver:
   # Required: the name that the driver reports.
@@ -66,7 +68,7 @@ coordinator:
     capabilities: {drop: [ALL]}
     seccompProfile: {type: RuntimeDefault}
   nodeSelector: {}
-  # By default the replicas prefer different nodes.
+  # Without one, the replicas are spread over nodes.
   affinity: {}
   tolerations: []
   priorityClassName: system-cluster-critical
@@ -103,18 +105,31 @@ move:
   enabled: false
   # The Dockerfile's target "mover". Defaults to the main image's repository with "-mover" added, and its tag.
   image: ""
-  # Most bytes a second for the copy of one volume, such as 100Mi. Empty means no limit.
+  # Most bytes a second for the copy of one volume, such as 100Mi, and at least 1Ki. Empty means no limit.
   bandwidth: ""
   # Most moves that copy to or from one node at once.
   perNode: 2
+  # The rest is for the mover pods. Add limits if the namespace's quota counts those.
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  # A node under DiskPressure admits only pods of a critical priority. Empty means none.
+  priorityClassName: system-node-critical
+  podLabels: {}
+  podAnnotations: {}
+  # Besides those of the whole chart.
+  imagePullSecrets: []
+  # Lets movers reach each other, and nothing else.
+  networkPolicy: true
 
 # Needed by classes that name any Secret.
 secrets:
   enabled: false
-  # Empty means all.
+  # Every node may read all the Secrets in these.
   namespaces: []
+  # In place of the list: every node may read every Secret in the cluster.
+  allNamespaces: false
 
-# Confine each sidecar to its own node's objects.
+# Confine each sidecar to its own node's objects, and the coordinator to its driver's.
 policy:
   enabled: true
 

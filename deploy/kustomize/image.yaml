@@ -1,4 +1,4 @@
-# Only a value for the replacement; it is not part of the output.
+# Only values for the replacements; it is not part of the output.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -6,3 +6,7 @@ metadata:
   annotations: {config.kubernetes.io/local-config: "true"}
 data:
   image: csi-node-provisioner:v0.1.0
+  stateFlag: --state-dir
+  stateMount: /csi-node-provisioner-state
+  stateDir: /var/lib/csi-node-provisioner
+  stateType: DirectoryOrCreate

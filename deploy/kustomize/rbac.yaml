@@ -5,7 +5,7 @@ kind: ClusterRole
 metadata:
   name: csi-node-provisioner
 rules:
-  # The ready and class labels, and the startup taint.
+  # The ready and class labels, the startup taint, and keeping autoscalers from nodes that have data.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   # Routing a claim in one request. Older releases of external-provisioner did not patch PVs.
   - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [patch]}
@@ -13,7 +13,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   # Keeping a snapshot while it is restored. Recent releases of external-provisioner have this too.
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, update]}
-  # Sending each snapshot to its node.
+  # Sending each snapshot to its node, and keeping a volume that one depends on.
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [list, watch, patch]}
   # Noticing that the scheduler ignores capacity.
   - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get]}

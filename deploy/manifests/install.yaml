@@ -6,6 +6,25 @@ metadata:
   name: example-csi
   labels: {pod-security.kubernetes.io/enforce: privileged}
 ---
+# Source: csi-node-provisioner/templates/coordinator.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: example-coordinator
+  namespace: "example-csi"
+  labels:
+    app.kubernetes.io/name: csi-node-provisioner
+    app.kubernetes.io/instance: "example"
+    app.kubernetes.io/component: coordinator
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: csi-node-provisioner
+      app.kubernetes.io/instance: "example"
+      app.kubernetes.io/component: coordinator
+---
 # Source: csi-node-provisioner/templates/coordinator-rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -97,13 +116,13 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update, patch]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list]}
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, update]}
-  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list]}
 ---
 # Source: csi-node-provisioner/templates/coordinator-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -204,6 +223,7 @@ spec:
         - name: csi-node-provisioner
           args:
             - --csi-address=/csi/csi.sock
+            - --state-dir=/state
             - --coordinator=false
             - --strict-topology
             - --http-endpoint=:9810
@@ -215,6 +235,7 @@ spec:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
           volumeMounts:
             - {name: socket-dir, mountPath: /csi}
+            - {name: csi-node-provisioner-state, mountPath: /state}
           image: "csi-node-provisioner:v0.1.0"
           imagePullPolicy: IfNotPresent
           ports:
@@ -278,10 +299,14 @@ spec:
           - mountPath: /registration
             name: registration
       volumes:
-        # On the host, because the journal beside the socket must outlive the pod.
         - name: socket-dir
           hostPath:
             path: "/var/lib/kubelet/plugins/local.example.com"
+            type: DirectoryOrCreate
+        # Outside kubelet's directory, which a reset of the node empties.
+        - name: csi-node-provisioner-state
+          hostPath:
+            path: "/var/lib/csi-node-provisioner"
             type: DirectoryOrCreate
         - hostPath:
             path: /var/lib/kubelet/pods
@@ -323,21 +348,30 @@ spec:
       serviceAccountName: example-coordinator
       priorityClassName: system-cluster-critical
       tolerations:
+      - effect: NoExecute
+        key: node.kubernetes.io/not-ready
+        operator: Exists
+        tolerationSeconds: 5
+      - effect: NoExecute
+        key: node.kubernetes.io/unreachable
+        operator: Exists
+        tolerationSeconds: 5
       - key: not-ready.csi-node-provisioner.io/local.example.com
         operator: Exists
       - key: startup-taint.cluster-autoscaler.kubernetes.io/local.example.com
         operator: Exists
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    app.kubernetes.io/name: csi-node-provisioner
-                    app.kubernetes.io/instance: "example"
-                    app.kubernetes.io/component: coordinator
+      # Each revision is spread by itself, or an upgrade could leave both new replicas on one node.
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: csi-node-provisioner
+              app.kubernetes.io/instance: "example"
+              app.kubernetes.io/component: coordinator
       containers:
         - name: coordinator
           args:
@@ -472,15 +506,14 @@ spec:
         was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
     - name: annotations
       expression: oldObject.metadata.?annotations.orValue({})
-    - name: selected
-      expression: >-
-        variables.annotations[?'volume.kubernetes.io/selected-node']
-        .or(variables.annotations[?'volume.alpha.kubernetes.io/selected-node']).orValue('') == variables.node
     # A claim has no provisioner just after it is created, or if it was bound by hand.
     - name: ourDriver
       expression: >-
         ['volume.kubernetes.io/storage-provisioner', 'volume.beta.kubernetes.io/storage-provisioner']
         .all(k, !(k in variables.annotations) || variables.annotations[k] == 'local.example.com')
+    - name: selected
+      expression: >-
+        variables.annotations[?'volume.kubernetes.io/selected-node'].orValue('') == variables.node
   validations:
     - message: a sidecar's token must be bound to a pod on a node
       expression: variables.node != ''
@@ -492,12 +525,166 @@ spec:
       expression: >-
         variables.changedLabels.all(k, k == 'csi-node-provisioner.io/node' && !object.metadata.?labels[?k].hasValue()) &&
         variables.changedAnnotations.all(k, k == 'status.csi-node-provisioner.io/failed-on' || !object.metadata.?annotations[?k].hasValue() &&
-        k in ['volume.kubernetes.io/selected-node', 'volume.alpha.kubernetes.io/selected-node', 'csi-node-provisioner.io/gang'])
+        k in ['volume.kubernetes.io/selected-node', 'csi-node-provisioner.io/gang'])
     # A clone's source may be on any node.
     - message: a sidecar may only add the cloning finalizer, to a bound claim of its driver
       expression: >-
         !('finalizers' in variables.changedMetadata) || (variables.ourDriver && has(oldObject.spec.volumeName) &&
         object.metadata.?finalizers.orValue([]) == oldObject.metadata.?finalizers.orValue([]) + ['provisioner.storage.kubernetes.io/cloning-protection'])
+---
+# Source: csi-node-provisioner/templates/policy/coordinator.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-coordinator-driver-volumes
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [persistentvolumes]}
+  matchConditions:
+    - name: coordinator
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-coordinator'
+  variables:
+    - name: subject
+      expression: "request.operation == 'CREATE' ? object : oldObject"
+  validations:
+    - message: the coordinator may write only CSI PVs of its driver
+      expression: variables.subject.spec.?csi.driver.orValue('') == 'local.example.com'
+    - message: a PV may name only Secrets that the chart values secrets.enabled and secrets.namespaces allow
+      expression: >-
+        request.operation != 'CREATE' || dyn(object).spec.?csi.orValue({}).all(k, !k.endsWith('SecretRef'))
+    - message: a PV may name no other driver as its provisioner
+      expression: >-
+        request.operation == 'DELETE' || ['pv.kubernetes.io/provisioned-by', 'pv.kubernetes.io/migrated-to'].all(k,
+        object.metadata.?annotations[?k].orValue('') in ['', 'local.example.com'] ||
+        (request.operation == 'UPDATE' && object.metadata.annotations[k] == oldObject.metadata.?annotations[?k].orValue('')))
+    # Kubernetes lets an update add the Secret for expansion.
+    - message: the coordinator may not change a PV's source
+      expression: request.operation != 'UPDATE' || object.spec.?csi == oldObject.spec.?csi
+---
+# Source: csi-node-provisioner/templates/policy/coordinator.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-coordinator-driver-claims
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE, DELETE], resources: [persistentvolumeclaims]}
+  matchConditions:
+    - name: coordinator
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-coordinator'
+  variables:
+    - name: changedMetadata
+      expression: >-
+        [dyn(oldObject).?metadata.orValue({})].map(was, [dyn(object).?metadata.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+        .filter(k, !(k in ['managedFields', 'resourceVersion', 'generation']))
+    - name: changedSpec
+      expression: >-
+        [dyn(oldObject).?spec.orValue({})].map(was, [dyn(object).?spec.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+    - name: annotations
+      expression: oldObject.metadata.?annotations.orValue({})
+    # A claim has no provisioner just after it is created, or if it was bound by hand.
+    - name: ourDriver
+      expression: >-
+        ['volume.kubernetes.io/storage-provisioner', 'volume.beta.kubernetes.io/storage-provisioner']
+        .all(k, !(k in variables.annotations) || variables.annotations[k] == 'local.example.com')
+    - name: staging
+      expression: >-
+        request.namespace == 'example-csi' && oldObject.metadata.?labels[?'status.csi-node-provisioner.io/moved-by'].hasValue()
+  validations:
+    - message: the coordinator may change only a claim's labels, annotations and finalizers, and bind a claim of its driver
+      expression: >-
+        request.operation != 'UPDATE' || (variables.changedMetadata.all(k, k in ['labels', 'annotations', 'finalizers']) &&
+        variables.changedSpec.all(k, k == 'volumeName' && variables.ourDriver && !variables.staging))
+    - message: the coordinator may delete only staging claims
+      expression: request.operation != 'DELETE' || variables.staging
+---
+# Source: csi-node-provisioner/templates/policy/coordinator.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-coordinator-node-marks
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: coordinator
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-coordinator'
+  variables:
+    - name: changedMetadata
+      expression: >-
+        [dyn(oldObject).?metadata.orValue({})].map(was, [dyn(object).?metadata.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+        .filter(k, !(k in ['managedFields', 'resourceVersion', 'generation']))
+    - name: changedLabels
+      expression: >-
+        [dyn(oldObject).?metadata.labels.orValue({})].map(was, [dyn(object).?metadata.labels.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+    - name: changedAnnotations
+      expression: >-
+        [dyn(oldObject).?metadata.annotations.orValue({})].map(was, [dyn(object).?metadata.annotations.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+  validations:
+    - message: the coordinator may change only a Node's labels and annotations
+      expression: object.spec == oldObject.spec && variables.changedMetadata.all(k, k in ['labels', 'annotations'])
+    - message: the coordinator may change only its ready label and class labels
+      expression: >-
+        variables.changedLabels.all(k,
+        k == 'ready.csi-node-provisioner.io/local.example.com' || k.startsWith('class.csi-node-provisioner.io/'))
+    - message: the coordinator may change only our annotations, and those that keep autoscalers from a node
+      expression: variables.changedAnnotations.all(k, k.matches('^([^/]+[.])?csi-node-provisioner[.]io/') || k in ['karpenter.sh/do-not-disrupt', 'cluster-autoscaler.kubernetes.io/scale-down-disabled', 'retain.csi-node-provisioner.io/local.example.com'])
+---
+# Source: csi-node-provisioner/templates/policy/coordinator.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-coordinator-snapshot-marks
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: ["snapshot.storage.k8s.io"], apiVersions: ["*"], operations: [UPDATE], resources: [volumesnapshots, volumesnapshotcontents]}
+  matchConditions:
+    - name: coordinator
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-coordinator'
+  variables:
+    - name: changedMetadata
+      expression: >-
+        [dyn(oldObject).?metadata.orValue({})].map(was, [dyn(object).?metadata.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+        .filter(k, !(k in ['managedFields', 'resourceVersion', 'generation']))
+  validations:
+    - message: the coordinator may change only a snapshot's finalizers, and the labels and annotations of its driver's contents
+      expression: >-
+        object.spec == oldObject.spec && (request.resource.resource == 'volumesnapshots' ?
+        variables.changedMetadata.all(k, k == 'finalizers') :
+        object.spec.driver == 'local.example.com' && variables.changedMetadata.all(k, k in ['labels', 'annotations', 'finalizers']))
+---
+# Source: csi-node-provisioner/templates/policy/keep-bound.yaml
+# While a move or adopt makes a claim's PV again, Kubernetes would call the claim Lost for a moment.
+# Operators take that for lost data, and rebuild it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-keep-bound
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [persistentvolumeclaims/status]}
+  matchConditions:
+    - name: replacing
+      expression: oldObject.metadata.?annotations[?'status.csi-node-provisioner.io/replacing'].hasValue()
+  validations:
+    - message: the claim's PV is being made again, so it stays Bound
+      expression: object.?status.phase.orValue('') != 'Lost' || oldObject.?status.phase.orValue('') == 'Lost'
 ---
 # Source: csi-node-provisioner/templates/policy/leases.yaml
 apiVersion: admissionregistration.k8s.io/v1
@@ -554,6 +741,10 @@ spec:
       expression: >-
         [dyn(oldObject).?metadata.labels.orValue({})].map(was, [dyn(object).?metadata.labels.orValue({})].map(now,
         was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+    - name: changedAnnotations
+      expression: >-
+        [dyn(oldObject).?metadata.annotations.orValue({})].map(was, [dyn(object).?metadata.annotations.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
     - name: changedSpec
       expression: >-
         [dyn(oldObject).?spec.orValue({})].map(was, [dyn(object).?spec.orValue({})].map(now,
@@ -563,19 +754,49 @@ spec:
       expression: variables.node != ''
     - message: a sidecar may change only its own Node
       expression: request.name == variables.node
-    - message: a sidecar may change only a Node's labels and taints
-      expression: variables.changedMetadata.all(k, k == 'labels') && variables.changedSpec.all(k, k == 'taints')
+    - message: a sidecar may change only a Node's labels, annotations and taints
+      expression: variables.changedMetadata.all(k, k in ['labels', 'annotations']) && variables.changedSpec.all(k, k == 'taints')
+    - message: a sidecar may change only the annotations that keep autoscalers from its node
+      expression: variables.changedAnnotations.all(k, k in ['karpenter.sh/do-not-disrupt', 'cluster-autoscaler.kubernetes.io/scale-down-disabled', 'retain.csi-node-provisioner.io/local.example.com'])
     - message: a sidecar may change only its ready label and class labels
       expression: >-
         variables.changedLabels.all(k,
         k == 'ready.csi-node-provisioner.io/local.example.com' || k.startsWith('class.csi-node-provisioner.io/'))
-    # The first release removes only the first of the two.
-    - message: a sidecar may only remove its startup taint
+    - message: a sidecar may only remove its startup taints
       expression: >-
-        size(variables.changedSpec) == 0 || [true, false].exists(both,
-        object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(t,
-        t.key != 'not-ready.csi-node-provisioner.io/local.example.com' &&
-        !(both && t.key == 'startup-taint.cluster-autoscaler.kubernetes.io/local.example.com')))
+        size(variables.changedSpec) == 0 ||
+        object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(t, !(t.key in [
+        'not-ready.csi-node-provisioner.io/local.example.com', 'startup-taint.cluster-autoscaler.kubernetes.io/local.example.com']))
+---
+# Source: csi-node-provisioner/templates/policy/replacements.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-sidecar-replacements
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  failurePolicy: Fail
+  paramKind: {apiVersion: v1, kind: ConfigMap}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [persistentvolumes]}
+  matchConditions:
+    - name: sidecar
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-sidecar'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
+    # A move lists the names in a ConfigMap. adopt keeps the whole PV in one, as JSON, which CEL cannot parse.
+    - name: mention
+      expression: >-
+        '"metadata":{"name":"' + object.metadata.name + '"'
+  validations:
+    - message: a sidecar's token must be bound to a pod on a node
+      expression: variables.node != ''
+    - message: a sidecar may not create a PV that a move or adopt is making again
+      expression: >-
+        !(object.metadata.name in params.?data.reserved.orValue('').split(' ')) &&
+        params.?data.orValue({}).all(k, !params.data[k].contains(variables.mention))
 ---
 # Source: csi-node-provisioner/templates/policy/snapshots.yaml
 apiVersion: admissionregistration.k8s.io/v1
@@ -622,20 +843,20 @@ spec:
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][0].orValue('')
-    - name: pv
+    - name: subject
       expression: "request.operation == 'CREATE' ? object : oldObject"
     - name: created
       expression: >-
-        [variables.pv.spec.?csi.volumeAttributes[?'storage.kubernetes.io/csiProvisionerIdentity'].orValue('')].all(id,
+        [variables.subject.spec.?csi.volumeAttributes[?'storage.kubernetes.io/csiProvisionerIdentity'].orValue('')].all(id,
         id == id.find('^[0-9]+-[0-9]+-') + 'local.example.com-' + variables.node)
     - name: everyNode
       expression: >-
-        variables.pv.metadata.?labels[?'csi-node-provisioner.io/node'].orValue('') == 'EveryNode' &&
-        variables.pv.metadata.?annotations[?'csi-node-provisioner.io/every-node'].orValue('') == 'true'
+        variables.subject.metadata.?labels[?'csi-node-provisioner.io/node'].orValue('') == 'EveryNode' &&
+        variables.subject.metadata.?annotations[?'csi-node-provisioner.io/every-node'].orValue('') == 'true'
     # CEL cannot hash, so of a shortened name only the readable part is checked.
     - name: routed
       expression: >-
-        [variables.pv.metadata.?labels[?'csi-node-provisioner.io/node'].orValue('')].all(route,
+        [variables.subject.metadata.?labels[?'csi-node-provisioner.io/node'].orValue('')].all(route,
         size(variables.node) <= 63 ? route == variables.node :
         route.startsWith(variables.node.substring(0, 46).find('^.*[^.-]') + '_'))
     - name: changedMetadata
@@ -651,15 +872,39 @@ spec:
     - message: a sidecar's token must be bound to a pod on a node
       expression: variables.node != ''
     - message: a sidecar may write only CSI PVs of its driver
-      expression: variables.pv.spec.?csi.driver.orValue('') == 'local.example.com'
+      expression: variables.subject.spec.?csi.driver.orValue('') == 'local.example.com'
     - message: a sidecar may create a PV only in its own node's name, and for a claim
       expression: >-
         request.operation != 'CREATE' ||
         (variables.created && (variables.routed || variables.everyNode) && object.spec.?claimRef.uid.hasValue())
-    # Kubelet may read the Secrets that its pods' PVs name.
     - message: a PV may name only Secrets that the chart values secrets.enabled and secrets.namespaces allow
       expression: >-
         request.operation != 'CREATE' || dyn(object).spec.?csi.orValue({}).all(k, !k.endsWith('SecretRef'))
+    - message: a PV may name no other driver as its provisioner
+      expression: >-
+        request.operation == 'DELETE' || ['pv.kubernetes.io/provisioned-by', 'pv.kubernetes.io/migrated-to'].all(k,
+        object.metadata.?annotations[?k].orValue('') in ['', 'local.example.com'] ||
+        (request.operation == 'UPDATE' && object.metadata.annotations[k] == oldObject.metadata.?annotations[?k].orValue('')))
+    - message: a sidecar may not set the marks of the coordinator or of an admin
+      expression: >-
+        request.operation != 'CREATE' ||
+        (object.metadata.?labels.orValue({}).all(k, !k.matches('^([^/]+[.])?csi-node-provisioner[.]io/') || k == 'csi-node-provisioner.io/node') &&
+        object.metadata.?annotations.orValue({}).all(k, !k.matches('^([^/]+[.])?csi-node-provisioner[.]io/') ||
+        k in ['csi-node-provisioner.io/every-node', 'status.csi-node-provisioner.io/stands-for']))
+    - message: a sidecar's PV may stand for another only on its own node, and for a move's staging claim
+      expression: >-
+        request.operation != 'CREATE' || !object.metadata.?annotations[?'status.csi-node-provisioner.io/stands-for'].hasValue() ||
+        (variables.routed && !object.metadata.?annotations[?'csi-node-provisioner.io/every-node'].hasValue() &&
+        dyn(object).spec.?claimRef[?'namespace'].orValue('') == 'example-csi' &&
+        object.spec.?claimRef.?name.orValue('').matches('^move-[a-z0-9]+-[0-9]+-(source|target)$'))
+    # A move would copy that PV's volume in place of the claim's.
+    - message: a sidecar may not take the name of a move's source PV
+      expression: request.operation != 'CREATE' || !object.metadata.name.matches('^move-[a-z0-9]+-[0-9]+-source$')
+    # Such an affinity would make the other node the volume's owner.
+    - message: a sidecar's PV may name no other node in its affinity
+      expression: >-
+        request.operation != 'CREATE' || object.spec.?nodeAffinity.required.nodeSelectorTerms.orValue([]).all(term,
+        term.?matchFields.orValue([]).all(field, field.operator == 'In' && field.?values.orValue([]) == [variables.node]))
     - message: a sidecar may change or delete only its own node's PVs
       expression: variables.created || variables.routed || variables.everyNode
     - message: a sidecar may change only a PV's provisioner finalizer
@@ -689,6 +934,51 @@ spec:
   policyName: example-sidecar-claims
   validationActions: [Deny]
 ---
+# Source: csi-node-provisioner/templates/policy/coordinator.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-coordinator-driver-volumes
+spec:
+  policyName: example-coordinator-driver-volumes
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/coordinator.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-coordinator-driver-claims
+spec:
+  policyName: example-coordinator-driver-claims
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/coordinator.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-coordinator-node-marks
+spec:
+  policyName: example-coordinator-node-marks
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/coordinator.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-coordinator-snapshot-marks
+spec:
+  policyName: example-coordinator-snapshot-marks
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/keep-bound.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-keep-bound
+spec:
+  policyName: example-keep-bound
+  validationActions: [Deny]
+---
 # Source: csi-node-provisioner/templates/policy/leases.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -706,6 +996,22 @@ metadata:
 spec:
   policyName: example-sidecar-nodes
   validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/replacements.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-sidecar-replacements
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  policyName: example-sidecar-replacements
+  validationActions: [Deny]
+  paramRef:
+    namespace: example-csi
+    parameterNotFoundAction: Allow
+    selector:
+      matchLabels:
+        csi-node-provisioner.io/driver: local.example.com
 ---
 # Source: csi-node-provisioner/templates/policy/snapshots.yaml
 apiVersion: admissionregistration.k8s.io/v1

@@ -14,10 +14,12 @@ import (
 // Port is where a receiver listens.
 const Port = "9812"
 
-// The files in a key's directory.
+// The files in a key's directory. The key is derived from both, so the right to read Secrets does not give it away.
 const (
-	CertFile = "tls.crt"
-	KeyFile  = "tls.key"
+	// SecretHalf comes from the move's Secret.
+	SecretHalf = "tls.key"
+	// RecordHalf comes from a ConfigMap, which no sidecar may read.
+	RecordHalf = "salt"
 )
 
 // A Pass is one copy of one volume. Its sender and its receiver get the same one, but for the paths.
@@ -33,6 +35,10 @@ type Pass struct {
 	Final bool
 	// Bandwidth is in bytes a second, or zero for no limit.
 	Bandwidth int64
+	// Room is the most data that the target has space for, or zero if that is not known.
+	Room int64
+
+	meter *meter
 }
 
 // AddFlags lets flags set the pass. Args is its inverse.
@@ -40,17 +46,18 @@ func (p *Pass) AddFlags(f *flag.FlagSet) {
 	f.StringVar(&p.Name, "name", "", "name of the pass, the same at both ends")
 	f.StringVar(&p.Address, "address", "", "IP address of the receiver")
 	f.StringVar(&p.Path, "path", "", "directory or block device of the volume")
-	f.StringVar(&p.KeyDir, "key-dir", "", "directory with "+CertFile+" and "+KeyFile)
+	f.StringVar(&p.KeyDir, "key-dir", "", "directory with "+SecretHalf+" and "+RecordHalf)
 	f.BoolVar(&p.Block, "block", false, "the volume is a block device")
 	f.BoolVar(&p.Final, "final", false, "compare contents, and fail if the source changes")
 	f.Int64Var(&p.Bandwidth, "bandwidth", 0, "most bytes to send in a second; 0 for no limit")
+	f.Int64Var(&p.Room, "room", 0, "most bytes of data that the target has space for; 0 if unknown")
 }
 
 // Args returns the flags that give the pass.
 func (p Pass) Args() []string {
 	return []string{
 		"--name=" + p.Name, "--address=" + p.Address, "--path=" + p.Path, "--key-dir=" + p.KeyDir,
-		fmt.Sprint("--block=", p.Block), fmt.Sprint("--final=", p.Final), fmt.Sprint("--bandwidth=", p.Bandwidth),
+		fmt.Sprint("--block=", p.Block), fmt.Sprint("--final=", p.Final), fmt.Sprint("--bandwidth=", p.Bandwidth), fmt.Sprint("--room=", p.Room),
 	}
 }
 
@@ -67,6 +74,20 @@ func (p Pass) verdict(err error) error {
 		return nil
 	}
 	return fmt.Errorf("rsync: %w", err)
+}
+
+// rsyncFlags returns the flags that both ends need. Each works them out for itself.
+func (p Pass) rsyncFlags() []string {
+	// In place, so that a full volume needs no room for a second copy of a file.
+	flags := []string{"--inplace", "--no-whole-file"}
+	if p.Final || p.Block {
+		flags = append(flags, "--ignore-times")
+	}
+	if p.Block {
+		return append(flags, "--write-devices")
+	}
+	return append(flags,
+		"--archive", "--hard-links", "--acls", "--xattrs", "--sparse", "--numeric-ids", "--super", "--modify-window=-1", "--delete-before")
 }
 
 // rsyncPath returns the path as rsync must be given it. With the slash, a directory's own metadata is copied too.

@@ -11,6 +11,9 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -19,8 +22,10 @@ import (
 // greetTimeout is how long a connection has to prove that it is the sender's.
 const greetTimeout = 10 * time.Second
 
-// Receive waits for the sender, and returns once its copy is on the disk.
-func (p Pass) Receive(ctx context.Context) error {
+// Receive waits for the sender, and returns once its copy is on the disk. It writes its progress to log.
+func (p Pass) Receive(ctx context.Context, log io.Writer) error {
+	p.meter = &meter{}
+	defer p.meter.start(log)()
 	config, err := p.tlsConfig()
 	if err != nil {
 		return err
@@ -38,8 +43,9 @@ func (p Pass) Receive(ctx context.Context) error {
 	if err := p.unlinkTwins(); err != nil {
 		return fmt.Errorf("prepare the target: %w", err)
 	}
-	// The command is "rsync", its flags, and a path that stands for ours.
-	rsync := exec.CommandContext(ctx, "rsync", append(from.command[1:len(from.command)-1], p.rsyncPath())...)
+	// No flag comes from the other end: with --sender, rsync would hand the volume's files out.
+	args := slices.Concat([]string{"--server", "-e" + from.features}, p.rsyncFlags(), []string{".", p.rsyncPath()})
+	rsync := exec.CommandContext(ctx, "rsync", args...)
 	rsync.Stderr = os.Stderr
 	if err := p.verdict(serve(rsync, from)); err != nil {
 		return err
@@ -49,9 +55,10 @@ func (p Pass) Receive(ctx context.Context) error {
 
 // A sender is a connection that has shown the move's key.
 type sender struct {
-	conn    net.Conn
-	stream  io.Reader
-	command []string
+	conn   net.Conn
+	stream io.Reader
+	// features are those of the protocol that its rsync has.
+	features string
 }
 
 // awaitSender closes the listener. Strangers are dropped, and cannot hold the sender up.
@@ -77,6 +84,9 @@ func awaitSender(ctx context.Context, listener net.Listener) (sender, error) {
 	}
 }
 
+// pushCommand matches how a sending rsync starts its server. Its short flags end in the features, as in "-logDtpre.LsfxCIvu".
+var pushCommand = regexp.MustCompile(`^rsync --server -[A-Za-z]*e(\.[A-Za-z]*) `)
+
 func greet(conn net.Conn) (sender, error) {
 	stream := bufio.NewReader(conn)
 	from := sender{conn: conn, stream: stream}
@@ -87,9 +97,15 @@ func greet(conn net.Conn) (sender, error) {
 	if err != nil {
 		return from, err
 	}
-	if err := json.Unmarshal(line, &from.command); err != nil || len(from.command) < 3 || from.command[1] != "--server" {
-		return from, errors.New("the greeting is not an rsync command")
+	var command []string
+	if err := json.Unmarshal(line, &command); err != nil {
+		return from, err
 	}
+	match := pushCommand.FindStringSubmatch(strings.Join(command, " "))
+	if match == nil {
+		return from, errors.New("the greeting is not the command of an rsync that sends")
+	}
+	from.features = match[1]
 	return from, conn.SetDeadline(time.Time{})
 }
 

@@ -17,11 +17,18 @@ import (
 // Send copies the volume to the receiver, and writes its progress to log.
 // shell is the command line that calls Connect for this pass.
 func (p Pass) Send(ctx context.Context, shell []string, log io.Writer) error {
+	p.meter = &meter{}
+	defer p.meter.start(log)()
 	before, err := p.survey()
 	if err != nil {
 		return fmt.Errorf("look through the source: %w", err)
 	}
-	rsync := exec.CommandContext(ctx, "rsync", append(p.rsyncFlags(), "--rsh="+quote(shell), "--", p.rsyncPath(), "receiver:target")...)
+	p.meter.total.Store(before.bytes)
+	if p.Room > 0 && before.allocated > p.Room {
+		p.meter.excess.Store(before.allocated)
+		return fmt.Errorf("the volume holds %d bytes, and the target has room for %d", before.allocated, p.Room)
+	}
+	rsync := exec.CommandContext(ctx, "rsync", append(p.senderFlags(), "--rsh="+quote(shell), "--", p.rsyncPath(), "receiver:target")...)
 	rsync.Env, rsync.Stderr = append(os.Environ(), "LC_ALL=C"), os.Stderr
 	output, err := rsync.StdoutPipe()
 	if err != nil {
@@ -30,32 +37,26 @@ func (p Pass) Send(ctx context.Context, shell []string, log io.Writer) error {
 	if err := rsync.Start(); err != nil {
 		return err
 	}
-	report(log, output, before.bytes)
+	p.meter.follow(output)
 	if err := p.verdict(rsync.Wait()); err != nil || !p.Final {
 		return err
 	}
 
 	// A pod that was deleted by force may still be running.
 	after, err := p.survey()
-	if err == nil && after != before {
+	if err == nil && after.changes != before.changes {
 		return errors.New("something wrote to the source during the last pass")
 	}
 	return err
 }
 
-func (p Pass) rsyncFlags() []string {
-	// In place, so that a full volume needs no room for a second copy of a file.
-	flags := []string{"--inplace", "--no-whole-file", "--info=progress2", "--no-human-readable", fmt.Sprint("--bwlimit=", p.Bandwidth>>10)}
-	if p.Final || p.Block {
-		flags = append(flags, "--ignore-times")
-	}
+func (p Pass) senderFlags() []string {
+	flags := append(p.rsyncFlags(), "--info=progress2", "--no-human-readable", fmt.Sprint("--bwlimit=", p.Bandwidth>>10))
 	if p.Block {
-		return append(flags, "--copy-devices", "--write-devices")
+		return append(flags, "--copy-devices")
 	}
-	return append(flags,
-		"--archive", "--hard-links", "--acls", "--xattrs", "--sparse", "--numeric-ids", "--super", "--modify-window=-1", "--delete-before",
-		// ACLs have a flag of their own, and the container runtime labels a volume for each pod.
-		"--filter=-x system.*", "--filter=-x security.selinux")
+	// ACLs have a flag of their own, and the container runtime labels a volume for each pod.
+	return append(flags, "--filter=-x system.*", "--filter=-x security.selinux")
 }
 
 // quote joins words as --rsh splits them.
@@ -70,7 +71,7 @@ func quote(words []string) string {
 // dialTimeout lets a receiver that has only just started get ready.
 const dialTimeout = 30 * time.Second
 
-// Connect is rsync's remote shell. It has the receiver run rsync's command, and joins that to in and out.
+// Connect is rsync's remote shell. It greets the receiver with rsync's command, and joins the receiver's rsync to in and out.
 func (p Pass) Connect(ctx context.Context, command []string, in io.Reader, out io.Writer) error {
 	config, err := p.tlsConfig()
 	if err != nil {

@@ -2,12 +2,15 @@ package mover
 
 import (
 	"crypto/ed25519"
+	"crypto/hkdf"
 	"crypto/rand"
+	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"fmt"
 	"io"
+	"math/big"
+	"os"
 	"path/filepath"
 	"time"
 )
@@ -15,38 +18,57 @@ import (
 // serverName is in every key's certificate. Trust rests on the key, which only one move's pods have.
 const serverName = "mover"
 
-// NewKey returns the files of a key for one move, with which its movers know each other.
-func NewKey() (map[string][]byte, error) {
-	public, private, err := ed25519.GenerateKey(nil)
+// NewHalf returns one half of a key for one move, with which its movers know each other.
+func NewHalf() []byte { return []byte(rand.Text()) }
+
+// loadKey derives the key from the halves in dir.
+func loadKey(dir string) (ed25519.PrivateKey, error) {
+	secret, err := os.ReadFile(filepath.Join(dir, SecretHalf))
 	if err != nil {
 		return nil, err
 	}
-	// The key ends with its move, and nodes' clocks differ, so the dates are wide.
+	salt, err := os.ReadFile(filepath.Join(dir, RecordHalf))
+	if err != nil {
+		return nil, err
+	}
+	seed, err := hkdf.Key(sha256.New, secret, salt, serverName, ed25519.SeedSize)
+	if err != nil {
+		return nil, err
+	}
+	return ed25519.NewKeyFromSeed(seed), nil
+}
+
+// certify gives the same certificate at both ends. The key ends with its move, so the dates exclude nothing.
+func certify(key ed25519.PrivateKey) (*x509.Certificate, error) {
 	template := &x509.Certificate{
-		DNSNames: []string{serverName}, NotBefore: time.Now().AddDate(0, 0, -1), NotAfter: time.Now().AddDate(1, 0, 0),
-		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
+		SerialNumber: big.NewInt(1),
+		DNSNames:     []string{serverName},
+		NotBefore:    time.Unix(0, 0),
+		NotAfter:     time.Date(9999, time.January, 1, 0, 0, 0, 0, time.UTC),
+		ExtKeyUsage:  []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 	}
-	certificate, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
+	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	if err != nil {
 		return nil, err
 	}
-	key, err := x509.MarshalPKCS8PrivateKey(private)
-	return map[string][]byte{
-		CertFile: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}),
-		KeyFile:  pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}),
-	}, err
+	return x509.ParseCertificate(der)
 }
 
 // tlsConfig serves both ends. The pass's name is the protocol, so the handshake fails unless they agree on it.
 func (p Pass) tlsConfig() (*tls.Config, error) {
-	key, err := tls.LoadX509KeyPair(filepath.Join(p.KeyDir, CertFile), filepath.Join(p.KeyDir, KeyFile))
+	key, err := loadKey(p.KeyDir)
 	if err != nil {
 		return nil, fmt.Errorf("load the move's key: %w", err)
 	}
+	certificate, err := certify(key)
+	if err != nil {
+		return nil, fmt.Errorf("certify the move's key: %w", err)
+	}
 	peers := x509.NewCertPool()
-	peers.AddCert(key.Leaf)
+	peers.AddCert(certificate)
 	return &tls.Config{
-		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{key}, ServerName: serverName, NextProtos: []string{p.Name},
+		Certificates: []tls.Certificate{{Certificate: [][]byte{certificate.Raw}, PrivateKey: key}},
+		MinVersion:   tls.VersionTLS13, ServerName: serverName, NextProtos: []string{p.Name},
 		RootCAs: peers, ClientCAs: peers, ClientAuth: tls.RequireAndVerifyClientCert, DynamicRecordSizingDisabled: true,
 	}, nil
 }

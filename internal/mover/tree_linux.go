@@ -14,7 +14,8 @@ import (
 
 // A survey sums a volume up, so that a change to it shows.
 type survey struct {
-	bytes int64
+	// allocated is the bytes without the holes, or zero for a block device.
+	bytes, allocated int64
 	// changes is a hash of the files' change times. A block device has none.
 	changes uint64
 }
@@ -32,6 +33,7 @@ func (p Pass) survey() (s survey, err error) {
 	err = p.walk(func(path string, stat *unix.Stat_t, twin bool) error {
 		if stat.Mode&unix.S_IFMT == unix.S_IFREG && !twin {
 			s.bytes += stat.Size
+			s.allocated += min(stat.Size, stat.Blocks*512)
 		}
 		_, err := fmt.Fprintln(changes, path, stat.Size, stat.Ctim)
 		return err
@@ -73,6 +75,7 @@ func (p Pass) walk(visit func(path string, stat *unix.Stat_t, twin bool) error) 
 			}
 			return err
 		}
+		p.meter.visited.Add(1)
 		twin := met[stat.Ino]
 		if !entry.IsDir() && stat.Nlink > 1 {
 			met[stat.Ino] = true

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -35,10 +36,13 @@ func (q inquiry) bound(ctx context.Context) (Explanation, error) {
 			"The volume of claim %s is on node %s, but its PV points to node %s.", c.Name, held.Candidates[0], cmp.Or(pv.Creator, "unknown")), nil
 	case held.Status == owner.Lost, held.Status != owner.Held && pv.Creator != "":
 		return stuck("NodeLost", fmt.Sprintf("Bring the node or its disk back, or delete the claim, its pod and the PV to start afresh. A class annotated %s=delete has that done.", names.OnNodeLoss),
-			"The volume of claim %s is on node %s, which no longer exists.", c.Name, cmp.Or(pv.Creator, "unknown")), nil
+			"The volume of claim %s is on node %s, which no longer exists.%s", c.Name, cmp.Or(pv.Creator, "unknown"), q.olderCopy(pv)), nil
 	case h != nil && slices.Contains(q.Findings(h).Missing, pv):
 		return stuck("VolumeMissing", "Restore the disk, or delete the claim. No empty volume is made in its place.",
-			"The driver on node %s does not have the volume of claim %s.", home, c.Name), nil
+			"The driver on node %s does not have the volume of claim %s.%s", home, c.Name, q.olderCopy(pv)), nil
+	}
+	if e, found := q.moving(); found {
+		return e, nil
 	}
 	if e, found, err := q.confinement(ctx, home); found || err != nil {
 		return e, err
@@ -56,6 +60,10 @@ func (q inquiry) bound(ctx context.Context) (Explanation, error) {
 		return stuck("VolumeNodeUnserved", "Start the driver and its sidecar on that node.", "The volume of claim %s is on node %s: %s.", c.Name, home, nodeState), nil
 	}
 	return fine("Bound", "Claim %s is bound to volume %s on node %s.", c.Name, pv.Name, cmp.Or(home, pv.Creator, "unknown")), nil
+}
+
+func (q inquiry) olderCopy(pv *model.Volume) string {
+	return strings.TrimRight(" "+q.OlderCopy(pv), " ")
 }
 
 // confinement finds out whether the pod's volumes leave it a node to run on.

@@ -4,13 +4,13 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
 
@@ -52,11 +52,11 @@ func (i *Inspector) ExplainClaim(ctx context.Context, namespace, name string) (E
 }
 
 func (i *Inspector) explainNamedClaim(ctx context.Context, namespace, name string, loaded map[string]*clusterState) (Explanation, error) {
-	pvc, err := i.client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
+	pvc, err := i.cluster.API.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return Explanation{}, err
 	}
-	pods, err := i.client.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{})
+	pods, err := i.cluster.API.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return Explanation{}, fmt.Errorf("list pods: %w", err)
 	}
@@ -68,12 +68,15 @@ func (i *Inspector) explainNamedClaim(ctx context.Context, namespace, name strin
 	}
 	e, err := i.explainClaim(ctx, pvc, user, loaded)
 	e.Object, e.Namespace = "pvc/"+name, namespace
+	if problems := model.ClaimOf(pvc).Problems; len(problems) > 0 && e.Reason != "InvalidAnnotation" {
+		e.Cause += " Its " + strings.Join(problems, ". Its ") + "."
+	}
 	return e, err
 }
 
 // ExplainPod explains what a pod's volumes mean for it.
 func (i *Inspector) ExplainPod(ctx context.Context, namespace, name string) (Explanation, error) {
-	pod, err := i.client.CoreV1().Pods(namespace).Get(ctx, name, metav1.GetOptions{})
+	pod, err := i.cluster.API.CoreV1().Pods(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return Explanation{}, err
 	}
@@ -89,7 +92,7 @@ func (i *Inspector) explainPod(ctx context.Context, object *corev1.Pod, loaded m
 	}
 	var waiting *Explanation
 	for _, name := range pod.Claims {
-		pvc, err := i.client.CoreV1().PersistentVolumeClaims(pod.Namespace).Get(ctx, name, metav1.GetOptions{})
+		pvc, err := i.cluster.API.CoreV1().PersistentVolumeClaims(pod.Namespace).Get(ctx, name, metav1.GetOptions{})
 		if apierrors.IsNotFound(err) {
 			return stuck("ClaimMissing", "Create the claim or, if a controller makes it, delete the pod.", "Claim %s does not exist.", name), nil
 		} else if err != nil {
@@ -128,13 +131,15 @@ func (i *Inspector) explainClaim(ctx context.Context, pvc *corev1.PersistentVolu
 	if c.Terminating && c.Volume == "" {
 		return q.terminating(), nil
 	}
-	if e, found := q.moving(); found {
+	// A lost volume is worse news than a move that is not under way, so bound says that first.
+	atRest := c.Bound && !c.Move().Status.Phase.UnderWay()
+	if e, found := q.moving(); found && !atRest {
 		return e, nil
 	}
 	if c.Volume != "" && !c.Bound {
 		return q.unbound(ctx)
 	}
-	driver, err := i.driverOf(ctx, c)
+	driver, err := i.cluster.DriverOf(ctx, c)
 	switch {
 	case err != nil:
 		return Explanation{}, err
@@ -158,7 +163,7 @@ func (i *Inspector) explainClaim(ctx context.Context, pvc *corev1.PersistentVolu
 	}
 	q.clusterState, q.claim = s, c
 	switch {
-	case len(s.Heartbeats.List()) == 0 && s.coordinator.Holder == "" && s.VolumesAt.Count(s.placeOf(c)) == 0 && !q.namesOurLabels():
+	case len(s.Heartbeats.List()) == 0 && s.Coordinator.Holder == "" && s.VolumesAt.Count(s.placeOf(c)) == 0 && !q.namesOurLabels():
 		return notOurs(c), nil
 	case c.Volume != "":
 		return q.bound(ctx)
@@ -179,24 +184,4 @@ func notOurs(c *model.Claim) Explanation {
 	}
 	return stuck("NoSidecar", "If the driver should have this sidecar, check that its pods are running; otherwise see the claim's events.",
 		"Claim %s is pending, and no node runs csi-node-provisioner for the driver of class %s.", c.Name, c.Class)
-}
-
-func (i *Inspector) driverOf(ctx context.Context, c *model.Claim) (string, error) {
-	if c.Volume != "" {
-		pv, err := i.client.CoreV1().PersistentVolumes().Get(ctx, c.Volume, metav1.GetOptions{})
-		if apierrors.IsNotFound(err) {
-			return c.Provisioner, nil
-		} else if err != nil {
-			return "", err
-		}
-		return model.VolumeOf(pv).Driver, nil
-	}
-	if len(validation.IsDNS1123Subdomain(c.Class)) > 0 {
-		return "", nil
-	}
-	class, err := i.client.StorageV1().StorageClasses().Get(ctx, c.Class, metav1.GetOptions{})
-	if err != nil {
-		return "", client.Failure(err, "read class "+c.Class)
-	}
-	return class.Provisioner, nil
 }

@@ -14,12 +14,12 @@ import (
 
 // ExplainNode says whether a node serves each of its drivers, and explains the claims that wait for it.
 func (i *Inspector) ExplainNode(ctx context.Context, name string) (Explanation, error) {
-	drivers, err := i.DriversOn(ctx, name)
+	drivers, err := i.cluster.DriversOn(ctx, name)
 	if err != nil {
 		return Explanation{}, err
 	}
 	if len(drivers) == 0 {
-		if _, err := i.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{}); err != nil {
+		if _, err := i.cluster.API.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{}); err != nil {
 			return Explanation{}, err
 		}
 	}
@@ -46,7 +46,11 @@ func (i *Inspector) explainNode(ctx context.Context, driver, name string) (e Exp
 	if err != nil {
 		return e, err
 	}
-	node := s.nodeStatus(name)
+	held, err := i.holdings(ctx, s)
+	if err != nil {
+		return e, err
+	}
+	node := s.nodeStatus(name, held)
 	var items []Explanation
 	for _, key := range node.Pending[:min(len(node.Pending), maxExplained)] {
 		namespace, claim, _ := strings.Cut(key, "/")
@@ -59,7 +63,31 @@ func (i *Inspector) explainNode(ctx context.Context, driver, name string) (e Exp
 	}
 	e = s.judgeNode(node, summarize(items, "pending claim"))
 	e.Items = items
+	e.Cause += describeHoldings(node, e.Reason == nodeReady, held.uncounted)
 	return e, nil
+}
+
+// nodeReady is the one verdict that says how many volumes the node has.
+const nodeReady = "NodeReady"
+
+// describeHoldings returns the sentences on what is on a node.
+func describeHoldings(node NodeStatus, volumesSaid bool, uncounted string) (text string) {
+	if !volumesSaid && node.Volumes > 0 {
+		text += " It has " + model.Count(node.Volumes, "volume") + "."
+	}
+	if count, what := node.besides(); count > 0 {
+		text += " It also has " + what + "."
+	}
+	if node.Empty {
+		text += " It holds no data of this driver's."
+	}
+	if node.AtRisk {
+		text += " An autoscaler may remove it with its data."
+	}
+	if uncounted != "" {
+		text += " Its " + uncounted + "."
+	}
+	return text
 }
 
 func (s *clusterState) judgeNode(node NodeStatus, claims Explanation) Explanation {
@@ -79,7 +107,7 @@ func (s *clusterState) judgeNode(node NodeStatus, claims Explanation) Explanatio
 	case claims.Stuck:
 		return claims
 	}
-	e := fine("NodeReady", "Node %s serves driver %s, with %s and %s.", node.Node, s.Driver, model.Count(node.Volumes, "volume"), model.Count(len(node.Pending), "pending claim"))
+	e := fine(nodeReady, "Node %s serves driver %s, with %s and %s.", node.Node, s.Driver, model.Count(node.Volumes, "volume"), model.Count(len(node.Pending), "pending claim"))
 	e.Advice = strings.Join(problems, "; ")
 	return e
 }

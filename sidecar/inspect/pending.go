@@ -32,19 +32,26 @@ func (q inquiry) namesOurLabels() bool {
 }
 
 func (q inquiry) pending(ctx context.Context) (Explanation, error) {
+	c := q.claim
+	hold, err := q.HoldOn(ctx, c)
+	if err != nil {
+		return Explanation{}, err
+	}
+	if hold != nil && q.Coordinator.Live {
+		return stuck(string(names.WaitingForOldVolume), hold.Advice, "Claim %s gets no new volume, and waits for %s.", c.Name, hold.For), nil
+	}
 	if e, found := q.beforePlacement(); found {
 		return e, nil
 	}
-	c := q.claim
 	claims, pods := q.colocated()
-	sources, err := q.Sources(ctx, q.sources, claims)
+	sources, err := q.Sources(ctx, q.cluster.Sources, claims)
 	if err != nil {
 		return stuck("SourceNotReady", "Wait for the source, or create the claim again with another.", "Claim %s is waiting for %v.", c.Name, err), nil
 	}
 	choice := state.Choice{Request: q.Request(claims, pods, sources)}
 	if q.unplaced() {
 		with := state.Chooser{
-			Sources: sources, Running: &state.RunningPods{API: q.client.CoreV1()},
+			Sources: sources, Running: &state.RunningPods{API: q.cluster.API.CoreV1()},
 			Placed: state.NotPlaced, Assumed: func(string) placement.Assumed { return placement.Assumed{} },
 		}
 		choice, err = state.ChooseChecked(ctx, with.Running, func(check func(state.Choice) bool) state.Choice {
@@ -103,7 +110,7 @@ func (q inquiry) beforePlacement() (e Explanation, found bool) {
 func (q inquiry) populated() Explanation {
 	c, helper := q.claim, q.Helper(q.claim)
 	switch {
-	case q.waited() <= q.grace, helper != nil && helper.Bound:
+	case q.waited() <= q.Grace, helper != nil && helper.Bound:
 		return fine("WaitingForPopulator", "Claim %s gets its volume from a populator.", c.Name)
 	case helper != nil:
 		return stuck("StillPending", fmt.Sprintf("Run: csi-node-provisioner explain pvc/%s -n %s", helper.Name, helper.Namespace),
@@ -133,13 +140,13 @@ func (q inquiry) colocated() (claims []*model.Claim, pods []*model.Pod) {
 // looks at what runs there, as the coordinator does before a move.
 func (q inquiry) filterNodes(ctx context.Context, request placement.Request) (chosen string, verdicts []placement.Status, err error) {
 	var candidates []placement.Candidate
-	for _, node := range q.sortedNodes() {
+	for _, node := range q.SortedNodes() {
 		candidates = append(candidates, q.Candidate(node))
 	}
 	if chosen, verdicts = placement.Choose(request, candidates); chosen == "" || len(request.Sources)+len(request.Volumes) == 0 {
 		return chosen, verdicts, nil
 	}
-	request.Neighbours, err = q.RunningNeighbours(ctx, &state.RunningPods{API: q.client.CoreV1()}, request.Pods, chosen)
+	request.Neighbours, err = q.RunningNeighbours(ctx, &state.RunningPods{API: q.cluster.API.CoreV1()}, request.Pods, chosen)
 	chosen, verdicts = placement.Choose(request, candidates)
 	return chosen, verdicts, err
 }
@@ -160,14 +167,14 @@ func (q inquiry) afterPlacement(ctx context.Context, request placement.Request, 
 		return stuck("SourceUnreachable", fmt.Sprintf("Clear what rules that node out or, if the driver copies between nodes, annotate the class with %s=any. "+
 			"With --mover-image and %s=allowed, the copy is moved to its pod.", names.SourcePlacement, names.Move),
 			"Claim %s can only be copied from %s on node %s, which cannot be used: %s.", c.Name, source.Source, source.Node, verdictOn(verdicts, source.Node)), nil
-	case c.Selected != "" && nodeState == placement.Foreign && q.waited() <= q.grace:
+	case c.Selected != "" && nodeState == placement.Foreign && q.waited() <= q.Grace:
 		return fine("OtherProvisioner", "Claim %s is selected for node %s, which another provisioner serves.", c.Name, c.Selected), nil
 	case c.Selected != "" && nodeState == placement.Foreign:
 		return stuck("StillPending", "See the log of that node's provisioner. To have another node chosen: "+q.unselect(),
 			"Claim %s has waited %s for node %s, which another provisioner serves.", c.Name, q.waited(), c.Selected), nil
 	case c.BlankSelection, c.Selected != "" && nodeState != placement.Serving && nodeState != placement.Failing && nodeState != placement.Unheard && !c.EveryNode:
 		advice := "It is released after the rescue grace; to keep it there, start the driver on that node."
-		if !q.coordinator.Live && nodeState != placement.DriverAway {
+		if !q.Coordinator.Live && nodeState != placement.DriverAway {
 			advice = "Start the driver and its sidecar on that node. To have another node chosen: " + q.unselect()
 		} else if !class.Guarded() {
 			advice += " To keep the scheduler from such nodes, " + class.GuardAdvice() + "."
@@ -199,7 +206,7 @@ func (q inquiry) underWay(ctx context.Context, chosen string) (Explanation, erro
 	case last != nil && last.Reason != string(names.RoutingRefused):
 		return stuck("ProvisioningFailed", "Mend what the message names, and the claim is retried by itself. If that is a field of the claim, create the claim again.",
 			"The last attempt at claim %s failed: %s", c.Name, last.Message), nil
-	case q.waited() > q.grace:
+	case q.waited() > q.Grace:
 		return stuck("StillPending", q.stallAdvice(), "Claim %s has waited %s for %s.", c.Name, q.waited(), cmp.Or(q.WaitsFor(c), "its volume")), nil
 	case c.Selected != "":
 		return fine("Provisioning", "Node %s is making the volume of claim %s.", c.Selected, c.Name), nil
@@ -229,7 +236,7 @@ func (q inquiry) lastWarning(ctx context.Context, reasons ...names.Reason) (*cor
 
 func (i *Inspector) lastWarningOn(ctx context.Context, object *corev1.ObjectReference, reasons ...names.Reason) (last *corev1.Event, err error) {
 	about := fields.Set{"involvedObject.uid": string(object.UID), "type": corev1.EventTypeWarning}
-	list, err := i.client.CoreV1().Events(cmp.Or(object.Namespace, metav1.NamespaceDefault)).List(ctx, metav1.ListOptions{FieldSelector: fields.SelectorFromSet(about).String()})
+	list, err := i.cluster.API.CoreV1().Events(cmp.Or(object.Namespace, metav1.NamespaceDefault)).List(ctx, metav1.ListOptions{FieldSelector: fields.SelectorFromSet(about).String()})
 	if err != nil {
 		return nil, fmt.Errorf("list events: %w", err)
 	}

@@ -2,26 +2,22 @@ package inspect
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/snapshot"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/survey"
 )
 
 // ExplainSnapshot explains a VolumeSnapshot.
 func (i *Inspector) ExplainSnapshot(ctx context.Context, namespace, name string) (Explanation, error) {
-	object, err := i.sources.Snapshots.VolumeSnapshots(namespace).Get(ctx, name, metav1.GetOptions{})
+	object, err := i.cluster.Sources.Snapshots.VolumeSnapshots(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return Explanation{}, err
 	}
@@ -38,12 +34,12 @@ func (i *Inspector) explainSnapshot(ctx context.Context, object *snapshotv1.Volu
 	case status.BoundVolumeSnapshotContentName != nil:
 	case failure != "":
 		return failed, nil
-	case waited > defaultGrace:
+	case waited > survey.DefaultGrace:
 		return stuck("NoSnapshotController", "Check that the cluster's snapshot controller is installed and running.", "Nothing has made a content for snapshot %s.", object.Name), nil
 	default:
 		return fine("Snapshotting", "Snapshot %s waits for the snapshot controller.", object.Name), nil
 	}
-	bound, err := i.sources.Snapshots.VolumeSnapshotContents().Get(ctx, *status.BoundVolumeSnapshotContentName, metav1.GetOptions{})
+	bound, err := i.cluster.Sources.Snapshots.VolumeSnapshotContents().Get(ctx, *status.BoundVolumeSnapshotContentName, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
 		return stuck("SnapshotFailed", "Delete the snapshot.", "The content of snapshot %s does not exist.", object.Name), nil
 	} else if err != nil {
@@ -54,7 +50,7 @@ func (i *Inspector) explainSnapshot(ctx context.Context, object *snapshotv1.Volu
 	if err != nil {
 		return Explanation{}, err
 	}
-	pv, err := i.sources.VolumeOf(ctx, content)
+	pv, err := i.cluster.Sources.VolumeOf(ctx, content)
 	if pv == nil && content.Node == "" {
 		pv = s.OnlyVolumeWith(content.VolumeHandle)
 	}
@@ -70,44 +66,13 @@ func (i *Inspector) explainSnapshot(ctx context.Context, object *snapshotv1.Volu
 		return unserved(found), err
 	case failure != "":
 		return failed, err
-	case found.Node != content.Node && (waited > s.grace || s.needsCoordinator()):
+	case found.Node != content.Node && (waited > s.Grace || s.needsCoordinator()):
 		return stuck("SnapshotNotRouted", "Run status, to see whether there is a coordinator and whether it may patch contents. Or give the snapshot controller --enable-distributed-snapshotting.",
 			"Snapshot %s belongs on node %s, but its content lacks the label %s that sends it there.", object.Name, found.Node, names.SnapshotNode), err
 	case ready:
 		return fine("SnapshotReady", "Snapshot %s is ready, on node %s.", object.Name, found.Node), err
-	case !content.Answered && content.Node != "" && waited > s.grace:
+	case !content.Answered && content.Node != "" && waited > s.Grace:
 		return unserved(snapshot.Untaken(content.Node)), err
 	}
 	return fine("Snapshotting", "Snapshot %s is being taken.", object.Name), err
-}
-
-// planSnapshots sends to the adopting node the snapshots that are labelled with one of its former names.
-func (i *Inspector) planSnapshots(ctx context.Context, s *clusterState, node string, formerNames sets.Set[string]) (steps []AdoptionStep, err error) {
-	api := i.sources.Snapshots.VolumeSnapshotContents()
-	contents := cache.New(api, cache.Selector{Labels: names.SnapshotNode}, model.ContentOf)
-	if formerNames.Len() == 0 {
-		return nil, nil
-	}
-	if err := contents.Load(ctx); apierrors.IsForbidden(err) {
-		return []AdoptionStep{{Action: SkipVolume, Volume: "(snapshots)", Reason: "you may not list VolumeSnapshotContents, so any that the node has are not relabelled"}}, nil
-	} else if err != nil {
-		return nil, client.Failure(err, "list VolumeSnapshotContents")
-	}
-	for _, c := range contents.List() {
-		if c.Driver != s.Driver || !formerNames.Has(c.Node) || s.Nodes.Get(c.Node) != nil {
-			continue
-		}
-		ref := c.Subject()
-		step := AdoptionStep{Volume: c.SnapshotHandle, Content: c.Name}.to(RelabelSnapshot, "snapshot %s/%s was on node %s", ref.Namespace, ref.Name, c.Node)
-		step.do = func(ctx context.Context) error {
-			patch := client.Patch(client.Fields{"metadata": client.Fields{"labels": client.Fields{names.SnapshotNode: node}}})
-			_, err := api.Patch(ctx, c.Name, types.MergePatchType, patch, metav1.PatchOptions{})
-			return client.Failure(err, fmt.Sprintf("send snapshot %s/%s to node %s", ref.Namespace, ref.Name, node))
-		}
-		if names.Route(node) != node {
-			step, step.do = step.to(SkipVolume, "%s, and this node's name is too long for a label", step.Reason), nil
-		}
-		steps = append(steps, step)
-	}
-	return steps, nil
 }

@@ -1,9 +1,7 @@
 package inspect
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -15,21 +13,21 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/survey"
 )
 
 // DriverStatus is the state of one driver across the cluster.
 type DriverStatus struct {
 	Driver string `json:"driver"`
 	// Coordinator is nil if there has never been one.
-	Coordinator *Coordinator `json:"coordinator"`
+	Coordinator *survey.Coordinator `json:"coordinator"`
 	// Standby is nil unless a process is standing by for the coordinator.
-	Standby *Coordinator `json:"standby,omitempty"`
-	Nodes   []NodeStatus `json:"nodes"`
+	Standby *survey.Coordinator `json:"standby,omitempty"`
+	Nodes   []NodeStatus        `json:"nodes"`
 	// Unplaced are the claims, as "namespace/name", that wait with no node or on one that is gone.
 	Unplaced []string `json:"unplaced,omitempty"`
 	// PendingClaims are all that wait for a volume, oldest first.
@@ -38,6 +36,10 @@ type DriverStatus struct {
 	LostNodes []LostNode `json:"lostNodes,omitempty"`
 	// Moves are those that are asked for or under way, and those that failed.
 	Moves []Move `json:"moves,omitempty"`
+	// Unpinned are the PVs whose affinity lets a pod run on a node that lacks its data.
+	Unpinned []string `json:"unpinned,omitempty"`
+	// Uncounted says what the nodes' figures leave out, and why.
+	Uncounted string `json:"uncounted,omitempty"`
 	// Problems are set-up mistakes.
 	Problems []string `json:"problems,omitempty"`
 }
@@ -58,8 +60,16 @@ type NodeStatus struct {
 	Node  string `json:"node"`
 	Ready bool   `json:"ready"`
 	// State is "ready", or says what is amiss.
-	State   string `json:"state"`
-	Volumes int    `json:"volumes"`
+	State string `json:"state"`
+	// Volumes counts those that have a PV, and are or may be on the node.
+	Volumes   int `json:"volumes"`
+	Snapshots int `json:"snapshots,omitempty"`
+	// Moves counts the unfinished ones from or to the node.
+	Moves int `json:"moves,omitempty"`
+	// Empty says that nothing is on the node, with or without a PV, apart from its copies of every-node volumes.
+	Empty bool `json:"empty,omitempty"`
+	// AtRisk says that the node has data to keep, and that an autoscaler may remove it.
+	AtRisk bool `json:"atRisk,omitempty"`
 	// Classes is sorted by name.
 	Classes     []ClassSpace `json:"classes,omitempty"`
 	Pending     []string     `json:"pending,omitempty"`
@@ -80,52 +90,27 @@ type ClassSpace struct {
 	Class string `json:"class"`
 	// RequestedBytes sums the requests of the bound claims. A driver does not say how much of that they have filled.
 	RequestedBytes int64 `json:"requestedBytes"`
-	// UsedBytes is an older name for RequestedBytes.
-	UsedBytes int64 `json:"usedBytes"`
 	// FreeBytes is what the node advertises, or nil if its driver does not say.
 	FreeBytes *int64 `json:"freeBytes"`
 }
 
-// Drivers returns the drivers that csi-node-provisioner runs for.
-func (i *Inspector) Drivers(ctx context.Context) ([]string, error) {
-	leases, err := i.leases(ctx, names.DriverLabel)
-	drivers := sets.New[string]()
-	for _, l := range leases {
-		drivers.Insert(l.Labels[names.DriverLabel])
-	}
-	return sets.List(drivers), err
-}
-
-// ErrUnknownDriver means that nothing in the cluster has a driver's name.
-var ErrUnknownDriver = errors.New("the cluster has no such driver")
-
-// FindDriver returns a driver's name as the cluster spells it, from its sidecars, its classes or its PVs.
-func (i *Inspector) FindDriver(ctx context.Context, typed string) (string, error) {
-	same := func(name string) bool { return strings.EqualFold(name, strings.TrimSpace(typed)) }
-	served, err := i.Drivers(ctx)
-	if n := slices.IndexFunc(served, same); n >= 0 || err != nil {
-		return cmp.Or(served[max(n, 0):]...), err
-	}
-	classes := cache.New(i.client.StorageV1().StorageClasses(), cache.Selector{}, model.ClassOf)
-	volumes := cache.New(i.client.CoreV1().PersistentVolumes(), cache.Selector{Labels: names.RouteLabel}, model.VolumeOf)
-	if err := (cache.Set{classes, volumes}).Load(ctx); err != nil {
-		return "", fmt.Errorf("look for driver %s: %w", typed, err)
-	}
-	others := slices.Concat(classes.IndexBy(func(c *model.Class) string { return c.Provisioner }).Terms(), volumes.IndexBy(func(pv *model.Volume) string { return pv.Driver }).Terms())
-	if n := slices.IndexFunc(others, same); n >= 0 {
-		return others[n], nil
-	}
-	return "", fmt.Errorf("%w as %q; sidecars run for: %s", ErrUnknownDriver, typed, cmp.Or(strings.Join(served, ", "), "none"))
-}
-
-// Troubled reports whether anything needs attention. A node without the driver does not, nor does an orphan, which may be retained data.
+// Troubled reports whether anything needs attention.
 func (s DriverStatus) Troubled() bool {
-	amiss := func(n NodeStatus) bool {
-		return len(n.Missing)+len(n.Displaced) > 0 || (!n.Ready && n.State != string(placement.NoDriver) && n.State != string(placement.Foreign))
+	if len(s.Problems) > 0 || len(s.LostNodes) > 0 {
+		return true
 	}
-	return len(s.Problems)+len(s.LostNodes) > 0 || slices.ContainsFunc(s.Nodes, amiss) ||
-		slices.ContainsFunc(s.PendingClaims, func(c PendingClaim) bool { return c.Stuck }) ||
-		slices.ContainsFunc(s.Moves, func(m Move) bool { return m.Ended() && !m.Succeeded() })
+	stuckClaim := slices.ContainsFunc(s.PendingClaims, func(c PendingClaim) bool { return c.Stuck })
+	failedMove := slices.ContainsFunc(s.Moves, func(m Move) bool { return m.Ended() && !m.Succeeded() })
+	return stuckClaim || failedMove || slices.ContainsFunc(s.Nodes, NodeStatus.troubled)
+}
+
+// troubled is false of a node without the driver, and of one with an orphan, which may be retained data.
+func (n NodeStatus) troubled() bool {
+	if len(n.Missing) > 0 || len(n.Displaced) > 0 {
+		return true
+	}
+	ours := n.State != string(placement.NoDriver) && n.State != string(placement.Foreign)
+	return ours && !n.Ready
 }
 
 // Status reports on a driver.
@@ -134,15 +119,19 @@ func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, er
 	if err != nil {
 		return DriverStatus{}, err
 	}
-	status := DriverStatus{Driver: driver, Nodes: []NodeStatus{}}
-	if !s.coordinator.Renewed.IsZero() {
-		status.Coordinator = &s.coordinator
+	held, err := i.holdings(ctx, s)
+	if err != nil {
+		return DriverStatus{}, err
 	}
-	if s.standby.Live {
-		status.Standby = &s.standby
+	status := DriverStatus{Driver: driver, Nodes: []NodeStatus{}, Unpinned: s.unpinned(), Uncounted: held.uncounted}
+	if !s.Coordinator.Renewed.IsZero() {
+		status.Coordinator = &s.Coordinator
 	}
-	for _, node := range s.sortedNodes() {
-		status.Nodes = append(status.Nodes, s.nodeStatus(node.Name))
+	if s.Standby.Live {
+		status.Standby = &s.Standby
+	}
+	for _, node := range s.SortedNodes() {
+		status.Nodes = append(status.Nodes, s.nodeStatus(node.Name, held))
 	}
 	for _, node := range s.AwaitingOn.Terms() {
 		if s.Nodes.Get(node) == nil {
@@ -150,12 +139,13 @@ func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, er
 		}
 	}
 	slices.Sort(status.Unplaced)
-	status.LostNodes, status.Moves = s.lostNodes(), s.moves()
+	status.LostNodes = s.lostNodes()
+	status.Moves = s.OpenMoves()
 
 	if status.PendingClaims, err = i.pendingClaims(ctx, s); err != nil {
 		return status, err
 	}
-	csiDriver, err := i.client.StorageV1().CSIDrivers().Get(ctx, driver, metav1.GetOptions{})
+	csiDriver, err := i.cluster.API.StorageV1().CSIDrivers().Get(ctx, driver, metav1.GetOptions{})
 	tracked := err == nil && ptr.Deref(csiDriver.Spec.StorageCapacity, false)
 	status.Problems = slices.Concat(s.coordinatorProblems(), s.classProblems(tracked), s.nodeProblems(tracked))
 	return status, client.Failure(err, "read CSIDriver "+driver)
@@ -171,14 +161,18 @@ func (s *clusterState) lostNodes() (lost []LostNode) {
 			if pv.Creator == "" && held.Status != owner.Lost {
 				continue // Written by hand, for nodes that exist.
 			}
-			if n.Node, n.Volumes = pv.Creator, n.Volumes+1; pv.Bound {
+			n.Node = pv.Creator
+			n.Volumes++
+			if pv.Bound {
 				claims.Insert(pv.Claim)
 			}
 			if held.Status == owner.Displaced {
 				seenOn.Insert(held.Candidates...)
 			}
 		}
-		if n.Claims, n.SeenOn = sets.List(claims), sets.List(seenOn); n.Volumes > 0 {
+		n.Claims = sets.List(claims)
+		n.SeenOn = sets.List(seenOn)
+		if n.Volumes > 0 {
 			lost = append(lost, n)
 		}
 	}
@@ -193,49 +187,52 @@ func (s *clusterState) awaiting(node string) (keys []string) {
 	return keys
 }
 
-func (s *clusterState) nodeStatus(node string) NodeStatus {
+func (s *clusterState) nodeStatus(node string, held holdings) NodeStatus {
 	nodeState := s.NodeState(node)
 	status := NodeStatus{Node: node, Ready: nodeState == placement.Serving, State: string(nodeState), Pending: s.awaiting(node)}
-	used := map[string]int64{}
-	for _, pv := range s.VolumesAt.Get(node) {
-		if pv.StandsFor() != "" && pv.MovedBy() != "" {
-			continue // It is a second PV for a volume that is being moved.
+	var found findings.Findings
+	if h := s.Heartbeat(node); h != nil {
+		found = s.Findings(h)
+		status.Classes = s.classSpaces(h, held.VolumesOn(node))
+		status.OpenRecords = h.OpenRecords
+		status.Orphaned = found.Orphans
+		status.AuditOff = h.AuditOff
+		if h.Unclaimed != nil && len(found.Orphans) > 0 {
+			status.Unclaimed = h.Unclaimed.Count
 		}
-		status.Volumes++
-		if c := s.Claims.Get(pv.Claim); c != nil && c.Volume == pv.Name {
-			used[pv.Class] += c.Bytes
-		}
 	}
-	h := s.Heartbeat(node)
-	if h == nil {
-		return status
-	}
-	for _, class := range slices.Sorted(maps.Keys(h.Space)) {
-		status.Classes = append(status.Classes, ClassSpace{Class: class, RequestedBytes: used[class], UsedBytes: used[class], FreeBytes: h.Space[class].Free})
-	}
-	found := s.Findings(h)
-	status.OpenRecords, status.Orphaned = h.OpenRecords, found.Orphans
 	for _, pv := range found.Missing {
 		status.Missing = append(status.Missing, pv.Name)
 	}
 	for _, pv := range found.Displaced {
 		status.Displaced = append(status.Displaced, pv.Name)
 	}
-	if status.AuditOff = h.AuditOff; h.Unclaimed != nil && len(found.Orphans) > 0 {
-		status.Unclaimed = h.Unclaimed.Count
-	}
+	s.count(&status, held, found)
 	return status
+}
+
+func (s *clusterState) classSpaces(h *model.Heartbeat, pvs []*model.Volume) (spaces []ClassSpace) {
+	used := map[string]int64{}
+	for _, pv := range pvs {
+		if c := s.Claims.Get(pv.Claim); c != nil && c.Volume == pv.Name {
+			used[pv.Class] += c.Bytes
+		}
+	}
+	for _, class := range slices.Sorted(maps.Keys(h.Space)) {
+		spaces = append(spaces, ClassSpace{Class: class, RequestedBytes: used[class], FreeBytes: h.Space[class].Free})
+	}
+	return spaces
 }
 
 func (s *clusterState) coordinatorProblems() (problems []string) {
 	if s.needsCoordinator() {
 		problems = append(problems, "There is no coordinator, so new claims reach no node. "+startCoordinator)
 	}
-	if s.leaseNamespaces.Len() > 1 {
+	if s.LeaseNamespaces.Len() > 1 {
 		problems = append(problems, fmt.Sprintf("The driver's Leases are in several namespaces: %s. A coordinator hears only the heartbeats in its own, "+
-			"so give every process the same one, and delete the Leases elsewhere.", strings.Join(sets.List(s.leaseNamespaces), ", ")))
+			"so give every process the same one, and delete the Leases elsewhere.", strings.Join(sets.List(s.LeaseNamespaces), ", ")))
 	}
-	for _, problem := range s.relevant(s.report) {
+	for _, problem := range s.relevant(s.Report) {
 		problems = append(problems, "Coordinator: "+problem)
 	}
 	return problems
@@ -274,7 +271,7 @@ func (s *clusterState) problemsOf(h *model.Heartbeat, tracked bool) []string {
 // nodeProblems says each problem once, since most are the same on every node.
 func (s *clusterState) nodeProblems(tracked bool) (problems []string) {
 	nodesWith := map[string][]string{}
-	for _, node := range s.sortedNodes() {
+	for _, node := range s.SortedNodes() {
 		h := s.Heartbeat(node.Name)
 		if nodeState := s.NodeState(node.Name); nodeState == placement.Unheard || (nodeState == placement.Silent && len(s.LabelsOn(node)) > 0) {
 			const problem = "has our labels but sends no heartbeat; if its sidecar runs, see the Node's HeartbeatRefused event"

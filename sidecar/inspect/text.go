@@ -4,63 +4,32 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
+	"strconv"
 	"strings"
-	"text/tabwriter"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/survey"
 )
-
-const barWidth = 20
-
-// A page is text whose tab-separated cells are aligned.
-type page struct {
-	text  strings.Builder
-	cells *tabwriter.Writer
-}
-
-func newPage() *page {
-	p := &page{}
-	p.cells = tabwriter.NewWriter(&p.text, 0, 0, 3, ' ', 0)
-	return p
-}
-
-func (p *page) line(format string, args ...any) {
-	_, _ = fmt.Fprintf(p.cells, format+"\n", args...) // A Builder does not fail.
-}
-
-func (p *page) list(title string, items []string) {
-	if len(items) > 0 {
-		p.line("\n%s:", title)
-	}
-	for _, item := range items {
-		p.line("  - %s", item)
-	}
-}
-
-func (p *page) String() string {
-	_ = p.cells.Flush()
-	return p.text.String()
-}
 
 // String renders the explanation for a terminal.
 func (e Explanation) String() string {
-	p := newPage()
-	p.line("%s: %s", e.Object, e.Cause)
+	p := survey.NewPage()
+	p.Line("%s: %s", e.Object, e.Cause)
 	if len(e.Nodes) > 0 {
-		p.line("\n  NODE\tVERDICT")
+		p.Line("\n  NODE\tVERDICT")
 	}
 	for _, node := range e.Nodes {
-		p.line("  %s\t%s", node.Node, node.Detail)
+		p.Line("  %s\t%s", node.Node, node.Detail)
 	}
 	if e.Advice != "" {
-		p.line("\nWhat to do: %s", e.Advice)
+		p.Line("\nWhat to do: %s", e.Advice)
 	}
 	text := p.String()
 	for _, item := range e.Items {
@@ -71,52 +40,124 @@ func (e Explanation) String() string {
 
 // String renders the status for a terminal.
 func (s DriverStatus) String() string {
-	p := newPage()
-	p.line("Driver:\t%s\nCoordinator:\t%s", s.Driver, s.Coordinator.describe())
+	p := survey.NewPage()
+	p.Line("Driver:\t%s\nCoordinator:\t%s", s.Driver, describeCoordinator(s.Coordinator))
 	if s.Standby != nil {
-		p.line("Standby:\t%s", s.Standby.Holder)
+		p.Line("Standby:\t%s", s.Standby.Holder)
 	}
-	p.line("\nNODE\tSTATE\tVOLUMES\tPENDING\tCLASS\tSPACE")
-	var pending, stray, adoptable []string
+	p.Line("\nNODE\tSTATE\tVOLUMES\tPENDING\tCLASS\tSPACE")
 	for _, n := range s.Nodes {
-		head := fmt.Sprintf("%s\t%s\t%d\t%d", n.Node, n.State, n.Volumes, len(n.Pending))
-		if len(n.Classes) == 0 {
-			p.line("%s\t-\t-", head)
+		n.addRows(p)
+	}
+	p.List("Also on the nodes", s.besides())
+	p.List("Pending claims", describeEach(s.PendingClaims, PendingClaim.describe))
+	p.List("Moves", describeEach(s.Moves, Move.String))
+	p.List("Lost nodes", describeEach(s.LostNodes, LostNode.describe))
+	p.List("To adopt", s.adoptable())
+	p.List("Orphaned or missing", s.strays())
+	p.List("Not audited", s.unaudited())
+	p.List("At risk", s.risks())
+	p.List("Problems", s.Problems)
+	return p.String()
+}
+
+func describeEach[T any](items []T, describe func(T) string) (lines []string) {
+	for _, item := range items {
+		lines = append(lines, describe(item))
+	}
+	return lines
+}
+
+// addRows adds a row for each class. The first also describes the node.
+func (n NodeStatus) addRows(p *survey.Page) {
+	if len(n.Classes) == 0 {
+		p.Line("%s\t%s\t%s\t%d\t-\t-", n.Node, n.State, n.volumesCell(), len(n.Pending))
+		return
+	}
+	first := n.Classes[0]
+	p.Line("%s\t%s\t%s\t%d\t%s\t%s", n.Node, n.State, n.volumesCell(), len(n.Pending), first.Class, first.bar())
+	for _, class := range n.Classes[1:] {
+		p.Line("\t\t\t\t%s\t%s", class.Class, class.bar())
+	}
+}
+
+func (c PendingClaim) describe() string {
+	where := state.When(c.Node != "", ", on node "+c.Node)
+	return fmt.Sprintf("%s%s, for %s: %s. %s", c.Claim, where, duration.HumanDuration(time.Since(c.Created)), c.Reason, c.Cause)
+}
+
+func (s DriverStatus) adoptable() (lines []string) {
+	for _, n := range s.Nodes {
+		var what string
+		switch {
+		case len(n.Displaced) > 0:
+			what = "has " + model.Count(len(n.Displaced), "volume") + " whose PVs point elsewhere"
+		case n.Unclaimed > 0:
+			what = "remembers " + model.Count(n.Unclaimed, "volume") + " with no PV"
+		default:
+			continue
 		}
-		for _, class := range n.Classes {
-			p.line("%s\t%s\t%s", head, class.Class, class.bar())
-			head = "\t\t\t"
-		}
+		lines = append(lines, fmt.Sprintf("node %s %s; run: %s", n.Node, what, owner.AdoptCommand(n.Node)))
+	}
+	return lines
+}
+
+func (s DriverStatus) strays() (lines []string) {
+	for _, n := range s.Nodes {
 		for _, id := range n.Orphaned {
-			stray = append(stray, fmt.Sprintf("volume %s on node %s has no PV", id, n.Node))
-		}
-		if len(n.Displaced) > 0 {
-			adoptable = append(adoptable, fmt.Sprintf("node %s has %s whose PVs point elsewhere; run: %s", n.Node, model.Count(len(n.Displaced), "volume"), owner.AdoptCommand(n.Node)))
-		} else if n.Unclaimed > 0 {
-			adoptable = append(adoptable, fmt.Sprintf("node %s remembers %s with no PV; run: %s", n.Node, model.Count(n.Unclaimed, "volume"), owner.AdoptCommand(n.Node)))
+			lines = append(lines, fmt.Sprintf("volume %s on node %s has no PV", id, n.Node))
 		}
 		for _, pv := range n.Missing {
-			stray = append(stray, fmt.Sprintf("PV %s has no volume on node %s", pv, n.Node))
+			lines = append(lines, fmt.Sprintf("PV %s has no volume on node %s", pv, n.Node))
 		}
 	}
-	for _, c := range s.PendingClaims {
-		pending = append(pending, fmt.Sprintf("%s%s, for %s: %s. %s", c.Claim, state.When(c.Node != "", ", on node "+c.Node), duration.HumanDuration(time.Since(c.Created)), c.Reason, c.Cause))
+	return lines
+}
+
+// volumesCell is a plain 0 only for a node on which nothing was found.
+func (n NodeStatus) volumesCell() string {
+	if others, _ := n.besides(); others > 0 {
+		return fmt.Sprintf("%d+%d", n.Volumes, others)
 	}
-	p.list("Pending claims", pending)
-	var moves, lost []string
-	for _, move := range s.Moves {
-		moves = append(moves, move.String())
+	return strconv.Itoa(n.Volumes)
+}
+
+func (s DriverStatus) besides() (lines []string) {
+	for _, n := range s.Nodes {
+		if count, what := n.besides(); count > 0 {
+			lines = append(lines, fmt.Sprintf("node %s has %s", n.Node, what))
+		}
 	}
-	p.list("Moves", moves)
-	for _, n := range s.LostNodes {
-		lost = append(lost, n.describe())
+	if s.Uncounted != "" {
+		lines = append(lines, s.Uncounted)
 	}
-	p.list("Lost nodes", lost)
-	p.list("To adopt", adoptable)
-	p.list("Orphaned or missing", stray)
-	p.list("Not audited", s.unaudited())
-	p.list("Problems", s.Problems)
-	return p.String()
+	return lines
+}
+
+func (s DriverStatus) risks() (lines []string) {
+	var exposed []string
+	for _, n := range s.Nodes {
+		if n.AtRisk {
+			exposed = append(exposed, n.Node)
+		}
+	}
+	if len(exposed) > 0 {
+		lines = append(lines, fmt.Sprintf("an autoscaler may remove %s with data: %s; allow patch on nodes, or run: kubectl annotate --overwrite node NODE %s=true %s=true",
+			model.Count(len(exposed), "node"), firstFew(exposed), names.ScaleDownDisabled, names.DoNotDisrupt))
+	}
+	if len(s.Unpinned) > 0 {
+		lines = append(lines, fmt.Sprintf("a pod may start away from the data of %s: %s; see \"Pinning\" in docs/drivers.md",
+			model.Count(len(s.Unpinned), "PV"), firstFew(s.Unpinned)))
+	}
+	return lines
+}
+
+func firstFew(items []string) string {
+	const few = 5
+	if len(items) > few {
+		return fmt.Sprintf("%s and %d more", strings.Join(items[:few], ", "), len(items)-few)
+	}
+	return strings.Join(items, ", ")
 }
 
 // unaudited says each reason once, since it is usually the same on every node.
@@ -144,21 +185,7 @@ func (n LostNode) describe() string {
 	return text
 }
 
-// String renders the plan for a terminal.
-func (a Adoption) String() string {
-	p := newPage()
-	if len(a.Steps) == 0 {
-		p.line("Every volume of driver %s that node %s knows of has its PV.", a.Driver, a.Node)
-		return p.String()
-	}
-	p.line("Driver %s on node %s:\n\n  ACTION\tCLAIM\tPV\tVOLUME\tWHY", a.Driver, a.Node)
-	for _, s := range a.Steps {
-		p.line("  %s\t%s\t%s\t%s\t%s", s.Action, cmp.Or(s.Claim, "-"), cmp.Or(s.PV, s.Content, "-"), s.Volume, s.Reason)
-	}
-	return p.String()
-}
-
-func (c *Coordinator) describe() string {
+func describeCoordinator(c *survey.Coordinator) string {
 	switch {
 	case c == nil || c.Holder == "":
 		return "none"
@@ -170,37 +197,7 @@ func (c *Coordinator) describe() string {
 
 func (c ClassSpace) bar() string {
 	if c.FreeBytes == nil {
-		return size(c.RequestedBytes) + " requested"
+		return survey.Size(c.RequestedBytes) + " requested"
 	}
-	return fmt.Sprintf("%s %s requested, %s free", bar(c.RequestedBytes, *c.FreeBytes), size(c.RequestedBytes), size(*c.FreeBytes))
-}
-
-// size is the one style of a report's figures: a binary unit, and one decimal place.
-func size(bytes int64) string {
-	value, unit := float64(bytes)/(1<<20), 0
-	for ; value >= 1023.95; unit++ {
-		value /= 1024
-	}
-	return fmt.Sprintf("%.1f%ci", value, "MGTPE"[unit])
-}
-
-func bar(full, empty int64) string {
-	filled := barWidth
-	if empty > 0 {
-		filled = min(max(int(math.Round(barWidth*float64(full)/(float64(full)+float64(empty)))), 0), barWidth)
-	}
-	return strings.Repeat("█", filled) + strings.Repeat("░", barWidth-filled)
-}
-
-// String renders the move as one line.
-func (m Move) String() string {
-	line := fmt.Sprintf("%s/%s  %s → %s  %s", m.Namespace, m.Claim, cmp.Or(m.From, "?"), cmp.Or(m.To, "?"), m.Phase)
-	switch {
-	case m.TotalBytes > 0 && m.BytesPerSecond > 0:
-		left := time.Duration(float64(m.TotalBytes-m.Bytes)/float64(m.BytesPerSecond)) * time.Second
-		return fmt.Sprintf("%s  %s %s of %s, %s/s, %s left", line, bar(m.Bytes, m.TotalBytes-m.Bytes), size(m.Bytes), size(m.TotalBytes), size(m.BytesPerSecond), left)
-	case m.Message != "":
-		return line + ": " + m.Message
-	}
-	return line
+	return fmt.Sprintf("%s %s requested, %s free", survey.Bar(c.RequestedBytes, *c.FreeBytes), survey.Size(c.RequestedBytes), survey.Size(*c.FreeBytes))
 }

@@ -15,12 +15,13 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/survey"
 )
 
 // unbound explains a claim that names a PV, and is Pending or Lost.
 func (q inquiry) unbound(ctx context.Context) (Explanation, error) {
 	c := q.claim
-	object, err := q.client.CoreV1().PersistentVolumes().Get(ctx, c.Volume, metav1.GetOptions{})
+	object, err := q.cluster.API.CoreV1().PersistentVolumes().Get(ctx, c.Volume, metav1.GetOptions{})
 	switch lost := q.object.Status.Phase == corev1.ClaimLost; {
 	case apierrors.IsNotFound(err) && lost:
 		return q.pvMissing(), nil
@@ -48,7 +49,7 @@ func (q inquiry) unbound(ctx context.Context) (Explanation, error) {
 	switch {
 	case mismatch != nil:
 		return stuck("PVUnavailable", "Create the claim again with the PV's class, size, access modes and volume mode.", "Claim %s: %s.", c.Name, mismatch.Message), nil
-	case q.waited() > defaultGrace && time.Since(object.CreationTimestamp.Time) > defaultGrace:
+	case q.waited() > survey.DefaultGrace && time.Since(object.CreationTimestamp.Time) > survey.DefaultGrace:
 		return stuck("StillPending", "Check that kube-controller-manager is running, and that the PV's claimRef has the claim's UID.",
 			"Claim %s names PV %s, but Kubernetes has not bound them.", c.Name, c.Volume), err
 	}

@@ -13,7 +13,7 @@ import (
 
 // ExplainVolume explains a PersistentVolume. A bound one is explained by its claim.
 func (i *Inspector) ExplainVolume(ctx context.Context, name string) (Explanation, error) {
-	object, err := i.client.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
+	object, err := i.cluster.API.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return Explanation{}, err
 	}
@@ -25,7 +25,7 @@ func (i *Inspector) ExplainVolume(ctx context.Context, name string) (Explanation
 func (i *Inspector) explainVolume(ctx context.Context, object *corev1.PersistentVolume) (Explanation, error) {
 	pv := model.VolumeOf(object)
 	switch {
-	case pv.MovedBy() != "" && (pv.Detached || pv.StandsFor() != ""):
+	case pv.MovedBy() != "" && (pv.BeingReplaced() || pv.StandsFor() != ""):
 		return fine("Moving", "PV %s is part of %s, which is moving the volume of PV %s. Leave it alone.", pv.Name, pv.MovedBy(), pv.Lineage()), nil
 	case pv.Bound && pv.Terminating:
 		return stuck("Terminating", "Delete claim "+pv.Claim+".", "PV %s is being deleted, and goes once its claim has.", pv.Name), nil
@@ -33,6 +33,10 @@ func (i *Inspector) explainVolume(ctx context.Context, object *corev1.Persistent
 		return i.ExplainClaim(ctx, object.Spec.ClaimRef.Namespace, object.Spec.ClaimRef.Name)
 	case pv.RetiredFrom() != "":
 		return fine("Retained", "Claim %s has moved away from PV %s, which is deleted once it has no snapshots.", pv.RetiredFrom(), pv.Name), nil
+	case object.Annotations[names.LastCopy] != "" && !pv.Deletable:
+		e := fine("Retained", "PV %s is a copy of PV %s. %s", pv.Name, pv.StandsFor(), object.Annotations[names.LastCopy])
+		e.Advice = "To use the data, point its claimRef at a new claim."
+		return e, nil
 	case pv.Released && !pv.Deletable:
 		e := fine("Retained", "PV %s is kept under the Retain policy, although claim %s no longer has it.", pv.Name, pv.Claim)
 		e.Advice = "To delete its data, set its reclaim policy to Delete. To use the data, point its claimRef at a new claim."

@@ -41,7 +41,7 @@ func (i *Inspector) pendingClaims(ctx context.Context, s *clusterState) (pending
 			} else if err != nil {
 				return nil, err
 			}
-		} else if time.Since(created) > s.grace {
+		} else if time.Since(created) > s.Grace {
 			e.Reason, e.Stuck = "StillPending", true
 		}
 		pending = append(pending, PendingClaim{Claim: c.Key(), Node: c.Selected, Created: created, Reason: e.Reason, Stuck: e.Stuck, Cause: e.Cause})

@@ -13,7 +13,7 @@ import (
 
 // ExplainStatefulSet explains each pod of a StatefulSet.
 func (i *Inspector) ExplainStatefulSet(ctx context.Context, namespace, name string) (Explanation, error) {
-	set, err := i.client.AppsV1().StatefulSets(namespace).Get(ctx, name, metav1.GetOptions{})
+	set, err := i.cluster.API.AppsV1().StatefulSets(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return Explanation{}, err
 	}
@@ -22,7 +22,7 @@ func (i *Inspector) ExplainStatefulSet(ctx context.Context, namespace, name stri
 
 // ExplainDeployment explains each pod of a Deployment.
 func (i *Inspector) ExplainDeployment(ctx context.Context, namespace, name string) (Explanation, error) {
-	deployment, err := i.client.AppsV1().Deployments(namespace).Get(ctx, name, metav1.GetOptions{})
+	deployment, err := i.cluster.API.AppsV1().Deployments(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return Explanation{}, err
 	}
@@ -35,7 +35,7 @@ func (i *Inspector) explainWorkload(ctx context.Context, kind string, workload m
 	if err != nil {
 		return Explanation{}, err
 	}
-	pods, err := i.client.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{LabelSelector: matching.String()})
+	pods, err := i.cluster.API.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{LabelSelector: matching.String()})
 	if err != nil {
 		return Explanation{}, fmt.Errorf("list pods: %w", err)
 	}

@@ -99,6 +99,8 @@ func startPlane(t *testing.T) *plane {
 	})
 	must(t, err)
 	t.Cleanup(func() { must(t, c.Stop()) })
+	// Without the policy that keeps claims Bound, so that all that Lost does to them must be repaired.
+	must(t, c.InstallMoveAPI(t.Context()))
 	return &plane{Cluster: c, logs: logs}
 }
 

@@ -155,7 +155,7 @@ func (in *inspection) checkPV(c *claim) {
 				in.report(c, "has a PV, but no volume on %s", n.name)
 			} else if c.attributes != "" && !c.deleted && v.MutableParameters["iops"] != c.attributes {
 				in.report(c, "has a volume on %s that is not %s", n.name, c.attributes)
-			} else if v.Bytes < pv.Spec.Capacity.Storage().Value() && !in.config.NodeExpansionRequired {
+			} else if v.Bytes < pv.Spec.Capacity.Storage().Value() && !in.config.NodeExpansionRequired && !in.config.WholeDisk {
 				in.report(c, "has a PV that is larger than its volume on %s", n.name)
 			}
 		}

@@ -10,6 +10,9 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 )
 
 const (
@@ -71,6 +74,26 @@ func (in *inspection) checkMoves() {
 			in.report(nil, "%d pods, %d secrets and these records of moves are left: %v", len(pods.Items), len(secrets.Items), records.Items)
 		}
 		return errors.Join(err1, err2, err3)
+	})
+	in.insist("list VolumeMoves", func(ctx context.Context) error {
+		via, err := rest.HTTPClientFor(in.plane.Config)
+		if err != nil {
+			return err
+		}
+		client, err := v1alpha1.NewClient(in.plane.Config, via)
+		if err != nil {
+			return err
+		}
+		moves, err := client(in.name).List(ctx, metav1.ListOptions{})
+		if err != nil {
+			return err
+		}
+		for _, move := range moves.Items {
+			if move.Status.Phase.UnderWay() {
+				in.report(nil, "VolumeMove %s is still %s: %s", move.Name, move.Status.Phase, move.Status.Message)
+			}
+		}
+		return nil
 	})
 	for name, pvc := range in.pvcs {
 		var status struct{ Phase, Request string }

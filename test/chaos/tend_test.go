@@ -94,7 +94,8 @@ func (n *node) displaces(pv *corev1.PersistentVolume) bool {
 	return found || err != nil
 }
 func pointsTo(pv *corev1.PersistentVolume, node string) bool {
-	if affinity := pv.Spec.NodeAffinity; affinity != nil {
+	// A fence names no node.
+	if affinity := pv.Spec.NodeAffinity; affinity != nil && pv.Annotations["status."+domain+"/fenced"] == "" {
 		return node == affinity.Required.NodeSelectorTerms[0].MatchExpressions[0].Values[0]
 	}
 	return strings.HasSuffix(pv.Spec.CSI.VolumeAttributes["storage.kubernetes.io/csiProvisionerIdentity"], node)

@@ -3,6 +3,7 @@ package chaos
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os/exec"
@@ -34,7 +35,7 @@ const (
 var sidecarArgs = []string{
 	"--heartbeat-interval=1s", "--rescue-grace=2s", "--lost-node-grace=2s", "--timeout=1s",
 	"--retry-interval-start=100ms", "--retry-interval-max=2s", "--capacity-poll-interval=1s",
-	"--enable-resize", "--enable-modify", "--mover-image=" + cluster.MoverImage,
+	"--enable-resize", "--enable-modify", "--extra-create-metadata", "--mover-image=" + cluster.MoverImage,
 	"--kube-api-qps=100", "--kube-api-burst=200", "--kube-api-capacity-qps=20", "-v=2",
 }
 
@@ -98,6 +99,22 @@ var (
 // attributesClasses each set the parameter iops to their own name.
 var attributesClasses = []string{"slow", "fast", "fastest"}
 
+// departures are what real drivers do that bears on moves. Each goes with the profile of the same
+// index, so mind the order: the azure profile cannot work with IDs that lack its node.
+var departures = []struct {
+	name  string
+	apply func(*driver.Config)
+}{
+	{"failed clones left", func(c *driver.Config) { c.LeaveFailedClones = true }},
+	{"no departure", func(*driver.Config) {}},
+	{"no quotas", func(c *driver.Config) { c.NoQuotas = true }},
+	{"any ID confirmed", func(c *driver.Config) { c.ConfirmAnyID = true }},
+	{"names as IDs", func(c *driver.Config) { c.NamesAsIDs = true }},
+	{"repeated clones refused", func(c *driver.Config) { c.RefuseRepeatedClones = true }},
+	{"IDs from claims", func(c *driver.Config) { c.IDsFromClaims = true }},
+	{"whole disks", func(c *driver.Config) { c.WholeDisk = true }},
+}
+
 func newWorld(t *testing.T, p *plane, seed uint64) *world {
 	name := fmt.Sprint("s", seed)
 	w := &world{
@@ -111,7 +128,10 @@ func newWorld(t *testing.T, p *plane, seed uint64) *world {
 		Name: w.driver, Profile: profiles[seed%uint64(len(profiles))], StableIDs: seed/8%2 == 0, NoListVolumes: seed%3 == 1, NoSync: true,
 	}.WithProfile()
 	must(t, err)
-	t.Logf("seed %d: profile %s, stable IDs and every-node volumes %t, ListVolumes %t", seed, w.config.Profile, w.config.StableIDs, !w.config.NoListVolumes)
+	departure := departures[seed%uint64(len(departures))]
+	departure.apply(&w.config)
+	t.Logf("seed %d: profile %s, %s, stable IDs and every-node volumes %t, ListVolumes %t",
+		seed, w.config.Profile, departure.name, w.config.StableIDs, !w.config.NoListVolumes)
 	create(w, w.api.Namespaces().Create, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}})
 	create(w, p.Client.StorageV1().CSIDrivers().Create, &storagev1.CSIDriver{
 		ObjectMeta: metav1.ObjectMeta{Name: w.driver},
@@ -184,14 +204,18 @@ func (w *world) boot(n *node, config driver.Config) {
 		if err := w.plane.AddNode(ctx, n.name, map[string]string{seedLabel: w.name}); err != nil && !apierrors.IsAlreadyExists(err) {
 			return err
 		}
-		return w.plane.Register(ctx, n.name, w.driver, config.NodeID, config.Topology)
+		err := w.plane.Register(ctx, n.name, w.driver, config.NodeID, config.Topology)
+		if apierrors.IsNotFound(err) { // The API server went down between the Node and its CSINode.
+			return errors.Join(err, w.plane.DeleteNode(ctx, n.name))
+		}
+		return err
 	})
 
 	var err error
 	n.driver, err = w.plane.StartDriver(w.t.Context(), config, "--lose-replies=0.15", "--fail-while="+w.sickFile(n), fmt.Sprint("--seed=", w.faultDice.Uint64()))
 	must(w.t, err)
 	w.insist("start the kubelet of "+n.name, func(ctx context.Context) (err error) {
-		n.kubelet, err = w.plane.StartKubelet(ctx, cluster.KubeletOptions{Node: n.name, Volumes: n.driver.Volumes})
+		n.kubelet, err = w.plane.StartKubelet(ctx, cluster.KubeletOptions{Node: n.name, Volumes: n.driver.Volumes, Workload: idle})
 		return err
 	})
 	n.proxy, err = w.plane.StartProxy(w.plane.Config)
@@ -206,6 +230,9 @@ func (w *world) boot(n *node, config driver.Config) {
 	})
 	must(w.t, err)
 }
+
+// idle is a pod that only gets Ready, which a move waits for.
+func idle(context.Context, map[string]string) {}
 
 // adopt runs the command of that name for a node.
 func (w *world) adopt(ctx context.Context, n *node) error {

@@ -88,6 +88,27 @@ func (c *Cluster) InstallSnapshotCRDs(ctx context.Context) error {
 	return nil
 }
 
+// InstallMoveAPI installs the VolumeMove CRD, and returns once it is served.
+func (c *Cluster) InstallMoveAPI(ctx context.Context) error {
+	if err := c.ApplyFile(ctx, "deploy/crds/csi-node-provisioner.io_volumemoves.yaml"); err != nil {
+		return err
+	}
+	return c.awaitResource(ctx, "csi-node-provisioner.io", "volumemoves")
+}
+
+// ApplyFile applies a file of this repository.
+func (c *Cluster) ApplyFile(ctx context.Context, path string) error {
+	root, err := moduleDir(ctx, "")
+	if err != nil {
+		return err
+	}
+	manifests, err := os.ReadFile(filepath.Join(root, path))
+	if err != nil {
+		return err
+	}
+	return c.Apply(ctx, string(manifests))
+}
+
 // awaitResource waits for discovery to list a custom resource, which it does
 // only once its definition is established.
 func (c *Cluster) awaitResource(ctx context.Context, group, resource string) error {

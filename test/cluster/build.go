@@ -105,13 +105,13 @@ func tool(ctx context.Context, module, pkg, name string, flags ...string) (strin
 // ErrNoCommit means that the checkout lacks a commit, as a shallow clone may.
 var ErrNoCommit = errors.New("this checkout does not have the commit")
 
-// BuildRelease returns the sidecar as of a commit of this repository, building it on first use.
-func BuildRelease(ctx context.Context, commit string) (string, error) {
+// BuildRelease returns a program as of a commit of this repository, building it on first use.
+func BuildRelease(ctx context.Context, commit, pkg string) (string, error) {
 	root, err := moduleDir(ctx, "")
 	if err != nil {
 		return "", err
 	}
-	return buildOnce(ctx, "release-"+commit, "csi-node-provisioner", func(binary string) (err error) {
+	return buildOnce(ctx, "release-"+commit, filepath.Base(pkg), func(binary string) (err error) {
 		source, err := os.MkdirTemp("", "release-")
 		if err != nil {
 			return err
@@ -124,7 +124,7 @@ func BuildRelease(ctx context.Context, commit string) (string, error) {
 		if _, err := output(exec.CommandContext(ctx, "tar", "-C", source, "-xf", archive)); err != nil {
 			return err
 		}
-		return goBuild(ctx, source, SidecarPackage, binary)
+		return goBuild(ctx, source, pkg, binary)
 	})
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net"
 	"net/http"
@@ -20,6 +21,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/informers"
 	toolscache "k8s.io/client-go/tools/cache"
+	storagevolume "k8s.io/component-helpers/storage/volume"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
 )
@@ -30,6 +33,8 @@ const MoverImage = "mover"
 // KubeletOptions says how to run a node's pods.
 type KubeletOptions struct {
 	Node string
+	// Mover is the program of the mover pods. By default it is built from the checkout.
+	Mover string
 	// Volumes returns the node's volumes.
 	Volumes func() ([]driver.Volume, error)
 	// Workload, unless nil, runs for each other pod until ctx ends, with the paths of its claims' data.
@@ -41,7 +46,6 @@ type KubeletOptions struct {
 type Kubelet struct {
 	KubeletOptions
 	cluster *Cluster
-	mover   string
 	// Stop ends all pods and tells nobody, as a power failure would.
 	Stop func()
 
@@ -54,8 +58,10 @@ type Kubelet struct {
 // StartKubelet starts running a node's pods.
 func (c *Cluster) StartKubelet(ctx context.Context, options KubeletOptions) (k *Kubelet, err error) {
 	k = &Kubelet{KubeletOptions: options, cluster: c, pods: map[types.UID]context.CancelFunc{}, movers: map[string]*Process{}}
-	if k.mover, err = Build(ctx, MoverPackage); err != nil {
-		return nil, err
+	if k.Mover == "" {
+		if k.Mover, err = Build(ctx, MoverPackage); err != nil {
+			return nil, err
+		}
 	}
 	logs := httptest.NewTLSServer(http.HandlerFunc(k.serveLog))
 	status := fmt.Appendf(nil, `{"status": {"addresses": [{"type": "InternalIP", "address": "127.0.0.1"}], "daemonEndpoints": {"kubeletEndpoint": {"Port": %d}}}}`,
@@ -150,20 +156,13 @@ func (k *Kubelet) run(ctx context.Context, pod *corev1.Pod) {
 // mount returns where a volume's data is, or "" if kubelet would not mount it yet.
 func (k *Kubelet) mount(ctx context.Context, namespace string, volume corev1.Volume) string {
 	api := k.cluster.Client.CoreV1()
-	if volume.Secret != nil {
-		secret, err := api.Secrets(namespace).Get(ctx, volume.Secret.SecretName, metav1.GetOptions{})
-		if err != nil {
-			return ""
-		}
-		dir, err := os.MkdirTemp(k.cluster.Dir, "secret-")
-		for name, data := range secret.Data {
-			if err != nil || os.WriteFile(filepath.Join(dir, name), data, 0o600) != nil {
-				return ""
-			}
-		}
-		return dir
-	}
-	if volume.PersistentVolumeClaim == nil {
+	switch {
+	case volume.Secret != nil:
+		secret := &corev1.SecretProjection{LocalObjectReference: corev1.LocalObjectReference{Name: volume.Secret.SecretName}}
+		return k.project(ctx, namespace, corev1.VolumeProjection{Secret: secret})
+	case volume.Projected != nil && volume.Projected.Sources[0].ServiceAccountToken == nil:
+		return k.project(ctx, namespace, volume.Projected.Sources...)
+	case volume.PersistentVolumeClaim == nil:
 		return os.DevNull
 	}
 	claim, err := api.PersistentVolumeClaims(namespace).Get(ctx, volume.PersistentVolumeClaim.ClaimName, metav1.GetOptions{})
@@ -173,6 +172,9 @@ func (k *Kubelet) mount(ctx context.Context, namespace string, volume corev1.Vol
 	pv, err := api.PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
 	if err != nil || pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != claim.UID ||
 		!strings.HasSuffix(pv.Spec.CSI.VolumeAttributes["storage.kubernetes.io/csiProvisionerIdentity"], "-"+k.Node) {
+		return ""
+	}
+	if !k.admits(ctx, pv) {
 		return ""
 	}
 	volumes, _ := k.Volumes() // It is tried again.
@@ -186,6 +188,48 @@ func (k *Kubelet) mount(ctx context.Context, namespace string, volume corev1.Vol
 	return ""
 }
 
+// admits checks a PV's node affinity against the node's labels, as kubelet does before it mounts.
+func (k *Kubelet) admits(ctx context.Context, pv *corev1.PersistentVolume) bool {
+	node, err := k.cluster.Client.CoreV1().Nodes().Get(ctx, k.Node, metav1.GetOptions{})
+	return err == nil && storagevolume.CheckNodeAffinity(pv, node.Labels) == nil
+}
+
+// project returns a directory with whole Secrets and with the listed items of ConfigMaps' binary data, or "".
+func (k *Kubelet) project(ctx context.Context, namespace string, sources ...corev1.VolumeProjection) string {
+	api, files := k.cluster.Client.CoreV1(), map[string][]byte{}
+	for _, source := range sources {
+		if source.Secret != nil {
+			secret, err := api.Secrets(namespace).Get(ctx, source.Secret.Name, metav1.GetOptions{})
+			if err != nil {
+				return ""
+			}
+			maps.Copy(files, secret.Data)
+			continue
+		}
+		configMap, err := api.ConfigMaps(namespace).Get(ctx, source.ConfigMap.Name, metav1.GetOptions{})
+		if err != nil {
+			return ""
+		}
+		for _, item := range source.ConfigMap.Items {
+			if data, found := configMap.BinaryData[item.Key]; found {
+				files[item.Path] = data
+			} else if !ptr.Deref(source.ConfigMap.Optional, false) {
+				return ""
+			}
+		}
+	}
+	dir, err := os.MkdirTemp(k.cluster.Dir, "projected-")
+	if err != nil {
+		return ""
+	}
+	for name, data := range files {
+		if err := os.WriteFile(filepath.Join(dir, name), data, 0o600); err != nil {
+			return ""
+		}
+	}
+	return dir
+}
+
 func (k *Kubelet) runMover(ctx context.Context, pod *corev1.Pod, paths map[string]string) {
 	container, address := pod.Spec.Containers[0], fmt.Sprintf("127.%d.%d.%d", 1+rand.IntN(250), rand.IntN(250), 1+rand.IntN(250))
 	outside := []string{"$(POD_IP)", address}
@@ -195,7 +239,7 @@ func (k *Kubelet) runMover(ctx context.Context, pod *corev1.Pod, paths map[strin
 	for _, device := range container.VolumeDevices {
 		outside = append(outside, "="+device.DevicePath, "="+paths[device.Name])
 	}
-	command := Command{Path: k.mover, Env: []string{"PATH=" + os.Getenv("PATH")}}
+	command := Command{Path: k.Mover, Env: []string{"PATH=" + os.Getenv("PATH")}}
 	for _, arg := range container.Args {
 		command.Args = append(command.Args, strings.NewReplacer(outside...).Replace(arg))
 	}

@@ -97,7 +97,7 @@ func TestEveryNodeVolumeOnANewNode(t *testing.T) {
 	s.claim("cache", `metadata: {annotations: {csi-node-provisioner.io/every-node: "true"}}`)
 	pv, err := s.Client.CoreV1().PersistentVolumes().Get(t.Context(), s.bound("cache", old), metav1.GetOptions{})
 	must(t, err)
-	if !topology.Admits(pv.Spec.NodeAffinity, "simulated", pool) || topology.Admits(pv.Spec.NodeAffinity, "of another pool", nil) {
+	if !topology.Matcher(pv.Spec.NodeAffinity)("simulated", pool) || topology.Matcher(pv.Spec.NodeAffinity)("of another pool", nil) {
 		t.Errorf("the affinity does not describe the pool: %v", pv.Spec.NodeAffinity)
 	}
 

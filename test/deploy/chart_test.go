@@ -25,12 +25,17 @@ const (
 	manifests     = "../../deploy/manifests/install.yaml"
 )
 
-var update = flag.Bool("update", false, "render deploy/manifests again")
+var update = flag.Bool("update", false, "write deploy/manifests and the chart's copies of its defaults and the CRD again")
 
 // render runs helm template on the example's values, and then these.
 func render(t *testing.T, release, namespace string, values ...string) (string, error) {
 	t.Helper()
-	args := []string{"template", release, chart, "--namespace", namespace, "--values", exampleValues}
+	return renderChart(t, chart, release, namespace, values...)
+}
+
+func renderChart(t *testing.T, dir, release, namespace string, values ...string) (string, error) {
+	t.Helper()
+	args := []string{"template", release, dir, "--namespace", namespace, "--values", exampleValues}
 	for i, text := range values {
 		path := filepath.Join(t.TempDir(), fmt.Sprint(i))
 		must(t, os.WriteFile(path, []byte(text), 0o600))
@@ -46,8 +51,13 @@ func document(manifests, kind string) string {
 	return first
 }
 
+// TestManifests runs before the parallel tests, as it may write to the chart.
 func TestManifests(t *testing.T) {
-	t.Parallel()
+	requireGenerated(t, chart+"/files/defaults.yaml", `# A copy of values.yaml, which templates cannot read. Do not edit it here:
+#   go test ./test/deploy -run TestManifests -update
+`+read(t, chart+"/values.yaml"))
+	requireGenerated(t, chart+"/files/crd.yaml", read(t, "../../deploy/crds/csi-node-provisioner.io_volumemoves.yaml"))
+
 	rendered, err := render(t, "example", "example-csi")
 	must(t, err)
 	// Releases of Helm differ in their blank lines.
@@ -59,11 +69,16 @@ metadata:
   name: example-csi
   labels: {pod-security.kubernetes.io/enforce: privileged}
 ` + regexp.MustCompile(`\n\s*\n`).ReplaceAllString(rendered, "\n")
+	requireGenerated(t, manifests, want)
+}
+
+func requireGenerated(t *testing.T, path, want string) {
+	t.Helper()
 	if *update {
-		must(t, os.WriteFile(manifests, []byte(want), 0o600))
+		must(t, os.WriteFile(path, []byte(want), 0o600))
 	}
-	if diff := cmp.Diff(read(t, manifests), want); diff != "" {
-		t.Errorf("deploy/manifests has drifted; run go test ./test/deploy -run TestManifests -update\n%s", diff)
+	if diff := cmp.Diff(read(t, path), want); diff != "" {
+		t.Errorf("%s has drifted; run go test ./test/deploy -run TestManifests -update\n%s", path, diff)
 	}
 }
 
@@ -76,19 +91,27 @@ func TestChartLints(t *testing.T) {
 func TestChartRefusesMistakes(t *testing.T) {
 	t.Parallel()
 	for values, complaint := range map[string]string{
-		`driver: {name: ""}`:                                                    "name",
-		`driver: {name: "it's"}`:                                                "name",
-		`driver: {container: {image: null}}`:                                    "image",
-		`resize: {enable: true}`:                                                "enable",
-		`daemonSet: {maxUnavailable: 0}`:                                        "maxUnavailable",
-		`storageClasses: [{name: a, guard: room}]`:                              "guard",
-		`snapshots: {enabled: true}`:                                            "snapshots.image",
-		`snapshots: {classes: [{name: a}]}`:                                     "snapshots.enabled",
-		`storageClasses: [{name: a}, {name: b}, {name: a}]`:                     "the class a twice",
-		`snapshots: {enabled: true, image: x, classes: [{name: a}, {name: a}]}`: "the class a twice",
-		`move: {bandwidth: 10MB}`:                                               "bandwidth",
+		`driver: {name: ""}`:                                                                "name",
+		`driver: {name: "it's"}`:                                                            "name",
+		`driver: {container: {image: null}}`:                                                "image",
+		`resize: {enable: true}`:                                                            "enable",
+		`daemonSet: {maxUnavailable: 0}`:                                                    "maxUnavailable",
+		`storageClasses: [{name: a, guard: room}]`:                                          "guard",
+		`snapshots: {enabled: true}`:                                                        "snapshots.image",
+		`snapshots: {classes: [{name: a}]}`:                                                 "snapshots.enabled",
+		`storageClasses: [{name: a}, {name: b}, {name: a}]`:                                 "the class a twice",
+		`snapshots: {enabled: true, image: x, classes: [{name: a}, {name: a}]}`:             "the class a twice",
+		`move: {bandwidth: "100"}`:                                                          "at least 1Ki",
+		`move: {bandwidth: 1k}`:                                                             "at least 1Ki",
+		`secrets: {enabled: true}`:                                                          "secrets.allNamespaces",
+		`secrets: {enabled: true, namespaces: [""]}`:                                        "namespaces",
+		`secrets: {namespaces: [a], allNamespaces: true}`:                                   "either",
+		`image: {repository: "example.com/a:v1"}`:                                           "repository",
+		`sidecar: {extraArgs: ["--timeout 5s"]}`:                                            "extraArgs",
+		`{move: {enabled: true}, image: {tag: "v1@` + digest + `"}}`:                        "move.image",
+		`move: {bandwidth: 10MB}`:                                                           "bandwidth",
 		`storageClasses: [{name: a, annotations: {csi-node-provisioner.io/move: Allowed}}]`: "move.enabled",
-		`templateCapacity: {a: 10GB}`: "templateCapacity",
+		`templateCapacity: {a: 10GB}`:                                                       "templateCapacity",
 		`storageClasses: [{name: a, annotations: {csi-node-provisioner.io/on-node-loss: " Delete"}}]`: "deleteOnNodeLoss",
 	} {
 		_, err := render(t, "x", "x", values)
@@ -121,7 +144,7 @@ func TestChartGrantsLittleByDefault(t *testing.T) {
 	t.Parallel()
 	rendered, err := render(t, "x", "x")
 	must(t, err)
-	for _, optional := range []string{"resources: [secrets]", "persistentvolumeclaims/status", "pods], verbs: [delete]", "pods/eviction"} {
+	for _, optional := range []string{"resources: [secrets]", "persistentvolumeclaims/status], verbs", "pods], verbs: [delete]", "pods/eviction"} {
 		if strings.Contains(rendered, optional) {
 			t.Errorf("the defaults grant %q", optional)
 		}

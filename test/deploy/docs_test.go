@@ -43,7 +43,7 @@ func TestManualsApply(t *testing.T) {
 					must(t, err)
 				}
 				// Under other names, since the examples are installed too.
-				kubectl(t, strings.ReplaceAll(text, "local", "manual"), "create", "--dry-run=server", "--validate=strict", "--filename=-")
+				kubectl(t, strings.ReplaceAll(text, "local", "manual"), "apply", "--server-side", "--force-conflicts", "--dry-run=server", "--validate=strict", "--filename=-")
 			})
 		}
 	}

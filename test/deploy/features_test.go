@@ -85,6 +85,7 @@ storageClasses:
 	feature("resize and delete", func(s *site) {
 		s.claim("grown", on(b.name))
 		s.bound("grown", b)
+		s.awaitRetained(b.name)
 		s.patchClaim("grown", `{"spec": {"resources": {"requests": {"storage": "2Gi"}}}}`)
 		s.awaitClaim("grown", "grown", func(c *corev1.PersistentVolumeClaim) bool { return c.Status.Capacity.Storage().Value() == 2*gi })
 		s.remove("grown", b)

@@ -27,9 +27,12 @@ var (
 	start = sync.OnceValue(func() (err error) {
 		ctx := context.Background()
 		options := cluster.Options{ControllerManagerArgs: []string{
-			"--controllers=daemonset-controller,deployment-controller,replicaset-controller,validatingadmissionpolicy-status-controller",
+			"--controllers=daemonset-controller,disruption-controller,deployment-controller,replicaset-controller,validatingadmissionpolicy-status-controller",
 		}}
 		if running, err = cluster.Start(ctx, options); err != nil {
+			return err
+		}
+		if err := running.InstallMoveAPI(ctx); err != nil {
 			return err
 		}
 		_, err = running.StartSnapshotController(ctx)

@@ -4,12 +4,14 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 )
@@ -73,12 +75,36 @@ func TestComponent(t *testing.T) {
 	requireEveryPermission(t, s.startUpgraded(n, "--enable-resize", "--enable-modify", "--mover-image=mover"))
 	s.awaitLabel(n.name, readyPrefix+s.driver, "true")
 	s.claim("data", on(n.name))
+	s.awaitRetained(n.name)
 	s.remove("data", n)
 	// The manual says that a class can be guarded in place.
 	kubectl(t, "", "patch", "storageclass", s.name, "-p", s.expand("allowedTopologies: [{matchLabelExpressions: [{key: "+classPrefix+`$site, values: ["true"]}]}]`))
 	s.awaitLabel(n.name, classPrefix+s.name, "true")
 	s.claim("stranded", on("component-gone"))
 	s.released("stranded")
+}
+
+// TestStatusNamesWhatTheRulesLeaveOff asks for every feature, without the optional rules.
+func TestStatusNamesWhatTheRulesLeaveOff(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, "lacking")
+	s.upgrade()
+	n := s.addNode("lacking-a")
+	s.startUpgraded(n, "--enable-resize", "--enable-modify", "--mover-image=mover")
+	s.claim("data", on(n.name))
+	s.remove("data", n)
+
+	binary, err := cluster.Build(t.Context(), cluster.SidecarPackage)
+	must(t, err)
+	want := []string{"changing volumes' attributes", "moving volumes", "volume expansion"}
+	eventually(t, func() error {
+		status, err := run(t, "", binary, "status", "--driver", s.driver, "--kubeconfig", s.Kubeconfig)
+		off := sets.New[string]()
+		for _, match := range regexp.MustCompile(`off: ([^;]+);`).FindAllStringSubmatch(status, -1) {
+			off.Insert(match[1])
+		}
+		return expect(err, slices.Equal(sets.List(off), want), "status says:\n%s", status)
+	})
 }
 
 // TestMigration follows the manual: upgrade node by node, go back, and clean up.
@@ -151,7 +177,7 @@ func TestMigration(t *testing.T) {
 			return expect(err, open == 0, "%v records are open", open)
 		})
 		must(t, ours.Stop(t.Context()))
-		must(t, os.RemoveAll(filepath.Join(filepath.Dir(n.socket), "csi-node-provisioner")))
+		must(t, os.RemoveAll(filepath.Join(s.stateDir(n.name), s.driver)))
 		startPeer(n)
 		provision("back-on-"+n.name, n)
 	}

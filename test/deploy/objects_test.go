@@ -24,6 +24,7 @@ const (
 	publisher    = "csi-node-provisioner.io/publisher"
 	readyPrefix  = "ready.csi-node-provisioner.io/"
 	classPrefix  = "class.csi-node-provisioner.io/"
+	statusPrefix = "status.csi-node-provisioner.io/"
 	taintPrefix  = "not-ready.csi-node-provisioner.io/"
 )
 
@@ -177,4 +178,10 @@ func (s *site) awaitCapacity(count int, match func(storagev1.CSIStorageCapacity)
 
 func publishedBy(node string) func(storagev1.CSIStorageCapacity) bool {
 	return func(c storagev1.CSIStorageCapacity) bool { return c.Annotations[publisher] == node }
+}
+
+// awaitRetained waits until autoscalers are kept from a node.
+func (s *site) awaitRetained(node string) {
+	s.t.Helper()
+	s.awaitNode(node, "retained", func(n *corev1.Node) bool { return n.Annotations["karpenter.sh/do-not-disrupt"] == "true" })
 }

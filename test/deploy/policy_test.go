@@ -2,6 +2,7 @@ package deploy
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"strings"
 	"testing"
@@ -17,7 +18,7 @@ import (
 
 // An attempt is one write by a sidecar. It is never stored.
 type attempt struct {
-	// verb is create, update, patch, status (a patch of it) or delete.
+	// verb is create, update, patch, status (a patch of it), delete or evict.
 	verb string
 	// object is the whole object for a create. Otherwise it only says which one.
 	object, patch string
@@ -46,19 +47,62 @@ func (a attempt) try(s *site, client dynamic.Interface) error {
 		_, err = api.Patch(ctx, object.GetName(), types.MergePatchType, patch, metav1.PatchOptions{DryRun: dryRun})
 	case "status":
 		_, err = api.Patch(ctx, object.GetName(), types.MergePatchType, patch, metav1.PatchOptions{DryRun: dryRun}, "status")
+	case "evict":
+		eviction := decode[unstructured.Unstructured](s.t, "apiVersion: policy/v1\nkind: Eviction\n"+a.patch)
+		eviction.SetName(object.GetName())
+		_, err = api.Create(ctx, eviction, metav1.CreateOptions{DryRun: dryRun}, "eviction")
 	case "delete":
 		err = api.Delete(ctx, object.GetName(), metav1.DeleteOptions{DryRun: dryRun})
 	}
 	return err
 }
 
+// check returns an error unless the attempt ends as it should.
+func (a attempt) check(s *site, client dynamic.Interface) error {
+	err := a.try(s, client)
+	if (err == nil) != (a.refusal == allowed) || !strings.Contains(fmt.Sprint(err), a.refusal) {
+		return fmt.Errorf("%s %s %s\n got: %v\nwant: %s", a.verb, a.object, a.patch, fmt.Sprint(err), cmp.Or(a.refusal, "success"))
+	}
+	return nil
+}
+
 func (s *site) tryAll(client dynamic.Interface, attempts []attempt) {
 	for _, a := range attempts {
-		err := a.try(s, client)
-		if (err == nil) != (a.refusal == allowed) || !strings.Contains(fmt.Sprint(err), a.refusal) {
-			s.t.Errorf("%s %s %s\n got: %v\nwant: %s", a.verb, a.object, a.patch, err, cmp.Or(a.refusal, "success"))
+		if err := a.check(s, client); err != nil {
+			s.t.Error(err)
 		}
 	}
+}
+
+// await is for a policy that has yet to see a new parameter.
+func (s *site) await(client dynamic.Interface, a attempt) {
+	s.t.Helper()
+	eventually(s.t, func() error { return a.check(s, client) })
+}
+
+func TestNoSidecarTakesThePVThatAdoptReplaces(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, "replaced")
+	install := []string{"install", s.name, chart, "--set", s.expand("driver.name=$driver,driver.container.image=driver,daemonSet.nodeSelector.example\\.com/site=$site")}
+	s.helm(install...)
+	s.helm("uninstall", s.name)
+	// Without these, the API server might never show the next installation's policy a record.
+	kubectl(t, "", "get", "validatingadmissionpolicy,validatingadmissionpolicybinding", s.name+"-sidecar-replacements")
+	s.helm(install...)
+	client := dynamic.NewForConfigOrDie(s.credentials(s.sidecarPod(s.addNode("replaced-c").name)))
+	pv := volume("replaced-data", "$driver", "replaced-c", "replaced-c")
+	next, err := json.Marshal(decode[corev1.PersistentVolume](t, pv))
+	must(t, err)
+	s.apply(fmt.Sprintf(`
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: replace-replaced-data, namespace: $site, labels: {csi-node-provisioner.io/driver: $driver, csi-node-provisioner.io/replacement: a}}
+data: {pv.json: %q}
+`, next))
+	s.await(client, attempt{"create", pv, "", "making again"})
+	s.tryAll(client, []attempt{{"create", volume("replaced-dat", "$driver", "replaced-c", "replaced-c"), "", allowed}})
+	kubectl(t, "", "delete", "--namespace", s.name, "configmap/replace-replaced-data")
+	s.await(client, attempt{"create", pv, "", allowed})
 }
 
 // TestPolicyWithDefaults also takes the branches for shortened names.
@@ -96,7 +140,7 @@ func TestPolicy(t *testing.T) {
 	client := dynamic.NewForConfigOrDie(s.credentials(s.sidecarPod("policy-a")))
 
 	for kind, attempts := range map[string]func(*site) []attempt{
-		"nodes": nodeAttempts, "claims": claimAttempts, "volumes": volumeAttempts,
+		"nodes": nodeAttempts, "claims": claimAttempts, "volumes": volumeAttempts, "marks": markAttempts,
 		"capacity": capacityAttempts, "leases": leaseAttempts, "snapshots": snapshotAttempts, "contents": contentAttempts,
 	} {
 		t.Run(kind, func(t *testing.T) { s.in(t).tryAll(client, attempts(s.in(t))) })
@@ -120,6 +164,9 @@ func finalizers(list string) string   { return "metadata: {finalizers: [" + list
 
 const adopted = "metadata: {ownerReferences: [{apiVersion: v1, kind: Node, name: gone, uid: gone}]}"
 
+// retained are the annotations of a Node that has data.
+const retained = `karpenter.sh/do-not-disrupt: "true", cluster-autoscaler.kubernetes.io/scale-down-disabled: "true", retain.csi-node-provisioner.io/$driver: x`
+
 func nodeAttempts(*site) []attempt {
 	const (
 		own, other = "{apiVersion: v1, kind: Node, metadata: {name: policy-a}}", "{apiVersion: v1, kind: Node, metadata: {name: policy-b}}"
@@ -132,9 +179,12 @@ func nodeAttempts(*site) []attempt {
 		{"patch", own, labels(readyPrefix + `another.driver: "true"`), "only its ready label"},
 		{"patch", own, labels(topologyKey + ": elsewhere"), "only its ready label"},
 		{"patch", own, labels(topologyKey + ": null"), "only its ready label"},
-		{"patch", own, annotations("a: b"), "labels and taints"},
-		{"patch", own, adopted, "labels and taints"},
-		{"patch", own, "spec: {unschedulable: true}", "labels and taints"},
+		{"patch", own, annotations(retained), allowed},
+		{"patch", other, annotations(retained), "only its own Node"},
+		{"patch", own, annotations("a: b"), "keep autoscalers"},
+		{"patch", own, annotations("retain.csi-node-provisioner.io/another.driver: x"), "keep autoscalers"},
+		{"patch", own, adopted, "annotations and taints"},
+		{"patch", own, "spec: {unschedulable: true}", "annotations and taints"},
 		{"patch", own, "spec: {taints: [" + kept + "]}", allowed},
 		{"patch", own, "spec: {taints: null}", "only remove its startup taint"},
 		{"patch", own, "spec: {taints: [" + kept + ", {key: " + taintPrefix + "$driver, effect: NoExecute}]}", "only remove its startup taint"},
@@ -230,6 +280,44 @@ func volumeAttempts(s *site) []attempt {
 	}
 }
 
+// markAttempts has a sidecar create PVs that would pass for a move's or an admin's.
+func markAttempts(*site) []attempt {
+	fresh := volume("fresh", "$driver", "policy-a", "policy-a")
+	with := func(edits ...string) string { return strings.NewReplacer(edits...).Replace(fresh) }
+	noted := func(pairs string, edits ...string) string {
+		return with(append(edits, "  labels:", "  annotations: {"+pairs+"}\n  labels:")...)
+	}
+	pinned := func(operator, node string) string {
+		return fresh + "  nodeAffinity: {required: {nodeSelectorTerms: [{matchFields: [{key: metadata.name, operator: " + operator + ", values: [" + node + "]}]}]}}"
+	}
+	const (
+		standsFor, everyNode = statusPrefix + "stands-for: theirs", `csi-node-provisioner.io/every-node: "true"`
+		tenants, staging     = "namespace: default, name: fresh", "namespace: $site, name: move-x-0-target"
+		notStaging, notOurs  = "staging claim", "marks of the coordinator"
+	)
+	attempts := []attempt{
+		{"create", noted(standsFor, tenants, staging), "", allowed},
+		{"create", noted(standsFor), "", notStaging},
+		{"create", noted(standsFor, tenants, "namespace: default, name: move-x-0-target"), "", notStaging},
+		{"create", noted(standsFor, tenants, "namespace: $site, name: data"), "", notStaging},
+		{"create", noted(standsFor+", "+everyNode, tenants, staging, `"policy-a"`, "EveryNode"), "", notStaging},
+		{"create", noted(standsFor+", "+everyNode, tenants, staging), "", notStaging},
+		{"create", with("labels: {", "labels: {"+statusPrefix+"moved-by: move-x, "), "", notOurs},
+		{"create", volume("move-x-0-source", "$driver", "policy-a", "policy-a"), "", "a move's source PV"},
+		{"create", noted("csi-node-provisioner.io/confirm-delete: x"), "", notOurs},
+		{"create", noted("pv.kubernetes.io/provisioned-by: $driver"), "", allowed},
+		{"create", noted("pv.kubernetes.io/provisioned-by: another.driver"), "", "no other driver"},
+		{"create", noted("pv.kubernetes.io/migrated-to: another.driver"), "", "no other driver"},
+		{"create", pinned("In", "policy-a"), "", allowed},
+		{"create", pinned("In", "policy-b"), "", "no other node"},
+		{"create", pinned("NotIn", "policy-a"), "", "no other node"},
+	}
+	for _, mark := range []string{"moved-by", "fenced", "retired", "replaces", "bound", "copied-at", "last-copy", "yet-to-come"} {
+		attempts = append(attempts, attempt{"create", noted(statusPrefix+mark+": x", tenants, staging), "", notOurs})
+	}
+	return attempts
+}
+
 func capacityAttempts(s *site) []attempt {
 	const ours, theirs, notOurs = "external-provisioner-policy-a", "external-provisioner-policy-b", "only its own node's capacity"
 	inherited, other, unadopted := capacity("inherited", ours, ""), capacity("other", theirs, "policy-b"), capacity("unadopted", theirs, "")
@@ -292,22 +380,30 @@ func snapshotAttempts(s *site) []attempt {
 	}
 }
 
-func contentAttempts(s *site) []attempt {
-	const node, notOurs, onlyProgress = "snapshot.storage.kubernetes.io/managed-by", "sent to it", "only a snapshot's status"
-	save := func(name, driver, on string) string {
-		content := fmt.Sprintf(`
+// content creates a VolumeSnapshotContent that has been sent to a node.
+func (s *site) content(name, driver, node string) string {
+	content := fmt.Sprintf(`
 apiVersion: snapshot.storage.k8s.io/v1
 kind: VolumeSnapshotContent
-metadata: {name: policy-%s, labels: {%s: %s}}
+metadata: {name: $site-%s, labels: {snapshot.storage.kubernetes.io/managed-by: %s}}
 spec: {driver: %s, deletionPolicy: Retain, source: {snapshotHandle: x}, volumeSnapshotRef: {namespace: $site, name: %[1]s}}
-`, name, node, on, driver)
-		s.apply(content)
-		return content
-	}
-	own, other, foreign := save("own", "$driver", "policy-a"), save("other", "$driver", "policy-b"), save("foreign", "another.driver", "policy-a")
+`, name, node, driver)
+	s.apply(content)
+	return content
+}
+
+func contentAttempts(s *site) []attempt {
+	const node, notOurs, onlyProgress = "snapshot.storage.kubernetes.io/managed-by", "sent to it", "only a snapshot's status"
+	const notTheSnapshotters = "belong to csi-snapshotter"
+	own, other, foreign := s.content("own", "$driver", "policy-a"), s.content("other", "$driver", "policy-b"), s.content("foreign", "another.driver", "policy-a")
 	return []attempt{
 		{"status", own, "status: {readyToUse: true}", allowed},
-		{"patch", own, annotations("a: b"), allowed},
+		{"patch", own, annotations(`snapshot.storage.kubernetes.io/volumesnapshot-being-created: "yes"`), allowed},
+		{"patch", own, annotations(statusPrefix + "source-node: policy-b"), notTheSnapshotters},
+		{"patch", own, annotations(statusPrefix + "source-class: expendable"), notTheSnapshotters},
+		{"status", own, annotations(`snapshot.storage.kubernetes.io/allow-volume-mode-change: "true"`), allowed}, // The API server drops it.
+		{"patch", own, annotations(`snapshot.storage.kubernetes.io/allow-volume-mode-change: "true"`), notTheSnapshotters},
+		{"patch", own, finalizers("example.com/other"), notTheSnapshotters},
 		{"status", other, "status: {readyToUse: true}", notOurs},
 		{"patch", foreign, annotations("a: b"), notOurs},
 		{"patch", other, labels(node + ": policy-a"), notOurs},

@@ -48,9 +48,6 @@ func TestManifestShapes(t *testing.T) {
 			if strings.Contains(manifest, "serviceAccount:") {
 				recipe += "  - csi-node-provisioner/service-account\n"
 			}
-			if strings.Contains(manifest, "rm -rf /plugins") {
-				recipe += "  - csi-node-provisioner/state-dir\n"
-			}
 			built, err := s.kustomize(manifest, "components:\n", recipe)
 			must(t, err)
 			if swapped := strings.Count(built, "image: "+ourImage); swapped != 1 {
@@ -62,13 +59,34 @@ func TestManifestShapes(t *testing.T) {
 			n := s.addNode(s.name)
 			pod := s.sidecarPod(n.name)
 			pod.Spec.Containers = slices.DeleteFunc(pod.Spec.Containers, func(c corev1.Container) bool { return c.Image != ourImage })
-			s.startOurs(pod, "--csi-address="+n.socket, "--state-dir="+t.TempDir())
+			s.startOurs(pod, "--csi-address="+n.socket)
 			s.awaitLabel(n.name, readyPrefix+s.driver, "true")
 			s.awaitCapacity(1, func(c storagev1.CSIStorageCapacity) bool { return c.StorageClassName == s.name })
 			s.claim("data", on(n.name))
 			s.awaitClaim("data", "routed", func(c *corev1.PersistentVolumeClaim) bool { return c.Labels[routeLabel] == n.name })
 			s.remove("data", n)
 		})
+	}
+}
+
+func TestComponentKeepsTheStateOutsideKubeletsDirectory(t *testing.T) {
+	t.Parallel()
+	s := &site{t: t, name: "state", driver: "state.example.com"}
+	const mount = "/csi-node-provisioner-state"
+	for name, c := range map[string]struct{ flags, component, want string }{
+		"by default":                   {want: "--state-dir=" + mount},
+		"with the component state-dir": {component: "  - csi-node-provisioner/state-dir\n", want: "--state-dir=" + mount},
+		"unless the user has chosen":   {flags: "--state-dir=/own, ", want: "--state-dir=/own"},
+	} {
+		built, err := s.kustomize(strings.Replace(read(t, stockDriver), "args: [", "args: ["+c.flags, 1), "components:\n", "components:\n"+c.component)
+		must(t, err)
+		pod := sidecarSpec(t, built)
+		if got := stateFlags(pod); !slices.Equal(got, []string{c.want}) {
+			t.Errorf("%s: the flags are %v", name, got)
+		}
+		if got := mountsOf(pod, "/var/lib/csi-node-provisioner"); !slices.Equal(got, []string{"csi-provisioner:" + mount}) {
+			t.Errorf("%s: the state is mounted at %v", name, got)
+		}
 	}
 }
 
@@ -80,7 +98,7 @@ func TestHookThatWipesTheJournalIsNamed(t *testing.T) {
 	built, err := s.kustomize(manifest)
 	must(t, err)
 	s.apply(built)
-	s.startUpgraded(n)
+	s.startUpgraded(n, "--state-dir="+filepath.Dir(n.socket)+"/state")
 	eventually(t, func() error {
 		said := kubectl(t, "", "get", "events", "--field-selector=reason=JournalAtRisk,involvedObject.name="+n.name)
 		return expect(nil, strings.Contains(said, "container cleanup"), "the events are %q", said)

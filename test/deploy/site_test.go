@@ -3,6 +3,8 @@ package deploy
 import (
 	"fmt"
 	"net/http"
+	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -160,13 +162,19 @@ func (s *site) startSnapshotter(n *node) {
 
 func (s *site) startCoordinator() *cluster.Sidecar {
 	s.t.Helper()
+	return s.startOurs(s.coordinatorPod())
+}
+
+func (s *site) coordinatorPod() *corev1.Pod {
+	s.t.Helper()
 	template := s.pod(func(pod *corev1.Pod) bool { return pod.Spec.Containers[0].Name == "coordinator" })
 	// That pod may be on a node that another test deletes, and its token would go too.
 	pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "coordinator"}, Spec: template.Spec}
+	pod.Spec.TopologySpreadConstraints = nil
 	pod.Spec.NodeName, pod.Spec.NodeSelector = "", map[string]string{siteLabel: "nowhere"}
 	pod, err := s.Client.CoreV1().Pods(s.name).Create(s.t.Context(), pod, metav1.CreateOptions{})
 	must(s.t, err)
-	return s.startOurs(pod)
+	return pod
 }
 
 // startOurs runs a pod's first container until its probes pass. The test fails
@@ -202,6 +210,9 @@ func (s *site) startOurs(pod *corev1.Pod, args ...string) *cluster.Sidecar {
 	return process
 }
 
+// stateDir stands for a node's /var/lib/csi-node-provisioner.
+func (s *site) stateDir(node string) string { return filepath.Join(s.Dir, "state", route(node)) }
+
 // startContainer stands in for kubelet: binary gets the flags and environment of
 // the pod's first container, and a token bound to the pod.
 func (s *site) startContainer(binary string, pod *corev1.Pod, args ...string) (*cluster.Sidecar, *cluster.Proxy) {
@@ -212,7 +223,12 @@ func (s *site) startContainer(binary string, pod *corev1.Pod, args ...string) (*
 	must(s.t, err)
 
 	container := pod.Spec.Containers[0]
-	command := cluster.Command{Path: binary, Args: append(container.Args, args...)}
+	command := cluster.Command{Path: binary, Args: slices.Concat(container.Args, args)}
+	for _, mount := range container.VolumeMounts {
+		if i := slices.Index(command.Args, "--state-dir="+mount.MountPath); i >= 0 {
+			command.Args[i] = "--state-dir=" + s.stateDir(pod.Spec.NodeName)
+		}
+	}
 	command.Args = append(command.Args, "--kubeconfig="+proxy.Kubeconfig, "--http-endpoint="+address)
 	fields := map[string]string{"spec.nodeName": pod.Spec.NodeName, "metadata.name": pod.Name, "metadata.namespace": pod.Namespace}
 	for _, variable := range container.Env {

@@ -43,6 +43,24 @@ type Config struct {
 	// PublishUnpublish adds the PUBLISH_UNPUBLISH_VOLUME capability.
 	PublishUnpublish bool
 
+	// Each of these is a departure of a real driver's that no profile has.
+
+	// WholeDisk describes every volume as having the size of its pool.
+	WholeDisk bool
+	// NamesAsIDs gives a volume its name for an ID.
+	NamesAsIDs bool
+	// IDsFromClaims derives an ID from the claim's name, which --extra-create-metadata
+	// sends. A new name can then be answered with a volume that the node already has.
+	IDsFromClaims bool
+	// NoQuotas has a volume take as much of its pool as its files hold, whatever its size.
+	NoQuotas bool
+	// LeaveFailedClones answers Internal to a clone or restore that does not fit, and leaves it to fill the pool.
+	LeaveFailedClones bool
+	// RefuseRepeatedClones answers AlreadyExists when a clone or restore is asked for again.
+	RefuseRepeatedClones bool
+	// ConfirmAnyID has ValidateVolumeCapabilities confirm volumes that do not exist.
+	ConfirmAnyID bool
+
 	// Each of these drops a capability, and the calls that it stands for.
 	NoGetCapacity           bool
 	NoListVolumes           bool
@@ -96,6 +114,13 @@ func (c *Config) switches() []configSwitch {
 		{&c.StableIDs, "stable-ids", "derive IDs from names alone"},
 		{&c.NodeExpansionRequired, "node-expansion-required", "have kubelet finish expansions"},
 		{&c.PublishUnpublish, "publish-unpublish", "add PUBLISH_UNPUBLISH_VOLUME"},
+		{&c.WholeDisk, "whole-disk", "describe every volume as having its pool's size"},
+		{&c.NamesAsIDs, "names-as-ids", "use a volume's name as its ID"},
+		{&c.IDsFromClaims, "ids-from-claims", "derive IDs from the names of claims"},
+		{&c.NoQuotas, "no-quotas", "count what volumes hold, and not their sizes"},
+		{&c.LeaveFailedClones, "leave-failed-clones", "leave a clone that does not fit, and answer Internal"},
+		{&c.RefuseRepeatedClones, "refuse-repeated-clones", "answer AlreadyExists to a repeated clone"},
+		{&c.ConfirmAnyID, "confirm-any-id", "have ValidateVolumeCapabilities confirm any ID"},
 		{&c.NoGetCapacity, "no-get-capacity", "drop GET_CAPACITY"},
 		{&c.NoListVolumes, "no-list-volumes", "drop LIST_VOLUMES"},
 		{&c.NoClone, "no-clone", "drop CLONE_VOLUME"},

@@ -55,6 +55,7 @@ func (s *controllerServer) CreateVolume(_ context.Context, req *csi.CreateVolume
 	}
 	limit := req.GetCapacityRange().GetLimitBytes()
 	v, err := s.store.createVolume(Volume{
+		ID:                s.config.idFor(req),
 		Name:              req.GetName(),
 		Bytes:             cmp.Or(req.GetCapacityRange().GetRequiredBytes(), limit, defaultBytes),
 		Pool:              req.GetParameters()[PoolParameter],
@@ -136,7 +137,7 @@ func (s *controllerServer) ListVolumes(_ context.Context, req *csi.ListVolumesRe
 }
 
 func (s *controllerServer) ValidateVolumeCapabilities(_ context.Context, req *csi.ValidateVolumeCapabilitiesRequest) (*csi.ValidateVolumeCapabilitiesResponse, error) {
-	if _, err := s.store.get(volumes, req.GetVolumeId()); err != nil {
+	if _, err := s.store.get(volumes, req.GetVolumeId()); err != nil && !s.config.ConfirmAnyID {
 		return nil, err
 	}
 	return &csi.ValidateVolumeCapabilitiesResponse{
@@ -186,6 +187,9 @@ func (s *controllerServer) describe(v Volume) *csi.Volume {
 		CapacityBytes: v.Bytes,
 		VolumeContext: map[string]string{PoolParameter: v.Pool},
 		ContentSource: contentSource(v),
+	}
+	if s.config.WholeDisk {
+		_, described.CapacityBytes = s.store.space(v.Pool)
 	}
 	if topology := s.config.topology(); topology != nil && !s.config.profile().noAffinity {
 		described.AccessibleTopology = []*csi.Topology{topology}

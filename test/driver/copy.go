@@ -6,39 +6,56 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
 // copyTree copies the files, directories and links of one directory into
-// another. Unlike os.CopyFS it keeps holes, which a block volume is made of.
+// another. Unlike os.CopyFS it keeps their owners and modes, and holes, which a block volume is made of.
 func copyTree(to, from string) error {
 	return fs.WalkDir(os.DirFS(from), ".", func(name string, entry fs.DirEntry, err error) error {
-		if err != nil || name == "." {
+		if err != nil {
 			return err
 		}
 		info, err := entry.Info()
 		if err != nil {
 			return err
 		}
-		return copyEntry(filepath.Join(to, name), filepath.Join(from, name), info)
+		if info.Mode().Type()&^(fs.ModeDir|fs.ModeSymlink) != 0 {
+			return nil // Sockets, pipes and devices hold no data.
+		}
+		if err := copyEntry(filepath.Join(to, name), filepath.Join(from, name), info); err != nil {
+			return err
+		}
+		return copyOwnerAndMode(filepath.Join(to, name), info)
 	})
+}
+
+func copyOwnerAndMode(to string, info fs.FileInfo) error {
+	stat := info.Sys().(*syscall.Stat_t)
+	if err := os.Lchown(to, int(stat.Uid), int(stat.Gid)); err != nil {
+		return err
+	}
+	if info.Mode().Type() == fs.ModeSymlink {
+		return nil
+	}
+	// The mode comes last, as a change of owner clears the set-user-ID bit.
+	return os.Chmod(to, info.Mode())
 }
 
 func copyEntry(to, from string, info fs.FileInfo) error {
 	switch info.Mode().Type() {
 	case fs.ModeDir:
-		return os.Mkdir(to, info.Mode().Perm())
+		return os.MkdirAll(to, info.Mode().Perm())
 	case fs.ModeSymlink:
 		target, err := os.Readlink(from)
 		if err != nil {
 			return err
 		}
 		return os.Symlink(target, to)
-	case 0:
-		return copyFile(to, from, info)
 	default:
-		return nil // Sockets, pipes and devices hold no data.
+		return copyFile(to, from, info)
 	}
 }
 

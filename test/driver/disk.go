@@ -27,7 +27,11 @@ type Volume struct {
 	SourceSnapshot    string            `json:"sourceSnapshot,omitempty"`
 	MutableParameters map[string]string `json:"mutableParameters,omitempty"`
 	Created           time.Time         `json:"created"`
+	// Unfilled marks what [Config.LeaveFailedClones] has left.
+	Unfilled bool `json:"unfilled,omitempty"`
 }
+
+func (v Volume) hasSource() bool { return v.SourceVolume != "" || v.SourceSnapshot != "" }
 
 // Snapshot is a copy of SourceVolume that takes no room from its pool.
 type Snapshot = Volume

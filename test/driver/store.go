@@ -18,10 +18,9 @@ import (
 // store applies the rules of names, sources and pools to what is on disk. Its
 // errors carry the gRPC code that CSI prescribes.
 type store struct {
-	disk      disk
-	stableIDs bool
-	profile   profile
-	nodeID    string
+	disk    disk
+	config  Config
+	profile profile
 
 	mu sync.Mutex
 	// pools holds each pool's size now, and sizes the most that it ever was.
@@ -35,13 +34,12 @@ func openStore(config Config) (*store, error) {
 		return nil, err
 	}
 	s := &store{
-		disk:      disk{root: root, noSync: config.NoSync},
-		stableIDs: config.StableIDs,
-		profile:   config.profile(),
-		nodeID:    config.NodeID,
-		pools:     map[string]int64{},
-		sizes:     map[string]int64{},
-		indexes:   map[kind]*index{},
+		disk:    disk{root: root, noSync: config.NoSync},
+		config:  config,
+		profile: config.profile(),
+		pools:   map[string]int64{},
+		sizes:   map[string]int64{},
+		indexes: map[kind]*index{},
 	}
 	maps.Copy(s.pools, config.Pools)
 	maps.Copy(s.sizes, config.Pools)
@@ -97,6 +95,9 @@ func (s *store) space(pool string) (free, size int64) {
 }
 
 func (s *store) freeLocked(pool string) int64 {
+	if s.config.NoQuotas {
+		return max(0, s.pools[pool]-s.heldLocked(pool))
+	}
 	if s.profile.thin {
 		return s.pools[pool]
 	}
@@ -104,7 +105,7 @@ func (s *store) freeLocked(pool string) int64 {
 }
 
 func (s *store) checkRoomLocked(pool string, bytes int64) error {
-	if s.profile.thin {
+	if s.profile.thin || s.config.NoQuotas {
 		bytes = min(bytes, 1<<20)
 	}
 	if free := s.freeLocked(pool); bytes > free {
@@ -123,7 +124,22 @@ func (s *store) createVolume(want Volume) (Volume, error) {
 	if err := s.checkRoomLocked(want.Pool, want.Bytes); err != nil && s.profile.spaceBeforeName {
 		return Volume{}, err
 	}
-	if have, ok := s.indexes[volumes].named(want.Name); ok {
+	have, exists := s.indexes[volumes].named(want.Name)
+	if !exists && s.config.IDsFromClaims {
+		have, exists = s.indexes[volumes].byID[want.ID]
+	}
+	switch {
+	case exists && have.Unfilled && want.hasSource():
+		// It is filled anew, under the ID that it has.
+		want.ID = have.ID
+		if err := s.removeLocked(volumes, have.ID); err != nil {
+			return Volume{}, err
+		}
+	case exists && (have.Unfilled || have.Name != want.Name):
+		return have, nil
+	case exists && want.hasSource() && s.config.RefuseRepeatedClones:
+		return Volume{}, status.Errorf(codes.AlreadyExists, "%s exists", want.Name)
+	case exists:
 		return have, checkReplay(have, want)
 	}
 
@@ -133,6 +149,9 @@ func (s *store) createVolume(want Volume) (Volume, error) {
 	}
 	if want.Bytes < source.Bytes {
 		return Volume{}, status.Errorf(codes.OutOfRange, "the source needs %d bytes", source.Bytes)
+	}
+	if s.config.LeaveFailedClones && want.hasSource() && !s.copyFitsLocked(want, source) {
+		return Volume{}, s.leaveUnfilledLocked(want)
 	}
 	if err := s.checkRoomLocked(want.Pool, want.Bytes); err != nil {
 		return Volume{}, err
@@ -188,7 +207,7 @@ func (s *store) addLocked(k kind, v Volume, sourcePath string) (Volume, error) {
 }
 
 func (s *store) newID(k kind, name string) string {
-	if !s.stableIDs {
+	if !s.config.StableIDs {
 		name = rand.Text()
 	}
 	sum := sha256.Sum256([]byte(name))
@@ -203,7 +222,7 @@ func (s *store) idSuffix() string {
 	if !s.profile.noAffinity {
 		return ""
 	}
-	sum := sha256.Sum256([]byte(s.nodeID))
+	sum := sha256.Sum256([]byte(s.config.NodeID))
 	return fmt.Sprintf("-%x", sum[:4])
 }
 
@@ -231,6 +250,10 @@ func (s *store) update(id string, change func(*Volume)) (Volume, error) {
 func (s *store) remove(k kind, id string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	return s.removeLocked(k, id)
+}
+
+func (s *store) removeLocked(k kind, id string) error {
 	if _, ok := s.indexes[k].byID[id]; !ok {
 		return nil
 	}

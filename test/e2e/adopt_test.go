@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"hash/crc32"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -21,6 +22,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
 )
 
@@ -35,6 +37,20 @@ func (n *node) awaitRemembered(volumes ...string) {
 			return slices.Contains(n.remembered(), filepath.Join(n.journalDir(), "volumes", volume+".json"))
 		})
 	}
+}
+
+// recordOf returns what a node remembers of a PV, as compact JSON.
+func (n *node) recordOf(volume string) string {
+	var entry struct{ Record json.RawMessage }
+	var record bytes.Buffer
+	n.w.check(json.Unmarshal(must(os.ReadFile(filepath.Join(n.journalDir(), "volumes", volume+".json")))(n.w), &entry))
+	n.w.check(json.Compact(&record, entry.Record))
+	return record.String()
+}
+
+func (n *node) setRecord(volume, record string) {
+	sealed := fmt.Appendf(nil, `{"version":1,"crc32":"%08x","record":%s}`, crc32.ChecksumIEEE([]byte(record)), record)
+	n.w.check(os.WriteFile(filepath.Join(n.journalDir(), "volumes", volume+".json"), sealed, 0o600))
 }
 
 // copyTo starts a copy of a stopped node's disk under another name and topology value.
@@ -167,18 +183,27 @@ func TestAdoptionSurvivesAKillAtEachWrite(t *testing.T) {
 
 // adoptAndKillAfter kills the command once so many of its writes have landed, and reports whether it got that far.
 func (w *world) adoptAndKillAfter(n *node, writes int) bool {
+	var seen atomic.Int32
+	last := func(r *http.Request) bool {
+		return r.Method != http.MethodGet && !strings.Contains(r.URL.Path, "/nodes/") && int(seen.Add(1)) == writes
+	}
+	return w.adoptAndKill(cli, n, last, true)
+}
+
+// adoptAndKill kills a program's adopt at a request, which lands or does not.
+func (w *world) adoptAndKill(program string, n *node, at cluster.Matcher, lands bool) bool {
 	ctx, kill := context.WithCancel(w.ctx)
 	defer kill()
-	var seen atomic.Int32
 	proxy := w.proxy()
-	proxy.Intercept(func(r *http.Request) bool {
-		return r.Method != http.MethodGet && !strings.Contains(r.URL.Path, "/nodes/") && int(seen.Add(1)) == writes
-	}, func(_ http.ResponseWriter, r *http.Request, forward http.Handler) {
-		forward.ServeHTTP(httptest.NewRecorder(), r)
+	proxy.Intercept(at, func(_ http.ResponseWriter, r *http.Request, forward http.Handler) {
+		if lands {
+			forward.ServeHTTP(httptest.NewRecorder(), r)
+		}
+		_, _ = io.Copy(io.Discard, r.Body) // Only then does the server notice that the client has gone.
 		kill()
 		<-r.Context().Done()
 	})
-	out, err := exec.CommandContext(ctx, cli, "adopt", n.name, "--yes", "--kubeconfig", proxy.Kubeconfig).CombinedOutput()
+	out, err := exec.CommandContext(ctx, program, "adopt", n.name, "--yes", "--kubeconfig", proxy.Kubeconfig).CombinedOutput()
 	if err != nil && ctx.Err() == nil {
 		w.Fatalf("adopt: %v\n%s", err, out)
 	}
@@ -224,21 +249,17 @@ func TestNodeRemembersNoSecret(t *testing.T) {
 // No PV accounts for them, as after a rebuild, which gives the heartbeat the most to say.
 func TestHeartbeatStaysSmallWithFiveThousandVolumes(t *testing.T) {
 	w := worldFor(t) // Alone, as it needs a whole core.
+	startControlPlanes(t)
 	w.class()
 	a := w.node("a", "10Gi")
 	first := w.getPV(w.bind("data", a))
 	a.awaitRemembered(first.Name)
 	a.sidecar.Kill()
-	var entry struct{ Record json.RawMessage }
-	var template bytes.Buffer
-	w.check(json.Unmarshal(must(os.ReadFile(a.remembered()[0]))(w), &entry))
-	w.check(json.Compact(&template, entry.Record))
+	template := a.recordOf(first.Name)
 	for i := range 5000 {
 		name := fmt.Sprint("many-", i)
 		made := must(a.driver.AddVolume(driver.Volume{Name: name, Bytes: 1}))(w)
-		record := strings.NewReplacer(first.Name, name, first.Spec.CSI.VolumeHandle, made.ID, `"data"`, strconv.Quote(name)).Replace(template.String())
-		sealed := fmt.Appendf(nil, `{"version":1,"crc32":"%08x","record":%s}`, crc32.ChecksumIEEE([]byte(record)), record)
-		w.check(os.WriteFile(filepath.Join(a.journalDir(), "volumes", name+".json"), sealed, 0o600))
+		a.setRecord(name, strings.NewReplacer(first.Name, name, first.Spec.CSI.VolumeHandle, made.ID, `"data"`, strconv.Quote(name)).Replace(template))
 	}
 
 	started := time.Now()

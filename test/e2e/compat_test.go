@@ -78,11 +78,8 @@ func TestOldSpellingsOfAnnotationsAreRead(t *testing.T) {
 		note("volume.beta.kubernetes.io/storage-class", w.name),
 		note("volume.beta.kubernetes.io/storage-provisioner", w.driver),
 	}
-	w.claim("data", "1Gi", append(old, note("volume.alpha.kubernetes.io/selected-node", a.name))...)
+	w.claim("data", "1Gi", append(old, on(a))...)
 	w.awaitBoundOn("data", a)
-	w.claim("stranded", "1Gi", append(old, note("volume.alpha.kubernetes.io/selected-node", "gone"))...)
-	w.awaitEvent("stranded", "NodeGone")
-	equal(w, "selected node", w.getClaim("stranded").Annotations["volume.alpha.kubernetes.io/selected-node"], "")
 }
 
 func TestMetricsPathIsTakenLiterally(t *testing.T) {

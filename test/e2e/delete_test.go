@@ -76,9 +76,11 @@ func TestSwitchToRetainThatTheWatchHasNotBroughtIsHonoured(t *testing.T) {
 	defer a.proxy.HoldWatches("persistentvolumes")()
 	w.editPV(name, retain)
 	reads := a.requestsAbout(name)
+	queued := w.queued(a.sidecar, "volumes")
 	a.serve()
 	w.eventually("the sidecar to check the PV", func() bool { return a.requestsAbout(name) > reads })
-	w.throughout(aWhile, "the volume is kept", func() bool { return len(a.deletes()) == 0 })
+	w.awaitDrained(a.sidecar, "volumes", queued)
+	equal(w, "deletes", len(a.deletes()), 0)
 }
 
 func TestDeletingAPVSparesItsNamesake(t *testing.T) {
@@ -153,14 +155,14 @@ func TestMissingSecretDoesNotBlockDeletion(t *testing.T) {
 }
 
 func TestVolumesFollowTheirDiskToARenamedNode(t *testing.T) {
-	w := newWorld(t)
+	w := newWorld(t, brisk...) // The first node takes the coordinator's Lease with it.
 	w.class()
 	before := w.node("before", "10Gi")
 	name := w.bind("data", before)
 	before.powerOff()
 	before.remove()
 
-	after := w.node("after", "10Gi", flags(brisk...), configured(func(c *driver.Config) { c.Dir, c.Topology = before.config.Dir, before.config.Topology }))
+	after := w.node("after", "10Gi", configured(func(c *driver.Config) { c.Dir, c.Topology = before.config.Dir, before.config.Topology }))
 	w.deleteClaim("data")
 	w.awaitNoPV(name)
 	after.awaitVolumes(0)

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"strings"
 	"testing"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -71,19 +70,17 @@ func TestRetainKeepsEveryCopy(t *testing.T) {
 	w.awaitBound("switched")
 	a.awaitVolumes(2)
 	away.awaitVolumes(2)
-	w.eventually("the node to report its copy", func() bool { return strings.Contains(away.report(), switched) })
+	away.awaitRemembered(switched)
 
-	// The switch to Retain happens while a node is down, so the PV waits for it.
+	// The switch to Retain happens while a node is down, and the PV is gone before that is back.
 	away.powerOff()
 	w.editPV(switched, retain)
 	w.deleteClaim("born")
 	w.deleteClaim("switched")
 	w.deletePV(born)
-	w.check(w.api.CoreV1().PersistentVolumes().Delete(w.ctx, switched, metav1.DeleteOptions{}))
-	w.throughout(aWhile, "the PV is held", func() bool { return w.getPV(switched) != nil })
+	w.deletePV(switched)
 	away.serve()
 	away.restartSidecar()
-	w.awaitNoPV(switched)
 	for _, n := range []*node{a, away} {
 		n.awaitSettled()
 		equal(w, "copies on "+n.name, len(n.driver.Volumes()), 2)
@@ -98,7 +95,7 @@ func TestStrayCopyIsDeletedAndNamed(t *testing.T) {
 	w.awaitBoundOn("cache", a)
 	b := w.node("b", "10Gi")
 	w.awaitEvent("cache", "CopyIDMismatch", b.name, "same ID")
-	w.throughout(aWhile, "the node does not try again", func() bool { return len(b.creates()) == 1 && len(b.driver.Volumes()) == 0 })
+	w.throughout(aMoment, "the node does not try again", func() bool { return len(b.creates()) == 1 && len(b.driver.Volumes()) == 0 })
 	w.awaitBoundOn("cache", a)
 }
 

@@ -92,8 +92,10 @@ func TestNeedForNodeExpansionSurvivesConflicts(t *testing.T) {
 	w.awaitEvent("data", "FileSystemResizeRequired")
 
 	// A further request waits for kubelet to finish this one.
+	queued := w.queued(a.sidecar, "resize")
 	w.resize("data", "3Gi")
-	w.throughout(aWhile, "the claim is left to kubelet", func() bool { return len(a.expands()) == 1 })
+	w.awaitDrained(a.sidecar, "resize", queued)
+	equal(w, "calls while the claim is with kubelet", len(a.expands()), 1)
 	c := w.getClaim("data")
 	c.Status.Capacity, c.Status.AllocatedResourceStatuses, c.Status.Conditions = sized("2Gi"), nil, nil
 	must(w.api.CoreV1().PersistentVolumeClaims(w.name).UpdateStatus(w.ctx, c, metav1.UpdateOptions{}))(w)

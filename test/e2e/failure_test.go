@@ -198,7 +198,8 @@ func TestClaimsOwnFaultWithdrawsNoNode(t *testing.T) {
 
 	w.awaitEvent("huge", "ProvisioningFailed", "10E is too large")
 	w.awaitEvent(a.name, "NodeFailing", "claims of class "+wrongPool)
-	w.throughout(3*aWhile, "the node stays on offer", func() bool { return a.has(w.readyLabel()) && a.has(w.classLabel()) })
+	// This outlasts the grace, and the retry after it.
+	w.throughout(2*aWhile, "the node stays on offer", func() bool { return a.has(w.readyLabel()) && a.has(w.classLabel()) })
 	for _, name := range []string{"invalid", "tiny", "denied", "clone", "huge"} {
 		equal(w, "node of claim "+name, w.selected(name), a.name)
 	}

@@ -108,7 +108,7 @@ func TestStatusShowsNodesAndMistakes(t *testing.T) {
 		return []any{slices.DeleteFunc(of.Nodes, func(n map[string]any) bool { return n["node"] != a.name }), of.Coordinator.Live}
 	}, []any{[]map[string]any{{
 		"node": a.name, "ready": true, "state": "ready", "volumes": 1.0, "orphaned": []any{orphan.ID},
-		"classes": []any{map[string]any{"class": w.name, "usedBytes": float64(1 << 30), "requestedBytes": float64(1 << 30), "freeBytes": float64(2 << 30)}},
+		"classes": []any{map[string]any{"class": w.name, "requestedBytes": float64(1 << 30), "freeBytes": float64(2 << 30)}},
 	}}, true})
 }
 

@@ -176,7 +176,8 @@ func TestStaleClaimDoesNotBringAVolumeBack(t *testing.T) {
 		w.namedClass("", func(c *class) { c.GenerateName = w.name + "-" })
 		return w.poll(aWhile, func() bool { return a.requestsAbout("/data") > reads })
 	})
-	w.throughout(aWhile, "the backend is empty", func() bool { return len(a.creates()) == 1 && len(a.driver.Volumes()) == 0 })
+	w.awaitDrained(a.sidecar, "claims", 0)
+	equal(w, "creates and volumes", []int{len(a.creates()), len(a.driver.Volumes())}, []int{1, 0})
 }
 
 func TestUnusableRecordsAreReportedAndTheRestWork(t *testing.T) {

@@ -1,12 +1,11 @@
 package e2e
 
 import (
+	"slices"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
-	"slices"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 )
@@ -14,6 +13,17 @@ import (
 var expendable = classNote("on-node-loss", "Delete")
 
 const shortLoss = "--lost-node-grace=2s"
+
+// claimStays and pvStays report whether an object exists, and nobody has asked to delete it.
+func (w *world) claimStays(name string) bool {
+	c := w.getClaim(name)
+	return c != nil && c.DeletionTimestamp == nil
+}
+
+func (w *world) pvStays(name string) bool {
+	v := w.getPV(name)
+	return v != nil && v.DeletionTimestamp == nil
+}
 
 func TestStatefulSetStartsAgainAfterLosingItsNode(t *testing.T) {
 	w := newWorld(t, shortLoss)
@@ -47,11 +57,12 @@ func TestLostNodeRecoveryLeavesAlone(t *testing.T) {
 		"static":      w.legacy("static", gone, func(v *pv) { v.Annotations = nil }),
 		"not-ready":   w.bind("not-ready", notReady),
 		"matched":     w.bind("matched", renamed),
-		"no-affinity": w.bind("no-affinity", anywhere),
+		"no-affinity": w.bind("no-affinity", anywhere, inClass(w.namedClass(w.name+"-free", expendable, followsPod))),
 	}
 	w.editPV(kept["switched"], retain)
 	doomed, released := w.bind("doomed", gone), w.legacy("released", gone)
 	keptReleased := w.bind("kept-released", gone, inClass(w.name+"-keep"))
+	sentinel := w.bind("sentinel", gone, inClass(w.name+"-keep"))
 
 	// All of it happens while there is no coordinator.
 	w.check(setup.Stop(w.ctx))
@@ -67,6 +78,7 @@ func TestLostNodeRecoveryLeavesAlone(t *testing.T) {
 	}
 	w.deleteClaim("released")
 	w.deleteClaim("kept-released")
+	w.deleteClaim("sentinel")
 
 	coordinator, _ := w.startCoordinator(shortLoss)
 	w.awaitNoPV(doomed)
@@ -74,22 +86,22 @@ func TestLostNodeRecoveryLeavesAlone(t *testing.T) {
 	equal(w, "the doomed claim", w.getClaim("doomed"), nil)
 	w.awaitEvent("other-class", "NodeLost", gone.name, "on-node-loss=delete")
 	w.awaitExplained("pvc/other-class", "NodeLost", gone.name)
-	w.throughout(aWhile, "everything else stays", func() bool {
-		for claim, name := range kept {
-			if c, v := w.getClaim(claim), w.getPV(name); c == nil || c.DeletionTimestamp != nil || v == nil || v.DeletionTimestamp != nil {
-				return false
-			}
-		}
-		return w.getPV(keptReleased) != nil
-	})
-	equal(w, "warnings", []int{w.timesSaid("other-class", "NodeLost"), w.timesSaid("not-ready", "NodeLost"), w.timesSaid("matched", "NodeLost")}, []int{1, 0, 0})
 	w.awaitMetric(coordinator, metric+"lost_volumes_removed_total", 2)
+
+	// Scans run one at a time and cover every volume, so one that removes the sentinel follows a whole one.
+	w.editPV(sentinel, func(v *pv) { v.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimDelete })
+	w.awaitNoPV(sentinel)
+	for claim, name := range kept {
+		equal(w, "claim "+claim+" and its PV stay", []bool{w.claimStays(claim), w.pvStays(name)}, []bool{true, true})
+	}
+	equal(w, "the retained PV without a claim stays", w.pvStays(keptReleased), true)
+	equal(w, "warnings", []int{w.timesSaid("other-class", "NodeLost"), w.timesSaid("not-ready", "NodeLost"), w.timesSaid("matched", "NodeLost")}, []int{1, 0, 0})
 }
 
 func TestNodeThatReturnsInTimeLosesNothing(t *testing.T) {
 	w := newWorld(t, "--coordinator=false")
 	w.class(expendable)
-	coordinator, proxy := w.startCoordinator("--lost-node-grace=15s")
+	coordinator, proxy := w.startCoordinator("--lost-node-grace=10s")
 	a := w.node("a", "10Gi")
 	w.bind("data", a)
 	a.remove()
@@ -99,13 +111,16 @@ func TestNodeThatReturnsInTimeLosesNothing(t *testing.T) {
 	defer proxy.HoldWatches("nodes")()
 	reads := len(proxy.Requests())
 	w.check(w.control.AddNode(w.ctx, a.name, nil))
-	w.eventually("the grace to pass, and the coordinator to look", func() bool {
+	looked := func() bool {
 		return slices.ContainsFunc(proxy.Requests()[reads:], func(r cluster.Request) bool { return r.Resource == "persistentvolumes" && !r.Watch })
-	})
-	w.throughout(aWhile, "the claim stays", func() bool {
-		c := w.getClaim("data")
-		return c != nil && c.DeletionTimestamp == nil
-	})
+	}
+	w.eventually("the grace to pass, and the coordinator to look", looked)
+
+	// A new class brings on the next scan, which starts only once that one has ended.
+	reads = len(proxy.Requests())
+	w.namedClass(w.name + "-new")
+	w.eventually("the coordinator to look again", looked)
+	equal(w, "the claim stays", w.claimStays("data"), true)
 }
 
 func TestManyLostNodesTripTheBrake(t *testing.T) {
@@ -123,7 +138,8 @@ func TestManyLostNodesTripTheBrake(t *testing.T) {
 	coordinator, _ := w.startCoordinator(shortLoss)
 	w.awaitEvent("a", "LostNodeBrake", "--lost-node-max-percent")
 	w.awaitMetric(coordinator, metric+"lost_node_brake", 1)
-	w.throughout(aWhile, "both claims stay", func() bool { return w.getClaim("a") != nil && w.getClaim("b") != nil })
+	w.awaitEvent("b", "LostNodeBrake")
+	equal(w, "both claims stay", []bool{w.claimStays("a"), w.claimStays("b")}, []bool{true, true})
 
 	// One lost node never trips it.
 	b.rejoin()

@@ -29,6 +29,7 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	flag.StringVar(&binary, "sidecar", "", "run this binary as the sidecar, such as one built with -race")
+	flag.DurationVar(&patience, "patience", patience, "how long to wait for a condition")
 	flag.Parse()
 
 	code, err := 0, build(context.Background())
@@ -59,8 +60,10 @@ func build(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if _, err := cluster.BuildRelease(ctx, lastRelease); !errors.Is(err, cluster.ErrNoCommit) {
-		return err
+	for _, program := range []string{cluster.SidecarPackage, cluster.MoverPackage} {
+		if _, err := cluster.BuildRelease(ctx, lastRelease, program); err != nil && !errors.Is(err, cluster.ErrNoCommit) {
+			return err
+		}
 	}
 	return nil
 }
@@ -75,9 +78,11 @@ type controlPlane struct {
 func (p *controlPlane) get() (*cluster.Cluster, error) {
 	p.once.Do(func() {
 		ctx := context.Background() // It outlives that test.
-		if p.cluster, p.err = cluster.Start(ctx, cluster.Options{}); p.err == nil {
-			_, p.err = p.cluster.StartSnapshotController(ctx)
+		if p.cluster, p.err = cluster.Start(ctx, cluster.Options{}); p.err != nil {
+			return
 		}
+		_, err := p.cluster.StartSnapshotController(ctx)
+		p.err = errors.Join(err, p.cluster.InstallMoveAPI(ctx), p.cluster.ApplyFile(ctx, "deploy/chart/files/keep-bound.yaml"))
 	})
 	return p.cluster, p.err
 }

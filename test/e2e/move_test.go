@@ -33,8 +33,8 @@ func TestMoveTakesAPodsVolumesThereAndBack(t *testing.T) {
 			w.editPV(volumes[0], func(v *pv) { v.Labels["team"] = "shop" })
 			uid := w.getClaim("data").UID
 
-			w.contains(w.move("pvc/data", "--dry-run"), "data  "+a.name+" → "+b.name+"  Planned", "logs")
-			equal(w.world, "the request after a dry run", w.getClaim("data").Annotations[moveTo], "")
+			w.contains(w.move("pvc/data", "--dry-run"), "data  "+a.name+" → "+b.name+"  Planned", "logs", "copied while its pods run", "evicts pod db-0")
+			equal(w.world, "moves after a dry run", len(w.volumeMoves()), 0)
 			w.contains(w.move("pvc/data"), "Done")
 			w.awaitWriting("data", b)
 			w.awaitWriting("logs", b)
@@ -81,7 +81,7 @@ func TestMoveShowsItsProgressAndCanBeCalledOff(t *testing.T) {
 	w.contains(w.move("pvc/data", "--cancel"), "Canceled")
 	w.awaitTidy(map[*node]int{a: 1, b: 0})
 	w.awaitWriting("data", a)
-	equal(w.world, "the status", w.getClaim("data").Annotations[moveStatus], "")
+	awaitEqual(w.world, "the status", func() string { return w.getClaim("data").Annotations[moveStatus] }, "")
 }
 
 func TestMoveKeepsDisruptionBudgetsAndStartsOverAfterAResize(t *testing.T) {
@@ -119,7 +119,7 @@ func TestMoveIsUndoneUntilItsCommitAndFinishedAfterIt(t *testing.T) {
 		"a cancel after the commit":        {"Retiring", cancel, true, [2]int{0, 1}},
 		"the target goes in the last pass": {"Switching", func(_ *moveWorld, _, b *node) { lose(b) }, false, [2]int{1, -1}},
 		"the source goes after the commit": {"Retiring", func(_ *moveWorld, a, _ *node) { lose(a) }, true, [2]int{-1, 1}},
-		"the fenced PV is deleted":         {"Switching", func(w *moveWorld, _, _ *node) { w.deletePV(w.getClaim("data").Spec.VolumeName) }, false, [2]int{1, 0}},
+		"the fenced PV is deleted":         {"Switching", func(w *moveWorld, _, _ *node) { w.dropPV("data") }, false, [2]int{1, 0}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newMoveWorld(t, shortLoss)
@@ -129,20 +129,25 @@ func TestMoveIsUndoneUntilItsCommitAndFinishedAfterIt(t *testing.T) {
 			awaitStop, goOn := w.stopBefore(c.before)
 			w.ask("data", b.name)
 			awaitStop()
-			equal(w.world, "the claim is Lost", w.getClaim("data").Status.Phase == corev1.ClaimLost, c.before == "Switching")
+			equal(w.world, "the claim's phase", w.getClaim("data").Status.Phase, corev1.ClaimBound)
 			c.mishap(w, a, b)
+			left := map[*node]int{a: c.left[0], b: c.left[1]}
+			maps.DeleteFunc(left, func(_ *node, count int) bool { return count < 0 })
 			if !c.moves {
-				w.eventually("the move to be undone", func() bool { return w.isBound("data") })
+				w.awaitTidy(left)
 			}
 			goOn()
 
-			left := map[*node]int{a: c.left[0], b: c.left[1]}
-			maps.DeleteFunc(left, func(_ *node, count int) bool { return count < 0 })
 			w.awaitTidy(left)
 			w.awaitWriting("data", map[bool]*node{false: a, true: b}[c.moves])
 			equal(w.world, "the policy", w.awaitBound("data").Spec.PersistentVolumeReclaimPolicy, corev1.PersistentVolumeReclaimDelete)
 		})
 	}
+}
+
+// dropPV asks for a claim's PV to be deleted, and does not wait.
+func (w *moveWorld) dropPV(claim string) {
+	w.check(w.api.CoreV1().PersistentVolumes().Delete(w.ctx, w.getClaim(claim).Spec.VolumeName, metav1.DeleteOptions{}))
 }
 
 func TestSourceIsKeptIfTheTargetDiesAtTheCommit(t *testing.T) {
@@ -156,7 +161,7 @@ func TestSourceIsKeptIfTheTargetDiesAtTheCommit(t *testing.T) {
 	b.powerOff()
 	b.remove()
 	goOn()
-	w.awaitEvent("data", "MoveSucceeded", "kept as PV", "no longer exists")
+	w.awaitEvent("data", "MoveFailed", "kept as PV", "no longer exists")
 	w.throughout(aWhile, "the source stays", func() bool { return len(a.driver.Volumes()) == 1 })
 }
 
@@ -186,7 +191,7 @@ func TestMoveSurvivesAKillAfterEachWrite(t *testing.T) {
 
 	written := make(chan struct{}, 1)
 	ofTheMove := func(r *http.Request) bool {
-		return cluster.Writes("configmaps")(r) || cluster.Writes("persistentvolumes", http.MethodPost, http.MethodPut, http.MethodDelete)(r)
+		return cluster.Writes("volumemoves")(r) || cluster.Writes("configmaps")(r) || cluster.Writes("persistentvolumes", http.MethodPost, http.MethodPut, http.MethodDelete)(r)
 	}
 	w.proxy.Intercept(ofTheMove, func(rw http.ResponseWriter, r *http.Request, forward http.Handler) {
 		reply := httptest.NewRecorder()
@@ -217,7 +222,7 @@ func TestMoveThatCannotBeMadeFailsBeforeAnyEviction(t *testing.T) {
 	w.class(movable)
 	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
 	w.application("db", a, "data")
-	pod := must(w.api.CoreV1().Pods(w.name).Get(w.ctx, "db-0", metav1.GetOptions{}))(w.world).UID
+	pod := w.podUID("db-0")
 	fails := func(cause string) {
 		out, err := w.command("move", "pvc/data", "--to", b.name)
 		equal(w.world, "the command fails", err != nil, true)
@@ -235,7 +240,7 @@ func TestMoveThatCannotBeMadeFailsBeforeAnyEviction(t *testing.T) {
 	mend()
 	b.driver.Inject("CreateVolume", driver.Fault{Code: codes.ResourceExhausted})
 	fails("could not make a volume")
-	equal(w.world, "the pod", must(w.api.CoreV1().Pods(w.name).Get(w.ctx, "db-0", metav1.GetOptions{}))(w.world).UID, pod)
+	equal(w.world, "the pod", w.podUID("db-0"), pod)
 }
 
 func TestDriverThatAnswersWithTheSourceLosesNothing(t *testing.T) {

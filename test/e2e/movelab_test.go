@@ -17,7 +17,10 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
 )
@@ -28,7 +31,10 @@ const (
 	movedBy    = "status." + ours + "moved-by"
 )
 
-var movable = classNote("move", " Allowed")
+var (
+	movable   = classNote("move", " Allowed")
+	moverArgs = []string{"--mover-image=" + cluster.MoverImage, "--heartbeat-interval=3s"}
+)
 
 // A moveWorld has a coordinator that moves volumes, and nodes whose pods write all the time.
 type moveWorld struct {
@@ -43,11 +49,24 @@ type moveWorld struct {
 
 // newMoveWorld gives args to the coordinator.
 func newMoveWorld(t *testing.T, args ...string) *moveWorld {
-	w := &moveWorld{world: newWorld(t, "--coordinator=false", "--heartbeat-interval=3s", "--retry-interval-max=2s"), acked: map[string]string{}}
+	return withMoves(newWorld(t), args...)
+}
+
+func withMoves(plain *world, args ...string) *moveWorld {
+	plain.args = []string{"--coordinator=false", "--heartbeat-interval=3s", "--retry-interval-max=2s"}
+	w := &moveWorld{world: plain, acked: map[string]string{}}
 	if _, err := exec.LookPath("rsync"); err != nil && os.Getenv("CI") != "true" {
-		t.Skip("put rsync on PATH to run this test")
+		w.Skip("put rsync on PATH to run this test")
 	}
-	w.leader, w.proxy = w.startCoordinator(append([]string{"--mover-image=" + cluster.MoverImage, "--heartbeat-interval=3s"}, args...)...)
+	w.leader, w.proxy = w.startCoordinator(slices.Concat(moverArgs, args)...)
+	w.Cleanup(func() {
+		if w.Failed() {
+			w.ctx = context.Background()
+			for _, move := range w.volumeMoves() {
+				w.Logf("VolumeMove %s is %s: %s %v", move.Name, move.Status.Phase, move.Status.Message, move.Status.Setbacks)
+			}
+		}
+	})
 	return w
 }
 
@@ -149,18 +168,18 @@ func (w *moveWorld) move(args ...string) string {
 func (w *moveWorld) awaitTidy(volumes map[*node]int) {
 	w.Helper()
 	marked, api, total := metav1.ListOptions{LabelSelector: movedBy}, w.api.CoreV1(), 0
+	w.eventually("every move to end", func() bool {
+		return !slices.ContainsFunc(w.volumeMoves(), func(move v1alpha1.VolumeMove) bool { return move.Status.Phase.UnderWay() })
+	})
 	for n, count := range volumes {
 		n.awaitVolumes(count)
 		n.awaitSettled()
 		total += count
 	}
 	awaitEqual(w.world, "the records, claims, pods and secrets of moves, and the PVs", func() []int {
-		pvs := slices.DeleteFunc(must(api.PersistentVolumes().List(w.ctx, metav1.ListOptions{}))(w.world).Items, func(v pv) bool {
-			return v.Spec.CSI == nil || v.Spec.CSI.Driver != w.driver
-		})
 		return []int{
 			len(must(api.ConfigMaps(w.name).List(w.ctx, marked))(w.world).Items), len(must(api.PersistentVolumeClaims(w.name).List(w.ctx, marked))(w.world).Items),
-			len(must(api.Pods(w.name).List(w.ctx, marked))(w.world).Items), len(must(api.Secrets(w.name).List(w.ctx, marked))(w.world).Items), len(pvs),
+			len(must(api.Pods(w.name).List(w.ctx, marked))(w.world).Items), len(must(api.Secrets(w.name).List(w.ctx, marked))(w.world).Items), len(w.ownPVs()),
 		}
 	}, []int{0, 0, 0, 0, total})
 }
@@ -175,15 +194,53 @@ func (w *moveWorld) protect(set string) (lift func()) {
 
 // stopBefore keeps the coordinator from recording a phase, until goOn is called.
 func (w *moveWorld) stopBefore(phase string) (awaitStop, goOn func()) {
+	return w.stopWrite(cluster.Writes("volumemoves", http.MethodPut), `"phase":"`+phase+`"`)
+}
+
+// stopWrite fails the coordinator's writes that have some text, until goOn is called.
+func (w *moveWorld) stopWrite(writes cluster.Matcher, text string) (awaitStop, goOn func()) {
 	var stopped atomic.Bool
-	goOn = w.proxy.Intercept(cluster.Writes("configmaps", http.MethodPut), func(rw http.ResponseWriter, r *http.Request, forward http.Handler) {
-		body, _ := io.ReadAll(r.Body)
-		if r.Body = io.NopCloser(bytes.NewReader(body)); !bytes.Contains(body, []byte(`"phase":"`+phase+`"`)) {
-			forward.ServeHTTP(rw, r)
-			return
+	hasText := func(r *http.Request) bool {
+		if !writes(r) {
+			return false
 		}
+		body, _ := io.ReadAll(r.Body)
+		r.Body = io.NopCloser(bytes.NewReader(body))
+		return bytes.Contains(body, []byte(text))
+	}
+	goOn = w.proxy.Intercept(hasText, func(rw http.ResponseWriter, _ *http.Request, _ http.Handler) {
 		stopped.Store(true)
 		rw.WriteHeader(http.StatusBadGateway)
 	})
-	return func() { w.eventually("the move to get to "+phase, stopped.Load) }, goOn
+	return func() { w.eventually("a write with "+text, stopped.Load) }, goOn
+}
+
+func (w *moveWorld) volumeMoves() []v1alpha1.VolumeMove {
+	client := must(v1alpha1.NewClient(w.control.Config, must(rest.HTTPClientFor(w.control.Config))(w.world)))(w.world)
+	return must(client(w.name).List(w.ctx, metav1.ListOptions{}))(w.world).Items
+}
+
+// createMove takes the spec's fields in YAML.
+func (w *moveWorld) createMove(name, spec string) {
+	w.Helper()
+	w.apply("---\n{apiVersion: csi-node-provisioner.io/v1alpha1, kind: VolumeMove, metadata: {name: %s, namespace: WORLD}, spec: {%s}}", name, spec)
+}
+
+// awaitEnd returns a move's condition once it has ended.
+func (w *moveWorld) awaitEnd(name string) (succeeded metav1.Condition) {
+	w.Helper()
+	w.eventually("move "+name+" to end", func() bool {
+		return slices.ContainsFunc(w.volumeMoves(), func(move v1alpha1.VolumeMove) bool {
+			ended := move.Name == name && move.Status.Phase.Ended()
+			if ended {
+				succeeded = move.Status.Conditions[0]
+			}
+			return ended
+		})
+	})
+	return succeeded
+}
+
+func (w *moveWorld) podUID(name string) types.UID {
+	return must(w.api.CoreV1().Pods(w.name).Get(w.ctx, name, metav1.GetOptions{}))(w.world).UID
 }

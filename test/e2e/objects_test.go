@@ -189,10 +189,16 @@ func (w *world) awaitReleased(claim string) {
 	})
 }
 
-func (w *world) awaitBound(claim string) *pv {
+// awaitBound also outlasts the moment in which a bound claim's PV is being made again.
+func (w *world) awaitBound(claim string) (volume *pv) {
 	w.Helper()
-	w.eventually("claim "+claim+" to be bound", func() bool { return w.isBound(claim) })
-	return w.getPV(w.getClaim(claim).Spec.VolumeName)
+	w.eventually("claim "+claim+" to be bound", func() bool {
+		if c := w.getClaim(claim); c.Status.Phase == corev1.ClaimBound {
+			volume = w.getPV(c.Spec.VolumeName)
+		}
+		return volume != nil
+	})
+	return volume
 }
 
 // awaitBoundOn also checks that the PV points to a volume that is on the node's disk.
@@ -234,7 +240,7 @@ func (w *world) legacy(claim string, n *node, edits ...func(*pv)) string {
 	}
 	w.claim(claim, "1Gi")
 	volume.Spec.ClaimRef = &corev1.ObjectReference{Namespace: w.name, Name: claim, UID: w.getClaim(claim).UID}
-	must(w.api.CoreV1().PersistentVolumes().Create(w.ctx, volume, metav1.CreateOptions{}))(w)
+	must(w.api.CoreV1().PersistentVolumes().Create(w.ctx, volume, metav1.CreateOptions{FieldManager: "csi-provisioner"}))(w)
 	return w.awaitBound(claim).Name
 }
 

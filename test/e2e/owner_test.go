@@ -38,7 +38,16 @@ func TestOnlyTheCreatorDeletesAVolumeWithAWideAffinity(t *testing.T) {
 		must(b.driver.AddVolume(driver.Volume{Name: name, Bytes: bytesOf("1Gi")}))(w) // Another volume, with the same ID.
 		a.powerOff()
 		w.deleteClaim("wide")
-		w.throughout(aWhile, "b deletes nothing", func() bool { return len(b.deletes()) == 0 && w.getPV(name) != nil })
+		w.eventually("the PV to be Released", func() bool { return w.getPV(name).Status.Phase == corev1.VolumeReleased })
+
+		// A volume of b's own goes through the same queues afterwards.
+		sentinel := w.getPV(w.bind("sentinel", b))
+		w.deleteClaim("sentinel")
+		w.awaitNoPV(sentinel.Name)
+		for _, request := range b.deletes() {
+			equal(w, "what b deletes", request.GetVolumeId(), sentinel.Spec.CSI.VolumeHandle)
+		}
+		equal(w, "the PV stays", w.pvStays(name), true)
 
 		a.serve()
 		a.restartSidecar()
@@ -86,10 +95,11 @@ func TestLiveCopySurvivesADriverThatDescribesItDifferently(t *testing.T) {
 	w.awaitBound("cache")
 	a.write(volume, "weights")
 	a.driver.Inject("CreateVolume", driver.Fault{Edit: func(reply any) { reply.(*csi.CreateVolumeResponse).Volume.CapacityBytes -= 4 << 10 }})
-	before := len(a.creates())
 	a.restartSidecar()
-	w.eventually("the copy to be asked for again", func() bool { return len(a.creates()) > before })
-	w.throughout(aWhile, "nothing is deleted", func() bool { return len(a.deletes()) == 0 })
+	// Each poll starts only once the reply to the last has been dealt with.
+	before := len(a.creates())
+	w.eventually("the copy to be asked for three more times", func() bool { return len(a.creates()) >= before+3 })
+	equal(w, "deletes", len(a.deletes()), 0)
 	equal(w, "the data", a.read(volume), "weights")
 }
 
@@ -185,7 +195,7 @@ func TestVolumeHiddenBehindResourceExhaustedIsNotForgotten(t *testing.T) {
 func TestReleasedVolumeThatNoNodeOwnsSaysHowToFinish(t *testing.T) {
 	bothModes(t, func(w *world) {
 		w.args = append(w.args, brisk...)
-		w.class()
+		w.class(followsPod)
 		b, a := w.node("b", "10Gi", noTopology), w.node("a", "10Gi", noTopology, follower)
 		volume := w.bind("data", a)
 		a.powerOff()

@@ -99,8 +99,11 @@ func TestNoPVIsWrittenWhileAMateFails(t *testing.T) {
 	mended := a.driver.Inject("CreateVolume", driver.Fault{Code: codes.Internal, Match: func(r any) bool { return r.(*csi.CreateVolumeRequest).GetName() == logs }})
 	w.pod("db", "data logs")
 	w.awaitEvent("data", "ProvisioningFailed", "waiting for the volume of claim logs")
+	a.sidecar.Kill()
+	failures := w.timesSaid("data", "ProvisioningFailed")
 	a.restartSidecar()
-	w.throughout(aWhile, "there is no PV", func() bool { return len(a.writes("persistentvolumes")) == 0 })
+	w.eventually("the new sidecar to try twice", func() bool { return w.timesSaid("data", "ProvisioningFailed") >= failures+2 })
+	equal(w, "PVs written", len(a.writes("persistentvolumes")), 0)
 	mended()
 	w.awaitPodOn("db", a)
 	equal(w, "volumes", len(a.driver.Volumes()), 2)
@@ -354,10 +357,11 @@ func TestWithoutACoordinatorNodesBidForImmediateClaims(t *testing.T) {
 }
 
 func TestImmediateBindingCanBeLeftToAnotherController(t *testing.T) {
-	w := newWorld(t, "--node-deployment-immediate-binding=false")
+	w := newWorld(t, "--node-deployment-immediate-binding=false", "--rescue-grace=2s")
 	w.class(immediate)
 	a := w.node("a", "10Gi")
 	w.claim("data", "1Gi")
 	w.bind("chosen", a)
-	w.throughout(aWhile, "no node is selected", func() bool { return w.selected("data") == "" })
+	w.awaitEvent("data", "StillPending", "a node to be chosen")
+	equal(w, "the selected node", w.selected("data"), "")
 }

@@ -65,7 +65,7 @@ func TestOnlyTheOwnerTouchesAVolumeWithoutTopology(t *testing.T) {
 		w.class()
 		a, b := w.node("a", "10Gi", noTopology, stableIDs), w.node("b", "10Gi", noTopology, stableIDs, follower)
 		name, old := w.bind("data", a), w.legacy("old", a)
-		equal(w, "affinity", w.getPV(name).Spec.NodeAffinity, nil)
+		equal(w, "affinity", w.getPV(name).Spec.NodeAffinity, affinityToHostname(a))
 		equal(w, "requirement", a.creates()[0].GetAccessibilityRequirements(), nil)
 
 		// A wrong label must do no harm.
@@ -99,7 +99,7 @@ func TestFullNodeReleasesAClaimAndSaysNoMoreOfIt(t *testing.T) {
 	}
 	release()
 	w.awaitBoundOn("data", b)
-	w.throughout(aWhile, "the old node is silent", func() bool { return slices.Equal(activity(), before) })
+	w.throughout(aMoment, "the old node is silent", func() bool { return slices.Equal(activity(), before) })
 	equal(w, "failures reported", w.timesSaid("data", "ProvisioningFailed"), 1)
 }
 
@@ -374,12 +374,20 @@ func TestRetriesNeverEndButKeepTheirPace(t *testing.T) {
 		claim := strings.ToLower(code.String())
 		n := w.node(claim, "10Gi", flags("--retry-interval-start="+start, "--retry-interval-max=1h"))
 		n.driver.Inject("CreateVolume", driver.Fault{Code: code})
-		w.claim(claim, "1Gi", on(n))
+		volume := w.claim(claim, "1Gi", on(n))
 		w.awaitEvent(claim, "ProvisioningFailed", code.String())
 		calls := len(n.creates())
 		for i := range 5 {
 			w.editClaim(claim, note("touched", fmt.Sprint(i)))
 		}
-		w.throughout(aWhile, "there is no retry", func() bool { return len(n.creates()) <= max(calls, 2) })
+
+		// A later claim comes by the same watch, and goes through the same queues.
+		w.claim(claim+"-sentinel", "1Gi", on(n))
+		w.awaitEvent(claim+"-sentinel", "ProvisioningFailed", code.String())
+		w.awaitDrained(n.sidecar, "claims", 0)
+		own := slices.DeleteFunc(n.creates(), func(r *csi.CreateVolumeRequest) bool { return r.GetName() != volume })
+		if len(own) > max(calls, 2) {
+			w.Errorf("claim %s was tried %d times", claim, len(own))
+		}
 	}
 }

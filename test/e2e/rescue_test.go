@@ -1,12 +1,15 @@
 package e2e
 
 import (
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 )
 
 func TestClaimOnANodeThatDoesNotExistIsReleased(t *testing.T) {
@@ -31,19 +34,22 @@ func TestClaimOnANodeThatDoesNotExistIsReleased(t *testing.T) {
 }
 
 func TestClaimOnADriverlessNodeIsReleasedAfterTheGrace(t *testing.T) {
-	w := newWorld(t, "--rescue-grace=20s")
+	const grace = 17 * time.Second // A busy machine can take most of that to start a sidecar.
+	w := newWorld(t, "--rescue-grace="+grace.String())
 	w.class()
 	w.node("a", "10Gi")
 	// A leftover topology label is no sign of a driver.
 	never, late := w.bareNode("never", "10Gi", labelled(w.topologyKey(), "at-never")), w.bareNode("late", "10Gi")
+	created := time.Now()
 	w.claim("stranded", "1Gi", on(never))
 	w.claim("guarded", "1Gi", on(never), inClass(w.namedClass(w.name+"-guarded", allowing(w.readyLabel()))))
 	w.claim("served", "1Gi", on(late))
-	w.throughout(aWhile, "claims wait", func() bool { return w.selected("served") != "" && w.selected("stranded") != "" })
+	w.awaitHandedOver("served")
 	late.start()
 	w.awaitBoundOn("served", late)
 
 	w.awaitReleased("stranded")
+	equal(w, "the claim has waited out the grace", time.Since(created) >= grace, true)
 	w.awaitEvent("stranded", "NoDriver", never.name, "allowedTopologies", "--enable-capacity")
 	equal(w, "advice for a guarded class", strings.Contains(w.awaitEvent("guarded", "NoDriver"), "allowedTopologies"), false)
 	equal(w, "releases", w.timesSaid("stranded", "NoDriver")+w.timesSaid("served", "NoDriver"), 1)
@@ -94,7 +100,6 @@ func TestStoppedSidecarThatDoesNotReturnIsWithdrawn(t *testing.T) {
 	equal(w, "capacity objects", len(b.capacities()), 0)
 }
 
-// This runs with the default timers.
 func TestAPIOutageReleasesNothing(t *testing.T) {
 	// A node counts as dead after 15s of silence. The outage is longer than that, and than the grace.
 	w := newWorld(t, "--timeout=10m", "--heartbeat-interval=5s", "--rescue-grace=15s")
@@ -132,21 +137,30 @@ func TestAPIOutageReleasesNothing(t *testing.T) {
 func TestCoordinatorWithAStaleViewReleasesNothing(t *testing.T) {
 	w := newWorld(t, "--coordinator=false", "--heartbeat-interval=1s", "--timeout=1m")
 	w.class()
-	_, proxy := w.startCoordinator("--rescue-grace=1s")
+	coordinator, proxy := w.startCoordinator("--rescue-grace=1s")
 	a := w.node("a", "10Gi")
 	w.bind("first", a)
 	defer proxy.HoldWatches("leases")()
 	defer proxy.HoldWatches("nodes")()
+	before := len(proxy.Requests())
 
 	// To the coordinator, one node has fallen silent and the other does not exist.
 	awaitCall, release := a.hold("CreateVolume", false)
 	defer release()
 	w.claim("on-silent", "1Gi", on(a))
-	w.claim("on-unseen", "1Gi", on(w.bareNode("b", "10Gi")))
+	b := w.bareNode("b", "10Gi")
+	w.claim("on-unseen", "1Gi", on(b))
 	awaitCall()
-	w.throughout(3*aWhile, "the claims stay", func() bool {
-		return w.selected("on-silent") != "" && w.selected("on-unseen") != "" && a.has(w.readyLabel())
-	})
+	for _, path := range []string{"/leases/" + w.driver + "-node-" + a.name, "/nodes/" + b.name} {
+		w.eventually("the coordinator to read "+path, func() bool {
+			return slices.ContainsFunc(proxy.Requests()[before:], func(r cluster.Request) bool {
+				return r.Method == http.MethodGet && strings.HasSuffix(r.Path, path)
+			})
+		})
+	}
+	w.awaitDrained(coordinator, "rescue", 0)
+	equal(w, "the claims' nodes", []string{w.selected("on-silent"), w.selected("on-unseen")}, []string{a.name, b.name})
+	equal(w, "the silent node's label", a.has(w.readyLabel()), true)
 }
 
 func TestNodesOfAnotherProvisionerAreLeftAlone(t *testing.T) {
@@ -167,7 +181,7 @@ metadata: {namespace: WORLD, name: csisc-theirs, labels: {csi.storage.k8s.io/dri
 	theirs.start()
 	w.awaitBoundOn("data", theirs)
 
-	// Rolled back, it is theirs again as soon as they publish capacity.
+	// Back on their provisioner, it is theirs again as soon as they publish capacity.
 	w.check(theirs.sidecar.Stop(w.ctx))
 	w.eventually("our capacity to be withdrawn", func() bool { return len(theirs.capacities()) == 0 })
 	w.apply(theirCapacity, theirs.name)

@@ -25,9 +25,6 @@ func (w *world) runbook(heading string) (next func(variables ...string) string) 
 	section, _, _ = strings.Cut(section, "\n## ")
 	blocks := shellBlock.FindAllStringSubmatch(section, -1)
 	w.Cleanup(func() { equal(w, "blocks of the runbook that were not run", blocks, nil) })
-	bin := w.TempDir()
-	w.check(os.Symlink(must(cluster.KubernetesBinary(w.ctx, "kubectl"))(w), filepath.Join(bin, "kubectl")))
-	w.check(os.Symlink(cli, filepath.Join(bin, "csi-node-provisioner")))
 	return func(variables ...string) string {
 		w.Helper()
 		if len(blocks) == 0 {
@@ -35,14 +32,34 @@ func (w *world) runbook(heading string) (next func(variables ...string) string) 
 		}
 		script := blocks[0][1]
 		blocks = blocks[1:]
-		shell := exec.CommandContext(w.ctx, "/bin/sh", "-euxc", script)
-		shell.Env = append(variables, "PATH="+bin, "HOME="+bin, "KUBECONFIG="+w.control.Kubeconfig, "DRIVER="+w.driver, "NS="+w.name)
-		out, err := shell.CombinedOutput()
-		if err != nil {
-			w.Fatalf("%v:\n%s", err, out)
-		}
-		return string(out)
+		return w.shell(script, variables...)
 	}
+}
+
+// shell runs a script that may use kubectl and our commands.
+func (w *world) shell(script string, variables ...string) string {
+	w.Helper()
+	bin := w.TempDir()
+	w.check(os.Symlink(must(cluster.KubernetesBinary(w.ctx, "kubectl"))(w), filepath.Join(bin, "kubectl")))
+	w.check(os.Symlink(cli, filepath.Join(bin, "csi-node-provisioner")))
+	shell := exec.CommandContext(w.ctx, "/bin/sh", "-euxc", script)
+	shell.Env = append(variables, "PATH="+bin, "HOME="+bin, "KUBECONFIG="+w.control.Kubeconfig, "DRIVER="+w.driver, "NS="+w.name)
+	out, err := shell.CombinedOutput()
+	if err != nil {
+		w.Fatalf("%v:\n%s", err, out)
+	}
+	return string(out)
+}
+
+// follow runs the command that a message gives after these words, to the letter.
+func (w *world) follow(message, words string) {
+	w.Helper()
+	_, command, found := strings.Cut(message, words+", run: ")
+	if !found {
+		w.Fatalf("%q has no command after %q", message, words)
+	}
+	command, _, _ = strings.Cut(command, ". ")
+	w.shell(command)
 }
 
 // database starts a StatefulSet of one pod on a node, and writes to its volume.
@@ -123,25 +140,15 @@ func TestRunbookRebuildACluster(t *testing.T) {
 	w.class(allowing(w.readyLabel()))
 	w.node("other", "10Gi")
 	a := w.node("a", "10Gi", follower, noListing)
-	volume := w.database(a)
+	w.database(a)
 
-	// Nothing that the cluster knew of the node and its workload is left.
-	a.powerOff()
-	a.remove()
 	w.check(w.api.AppsV1().StatefulSets(w.name).Delete(w.ctx, "db", metav1.DeleteOptions{PropagationPolicy: new(metav1.DeletePropagationOrphan)}))
 	w.eventually("the StatefulSet to go", func() bool {
 		_, err := w.api.AppsV1().StatefulSets(w.name).Get(w.ctx, "db", metav1.GetOptions{})
 		return err != nil
 	})
 	w.deletePod("db-0")
-	w.deleteClaim("data-db-0")
-	w.forcePV(volume)
-	w.eventually("the heartbeat to go", func() bool { return a.report() == "" })
-	a.rejoin()
-	a.serve()
-	a.restartSidecar()
-	w.awaitOutput([]string{"status", "--driver", w.driver}, "remembers 1 volume")
-	a.awaitLabel(w.readyLabel(), true)
+	w.rebuild(a)
 
 	w.contains(next("NODE="+a.name), "create", w.name+"/data-db-0")
 	w.statefulSet("db", 1, w.podSpec(""), w.newClaim("data", "1Gi"))

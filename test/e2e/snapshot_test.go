@@ -85,7 +85,6 @@ func (w *world) contentOf(snapshot string) *snapshotv1.VolumeSnapshotContent {
 	return w.getContent("snapcontent-" + string(w.getSnapshot(snapshot).UID))
 }
 
-// labelContent sends a snapshot's content to a node or, with nil, to none.
 // labelContent sets or removes a content's label, and leaves no other word of its node.
 func (w *world) labelContent(snapshot string, node any) {
 	patch := must(json.Marshal(map[string]any{"metadata": map[string]any{
@@ -192,7 +191,7 @@ func TestSnapshotThatCannotBeServedSaysWhy(t *testing.T) {
 func TestSnapshotsOfALostNodeHoldNothingUp(t *testing.T) {
 	w := newWorld(t, shortLoss)
 	w.class(expendable)
-	w.node("survivor", "10Gi")
+	survivor := w.node("survivor", "10Gi")
 	a := w.node("a", "10Gi", follower)
 	w.bind("origin", a)
 	w.bind("precious", a, inClass(w.namedClass(w.name+"-keep")))
@@ -206,10 +205,16 @@ func TestSnapshotsOfALostNodeHoldNothingUp(t *testing.T) {
 	a.remove()
 	w.eventually("the claim to go, although its snapshot is never taken", func() bool { return w.getClaim("origin") == nil })
 
-	w.deleteSnapshot("taken")
+	// The content that must stay goes through the coordinator's queue first.
 	w.deleteSnapshot("kept")
+	w.eventually("the other class's content to be deleted", func() bool {
+		content := w.getContent(kept)
+		return content == nil || content.DeletionTimestamp != nil
+	})
+	w.deleteSnapshot("taken")
 	w.eventually("the content to go", func() bool { return w.getContent(taken) == nil })
-	w.throughout(aWhile, "the other class's content stays", func() bool { return w.getContent(kept) != nil })
+	w.awaitDrained(survivor.sidecar, "snapshots", 0)
+	equal(w, "the other class's content stays", w.getContent(kept) != nil, true)
 }
 
 func TestAdoptionBringsSnapshotsAlong(t *testing.T) {

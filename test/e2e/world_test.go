@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -32,11 +33,14 @@ const (
 	ours            = "csi-node-provisioner.io/"
 	metric          = "csi_node_provisioner_"
 
-	// patience is far beyond what anything should take: speed is for benchmarks.
-	patience = 90 * time.Second
-	// aWhile is how long something must go on not happening.
-	aWhile = 3 * time.Second
+	// Something must go on not happening for aMoment if a watch event or a first retry would bring it about,
+	// and for aWhile if a timer would. Where a later step shows that the decision is made, wait for that instead.
+	aMoment = time.Second
+	aWhile  = 3 * time.Second
 )
+
+// patience is far beyond what anything should take: speed is for benchmarks.
+var patience = 90 * time.Second
 
 // brisk shortens the timers that tests of failure wait for.
 var brisk = []string{"--heartbeat-interval=3s", "--rescue-grace=3s"}
@@ -64,9 +68,33 @@ func newWorld(t *testing.T, args ...string) *world {
 
 func worldFor(t testing.TB, args ...string) *world {
 	number := int(worlds.Add(1))
-	name := fmt.Sprint("w", number)
+	return worldOn(t, &controlPlanes[number%len(controlPlanes)], fmt.Sprint("w", number), args...)
+}
+
+// startControlPlanes starts them all in the background. A test that runs alone on one core can leave the other to that.
+func startControlPlanes(t *testing.T) {
+	var starting sync.WaitGroup
+	t.Cleanup(starting.Wait)
+	for i := range controlPlanes {
+		starting.Go(func() { _, _ = controlPlanes[i].get() }) // The tests that use it get the error.
+	}
+}
+
+// privateWorld has a control plane of its own, for a test that takes it back in time.
+func privateWorld(t *testing.T, args ...string) *world {
+	t.Parallel()
+	plane := &controlPlane{}
+	t.Cleanup(func() {
+		if err := plane.stop(); err != nil {
+			t.Error(err)
+		}
+	})
+	return worldOn(t, plane, "private", args...)
+}
+
+func worldOn(t testing.TB, plane *controlPlane, name string, args ...string) *world {
 	w := &world{TB: t, ctx: t.Context(), name: name, driver: name + ".example.com", args: args, logs: map[string]*cluster.Process{}}
-	w.control = must(controlPlanes[number%len(controlPlanes)].get())(w)
+	w.control = must(plane.get())(w)
 	w.api = w.control.Client
 	must(w.api.CoreV1().Namespaces().Create(w.ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(w)
 	w.eventually("the default service account", func() bool {
@@ -235,9 +263,13 @@ func (w *world) holder(role string) string {
 
 // startCoordinator runs a coordinator on its own, behind a proxy.
 func (w *world) startCoordinator(args ...string) (*cluster.Sidecar, *cluster.Proxy) {
+	return w.startCoordinatorOf(binary, args...)
+}
+
+func (w *world) startCoordinatorOf(program string, args ...string) (*cluster.Sidecar, *cluster.Proxy) {
 	proxy, address := w.proxy(), must(w.control.FreeAddress())(w)
 	process := must(w.control.StartProcess("coordinator", cluster.Command{
-		Path: binary, Env: []string{"NAMESPACE=" + w.name},
+		Path: program, Env: []string{"NAMESPACE=" + w.name},
 		Args: slices.Concat([]string{"coordinator", "--driver", w.driver, "--kubeconfig", proxy.Kubeconfig, "--http-endpoint", address}, args),
 	}))(w)
 	w.logs["coordinator at "+address] = process
@@ -260,8 +292,33 @@ func (w *world) awaitMetric(of *cluster.Sidecar, name string, want float64) {
 	})
 }
 
+// queued returns how many keys a process has put in one of its work queues.
+func (w *world) queued(of *cluster.Sidecar, queue string) float64 {
+	w.Helper()
+	return must(of.Metric(w.ctx, "workqueue_adds_total", map[string]string{"name": queue}))(w)
+}
+
+// awaitDrained waits until a work queue has had more than before keys, and has finished with them all.
+func (w *world) awaitDrained(of *cluster.Sidecar, queue string, before float64) {
+	w.Helper()
+	w.eventually("queue "+queue+" to be drained", func() bool {
+		// This is read first, so that a key that comes in between counts as unfinished.
+		finished, err := of.Metric(w.ctx, "workqueue_work_duration_seconds", map[string]string{"name": queue})
+		return err == nil && finished > before && finished == w.queued(of, queue)
+	})
+}
+
+func (w *world) kubectl(args ...string) (string, error) {
+	program := must(cluster.KubernetesBinary(w.ctx, "kubectl"))(w)
+	args = append(args, "--kubeconfig", w.control.Kubeconfig, "--cache-dir", w.control.Dir+"/kubectl", "-n", w.name)
+	out, err := exec.CommandContext(w.ctx, program, args...).CombinedOutput()
+	return string(out), err
+}
+
 // command runs a subcommand against the world's namespace.
 func (w *world) command(args ...string) (string, error) {
-	out, err := exec.CommandContext(w.ctx, cli, append(args, "--kubeconfig", w.control.Kubeconfig, "-n", w.name)...).CombinedOutput()
+	ctx, cancel := context.WithTimeout(w.ctx, 2*patience)
+	defer cancel()
+	out, err := exec.CommandContext(ctx, cli, append(args, "--kubeconfig", w.control.Kubeconfig, "-n", w.name)...).CombinedOutput()
 	return string(out), err
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -48,8 +49,10 @@ func ownCgroupsV1() ([]string, error) {
 			dirs = append(dirs, dir)
 		}
 	}
-	if len(dirs) < 2 {
-		return nil, fmt.Errorf("kubelet needs cgroups, but neither v1 nor v2 is mounted at %s", cgroupRoot)
+	for _, controller := range []string{"memory", "pids"} {
+		if !slices.ContainsFunc(dirs, func(dir string) bool { return strings.HasPrefix(dir+"/", cgroupRoot+"/"+controller+"/") }) {
+			return nil, fmt.Errorf("the machines need the %s controller, of cgroup v1 or v2, at %s", controller, cgroupRoot)
+		}
 	}
 	return dirs, nil
 }
@@ -66,12 +69,33 @@ func makeCgroups(name string) ([]string, error) {
 		if err := os.Mkdir(dir, 0o755); err != nil {
 			return nil, err
 		}
-		if err := fillCpuset(dir); err != nil {
+		if err := errors.Join(fillCpuset(dir), setLimits(dir)); err != nil {
 			return nil, err
 		}
 		dirs = append(dirs, dir)
 	}
 	return dirs, nil
+}
+
+// A machine's disk is memory too, and counts against its limit.
+const (
+	machineMemory    = 5 << 30
+	machineProcesses = 4096
+)
+
+// setLimits writes those of a machine's limits that a cgroup has a file for.
+func setLimits(dir string) error {
+	limits := map[string]int64{"memory.max": machineMemory, "memory.limit_in_bytes": machineMemory, "pids.max": machineProcesses}
+	for name, limit := range limits {
+		file := filepath.Join(dir, name)
+		if _, err := os.Stat(file); err != nil {
+			continue
+		}
+		if err := os.WriteFile(file, []byte(strconv.FormatInt(limit, 10)), 0o644); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // fillCpuset copies the parent's settings into a v1 cpuset, which starts empty

@@ -11,7 +11,8 @@
 // set of namespaces around containerd and kubelet. There is no route out, no
 // daemon or registry is used, and no setting of the host is changed. Block volumes
 // take some of its loop devices for a while.
-// The host may have cgroup v1, or v2 with the cpu, memory and pids controllers.
+// Each machine is held to 5 GiB of memory, its disk included, and to 4,096 processes.
+// The host needs 12 GiB. It may have cgroup v1, or v2 with the cpu, memory and pids controllers.
 //
 // The cluster has no DNS, and no Service but the API server. It also has no
 // node lifecycle controller, so a dead node stays Ready and nothing but the

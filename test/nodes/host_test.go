@@ -9,6 +9,8 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+
+	"golang.org/x/sys/unix"
 )
 
 // programs are those that the host must have, and where to get each.
@@ -42,7 +44,24 @@ func checkHost() error {
 		lacks = append(lacks, fmt.Errorf("%s needs shared libraries: install the package busybox-static", path))
 	}
 	_, err := parentCgroups()
-	return errors.Join(append(lacks, err)...)
+	return errors.Join(append(lacks, err, checkRoom())...)
+}
+
+// checkRoom refuses a host that two full machines, a control plane and the images could exhaust.
+func checkRoom() error {
+	const neededMemory, neededDisk = 2*machineMemory + 2<<30, 4 << 30
+	var host unix.Sysinfo_t
+	var disk unix.Statfs_t
+	if err := errors.Join(unix.Sysinfo(&host), unix.Statfs(os.TempDir(), &disk)); err != nil {
+		return err
+	}
+	if memory := host.Totalram * uint64(host.Unit); memory < neededMemory {
+		return fmt.Errorf("the host has %d MiB of memory, and needs %d", memory>>20, neededMemory>>20)
+	}
+	if free := disk.Bavail * uint64(disk.Bsize); free < neededDisk {
+		return fmt.Errorf("%s has %d MiB free, and needs %d", os.TempDir(), free>>20, neededDisk>>20)
+	}
+	return nil
 }
 
 func dynamic(program string) bool {

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -66,6 +67,19 @@ func writingPodIsMovedAndBack(t testing.TB, l *lab) {
 	check(t, tree.Plant(l.machines[home].path(l.dataDir(t, writerClaim))))
 	planted := describe(home)
 
+	changes, err := l.claims().Watch(t.Context(), metav1.ListOptions{FieldSelector: "metadata.name=" + writerClaim})
+	check(t, err)
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	defer changes.Stop()
+	watching.Go(func() {
+		for change := range changes.ResultChan() {
+			if claim, isClaim := change.Object.(*corev1.PersistentVolumeClaim); isClaim && claim.Status.Phase != corev1.ClaimBound {
+				t.Errorf("The claim was %s", claim.Status.Phase)
+			}
+		}
+	})
+
 	for _, to := range []string{otherThan(home), home} {
 		left := l.dataDir(t, writerClaim)
 		l.move(t, writerClaim, to)
@@ -79,6 +93,52 @@ func writingPodIsMovedAndBack(t testing.TB, l *lab) {
 			t.Errorf("On %s, the files differ (-planted +moved):\n%s", to, diff)
 		}
 		l.awaitGone(t, otherThan(to), left)
+	}
+}
+
+// fencedVolumeIsNotMounted has a pod bypass the scheduler, on a node that has the volume mounted for another.
+func fencedVolumeIsNotMounted(t testing.TB, l *lab) {
+	claim := newClaim("fenced")
+	claim.Spec.StorageClassName = new("movable")
+	l.createClaim(t, claim)
+	pod := func(name, spec string) {
+		check(t, l.Apply(t.Context(), fmt.Sprintf(`
+apiVersion: v1
+kind: Pod
+metadata:
+  name: %s
+  ownerReferences: [{apiVersion: example.com/v1, kind: App, name: app, uid: app, controller: true}]
+spec:
+  containers:
+    - {name: main, image: "localhost/busybox:test", imagePullPolicy: Never, command: [sleep, "3600"], volumeMounts: [{name: data, mountPath: /data}]}
+  volumes: [{name: data, persistentVolumeClaim: {claimName: fenced}}]
+  %s
+`, name, spec)))
+	}
+	run := func(args ...string) {
+		_, err := l.kubectl(args...)
+		check(t, err)
+	}
+	pod("slow", "terminationGracePeriodSeconds: 600")
+	home := l.awaitRunning(t, "slow").Spec.NodeName
+	run("annotate", "pvc/fenced", "csi-node-provisioner.io/move-to=*")
+	run("wait", "pod/slow", "--for=jsonpath={.metadata.deletionTimestamp}", "--timeout", patience.String())
+
+	// The move would evict the second pod at once, and the fence must hold without that.
+	run("--namespace", releaseNamespace, "scale", "deployment/"+releaseName+"-coordinator", "--replicas=0")
+	run("--namespace", releaseNamespace, "wait", "pods", "--selector=app.kubernetes.io/component=coordinator", "--for=delete", "--timeout", patience.String())
+	pod("second", "nodeName: "+home)
+	eventually(t, "kubelet refuses the volume", func() error {
+		said, err := l.kubectl("get", "events", "--field-selector=involvedObject.name=second")
+		if err == nil && !strings.Contains(said, "NodeAffinity check failed") {
+			return errors.New(said)
+		}
+		return err
+	})
+	second, err := l.pods().Get(t.Context(), "second", metav1.GetOptions{})
+	check(t, err)
+	if second.Status.Phase == corev1.PodRunning {
+		t.Error("The second pod runs")
 	}
 }
 

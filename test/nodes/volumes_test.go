@@ -15,7 +15,14 @@ import (
 // These harm no node, and so share a lab.
 func TestHealthyCluster(t *testing.T) {
 	l := startLab(t)
+	t.Run("side by side", func(t *testing.T) { tellStories(t, l) })
+	// This one stops the coordinators.
+	t.Run("fenced volume is not mounted", func(t *testing.T) { fencedVolumeIsNotMounted(t, l) })
+}
+
+func tellStories(t *testing.T, l *lab) {
 	for name, story := range map[string]func(testing.TB, *lab){
+		"machine is confined":           machineIsConfined,
 		"image knows its version":       imageKnowsItsVersion,
 		"StatefulSet keeps its data":    statefulSetKeepsItsData,
 		"clone follows its source":      cloneFollowsItsSource,

@@ -54,7 +54,7 @@ subjects:
 {{- define "cnp.container" -}}
 {{- $root := first . }}
 {{- $own := last . -}}
-image: {{ printf "%s:%s" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion) | quote }}
+image: {{ include "cnp.image" $root | quote }}
 imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 ports:
   - {name: provisioner, containerPort: {{ $own.port }}}
@@ -108,6 +108,34 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 {{- end }}
 
+{{- define "cnp.image" -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion | trimPrefix "@" }}
+{{- .Values.image.repository }}{{ ternary "@" ":" (hasPrefix "sha256:" $tag) }}{{ $tag }}
+{{- end }}
+
 {{- define "cnp.moverImage" -}}
-{{ .Values.move.image | default (printf "%s-mover:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion)) }}
+{{- if .Values.move.image }}
+{{- .Values.move.image }}
+{{- else if contains "@" (include "cnp.image" .) }}
+{{- fail "move.image must be set, as the main image has a digest and the mover's is another" }}
+{{- else }}
+{{- .Values.image.repository }}-mover:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+{{- end }}
+
+{{/* Not empty if the coordinator needs its rights for moves: they are on, this upgrade turns them off, or one is still open. */}}
+{{- define "cnp.endsMoves" -}}
+{{- if or .Values.move.enabled (lookup "v1" "ServiceAccount" .Release.Namespace (include "cnp.name" (list . "mover"))) }}true
+{{- else if .Capabilities.APIVersions.Has "csi-node-provisioner.io/v1alpha1" }}
+{{- range (lookup "csi-node-provisioner.io/v1alpha1" "VolumeMove" .Release.Namespace "").items }}
+{{- if .metadata.finalizers }}true{{ end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The value of --mover-pod. Under --reuse-values, the priority class may be missing without having been removed. */}}
+{{- define "cnp.moverPod" -}}
+{{- $move := .Values.move }}
+{{- dict "labels" $move.podLabels "annotations" $move.podAnnotations "resources" $move.resources
+      "priorityClassName" (dig "priorityClassName" "system-node-critical" $move) | toJson }}
 {{- end }}

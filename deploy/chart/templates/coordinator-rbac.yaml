@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- define "cnp.coordinator.clusterRules" }}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update, patch]}
 - {apiGroups: [""], resources: [persistentvolumes, nodes], verbs: [get, list, watch, patch]}
@@ -5,10 +6,15 @@
 {{- if .Values.coordinator.deleteOnNodeLoss }}
 - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes, pods], verbs: [delete]}
 {{- end }}
-{{- if .Values.move.enabled }}
+{{- if include "cnp.endsMoves" . }}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [create, update, delete]}
 - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+{{- end }}
+{{- if .Values.move.enabled }}
+- {apiGroups: [apps], resources: [statefulsets, deployments], verbs: [list]}
+- {apiGroups: [batch], resources: [jobs], verbs: [get]}
+- {apiGroups: [kubevirt.io], resources: [virtualmachines], verbs: [get]}
 {{- end }}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
@@ -20,10 +26,12 @@
 {{- define "cnp.coordinator.namespacedRules" }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, delete]}
-{{- if .Values.move.enabled }}
+{{- if include "cnp.endsMoves" . }}
 - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [""], resources: [persistentvolumeclaims, pods, secrets], verbs: [create, delete]}
 - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+- {apiGroups: [csi-node-provisioner.io], resources: [volumemoves], verbs: [get, list, watch, create, update, patch, delete]}
+- {apiGroups: [csi-node-provisioner.io], resources: [volumemoves/status], verbs: [update]}
 {{- end }}
 {{- end }}
 

@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- $me := list . "coordinator" -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -18,17 +19,23 @@ spec:
         {{- include "cnp.selector" $me | nindent 8 }}
     spec:
       serviceAccountName: {{ include "cnp.name" $me }}
-      {{- include "cnp.pod" (list . .Values.coordinator) | nindent 6 }}
+      {{- $tolerations := .Values.coordinator.tolerations | default list }}
+      {{- range list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+      {{- /* By default, a replica on a dead node would be replaced only after five minutes. */}}
+      {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 5) }}
+      {{- end }}
+      {{- include "cnp.pod" (list . (merge (dict "tolerations" $tolerations) .Values.coordinator)) | nindent 6 }}
       {{- if not .Values.coordinator.affinity }}
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    {{- include "cnp.selector" $me | nindent 20 }}
+      # Each revision is spread by itself, or an upgrade could leave both new replicas on one node.
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              {{- include "cnp.selector" $me | nindent 14 }}
       {{- end }}
       containers:
         - name: coordinator
@@ -40,7 +47,8 @@ spec:
             - --mover-image={{ include "cnp.moverImage" . }}
             - --mover-service-account={{ include "cnp.name" (list . "mover") }}
             - --mover-bandwidth={{ .Values.move.bandwidth | default 0 }}
-            - --moves-per-node={{ .Values.move.perNode }}
+            - {{ print "--mover-pod=" (include "cnp.moverPod" .) | quote }}
+            - --moves-per-node={{ int .Values.move.perNode }}
             {{- end }}
             {{- range .Values.coordinator.extraArgs }}
             - {{ quote . }}
@@ -48,3 +56,14 @@ spec:
           env:
             - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
           {{- include "cnp.container" (list . .Values.coordinator) | nindent 10 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "cnp.metadata" $me | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "cnp.selector" $me | nindent 6 }}

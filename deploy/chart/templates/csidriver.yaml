@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- if .Values.csiDriver.create -}}
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver

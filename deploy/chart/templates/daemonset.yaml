@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- $me := list . "sidecar" -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -30,6 +31,7 @@ spec:
         - name: csi-node-provisioner
           args:
             - --csi-address=/csi/{{ .Values.driver.socket }}
+            - --state-dir=/state
             - --coordinator=false
             - --strict-topology
             - --http-endpoint=:{{ .Values.sidecar.port }}
@@ -52,6 +54,7 @@ spec:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
           volumeMounts:
             - {name: socket-dir, mountPath: /csi}
+            - {name: csi-node-provisioner-state, mountPath: /state}
           {{- include "cnp.container" (list . .Values.sidecar) | nindent 10 }}
         {{- if .Values.snapshots.enabled }}
         - name: csi-snapshotter
@@ -73,10 +76,14 @@ spec:
         {{- include "cnp.driverContainer" . | nindent 8 }}
         {{- end }}
       volumes:
-        # On the host, because the journal beside the socket must outlive the pod.
         - name: socket-dir
           hostPath:
             path: {{ printf "%s/plugins/%s" .Values.kubeletDir .Values.driver.name | clean | quote }}
+            type: DirectoryOrCreate
+        # Outside kubelet's directory, which a reset of the node empties.
+        - name: csi-node-provisioner-state
+          hostPath:
+            path: {{ clean .Values.stateDir | quote }}
             type: DirectoryOrCreate
         {{- with .Values.driver.volumes }}
         {{- toYaml . | nindent 8 }}

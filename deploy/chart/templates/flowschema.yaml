@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- if .Values.flowSchema.enabled -}}
 # Under overload, the Leases share the priority of kubelets' heartbeats. They would otherwise queue with all workloads.
 apiVersion: flowcontrol.apiserver.k8s.io/v1

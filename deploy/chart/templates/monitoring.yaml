@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- $metadata := dict "name" .Release.Name "namespace" .Release.Namespace "labels" .Values.monitoring.labels | toYaml }}
 {{- if .Values.monitoring.podMonitor }}
 ---

@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- if .Values.criticalPodQuota.enabled -}}
 # GKE admits the system priority classes only in a namespace whose quota covers them.
 apiVersion: v1

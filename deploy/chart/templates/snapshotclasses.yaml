@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- if .Values.snapshots.enabled }}
 {{- include "cnp.distinct" (list "snapshots.classes" .Values.snapshots.classes) }}
 {{- range .Values.snapshots.classes }}

@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{/* The label of a class, shortened as the sidecar does. */}}
 {{- define "cnp.classLabel" -}}
 class.csi-node-provisioner.io/

@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- range $class, $size := .Values.templateCapacity }}
 ---
 # No owner and no driver label: it must outlive every node, and no sidecar may adopt it.

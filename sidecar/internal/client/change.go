@@ -47,9 +47,9 @@ func routing(route, gang string) change {
 	}
 }
 
-func release() change {
+func rescheduling() change {
 	c := routing("", "")
-	c.Annotations[names.SelectedNode], c.Annotations[names.AlphaSelectedNode] = nil, nil
+	c.Annotations[names.SelectedNode] = nil
 	return c
 }
 

@@ -9,7 +9,8 @@ import (
 
 // SetCondition makes a condition of a claim true. One that was true already keeps its time of transition.
 func SetCondition(pvc *corev1.PersistentVolumeClaim, condition corev1.PersistentVolumeClaimCondition) {
-	condition.Status, condition.LastTransitionTime = corev1.ConditionTrue, metav1.Now()
+	condition.Status = corev1.ConditionTrue
+	condition.LastTransitionTime = metav1.Now()
 	for i, old := range pvc.Status.Conditions {
 		if old.Type == condition.Type {
 			condition.LastTransitionTime = old.LastTransitionTime
@@ -22,5 +23,7 @@ func SetCondition(pvc *corev1.PersistentVolumeClaim, condition corev1.Persistent
 
 // RemoveConditions removes conditions of a claim.
 func RemoveConditions(pvc *corev1.PersistentVolumeClaim, kinds ...corev1.PersistentVolumeClaimConditionType) {
-	pvc.Status.Conditions = slices.DeleteFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool { return slices.Contains(kinds, c.Type) })
+	pvc.Status.Conditions = slices.DeleteFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
+		return slices.Contains(kinds, c.Type)
+	})
 }

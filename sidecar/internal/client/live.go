@@ -1,10 +1,8 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -13,7 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/util/retry"
-	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -75,11 +72,15 @@ func (l Live) Secret(ctx context.Context, ref *corev1.SecretReference) (map[stri
 func (l Live) EditStatus(ctx context.Context, ref *corev1.ObjectReference, edit func(*corev1.PersistentVolumeClaim)) error {
 	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
 		before, err := l.PVC(ctx, ref)
+		if err != nil {
+			return err
+		}
 		if before == nil {
-			return cmp.Or(err, fmt.Errorf("claim %s/%s is gone", ref.Namespace, ref.Name))
+			return fmt.Errorf("claim %s/%s is gone", ref.Namespace, ref.Name)
 		}
 		after := before.DeepCopy()
-		if edit(after); equality.Semantic.DeepEqual(before, after) {
+		edit(after)
+		if equality.Semantic.DeepEqual(before, after) {
 			return nil
 		}
 		before.ResourceVersion = "" // So that the patch carries it.
@@ -143,22 +144,4 @@ func (l Live) Annotate(ctx context.Context, ref *corev1.ObjectReference, annotat
 	patch := Patch(Fields{"metadata": Fields{"uid": ref.UID, "annotations": annotations}})
 	_, err := l.API.PersistentVolumeClaims(ref.Namespace).Patch(ctx, ref.Name, types.MergePatchType, patch, metav1.PatchOptions{})
 	return Failure(err, "annotate claim "+ref.Namespace+"/"+ref.Name)
-}
-
-// Rebind takes a claim one step towards a PV that has just been given to it on a node, and reports whether
-// it is there. Any write to the claim has Kubernetes look at it at once, and not at its next resync.
-func (l Live) Rebind(ctx context.Context, pvc *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume, node string) (bound bool, err error) {
-	ref, selected := model.ClaimRef(pvc.Namespace, pvc.Name, pvc.UID), pvc.Annotations[names.SelectedNode]
-	if pvc.Status.Phase != corev1.ClaimBound || (selected != "" && selected != node) {
-		annotations := Fields{names.Nudged: time.Now().UTC().Format(time.RFC3339)}
-		if selected != "" {
-			annotations[names.SelectedNode] = node
-		}
-		return false, l.Annotate(ctx, ref, annotations)
-	}
-	// A claim that was Lost has forgotten its attributes class.
-	if class := pv.Spec.VolumeAttributesClassName; !ptr.Equal(class, pvc.Status.CurrentVolumeAttributesClassName) {
-		err = l.EditStatus(ctx, ref, func(pvc *corev1.PersistentVolumeClaim) { pvc.Status.CurrentVolumeAttributesClassName = class })
-	}
-	return err == nil, err
 }

@@ -5,6 +5,7 @@
 package client
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 
@@ -20,6 +21,17 @@ type Fields = map[string]any
 func Patch(fields any) []byte {
 	patch, _ := json.Marshal(fields) // Plain values always encode.
 	return patch
+}
+
+// A Patcher patches one resource, as every typed client does.
+type Patcher[T any] interface {
+	Patch(context.Context, string, types.PatchType, []byte, metav1.PatchOptions, ...string) (T, error)
+}
+
+// Merge applies a merge patch to an object.
+func Merge[T any](ctx context.Context, api Patcher[T], name string, fields Fields) error {
+	_, err := api.Patch(ctx, name, types.MergePatchType, Patch(fields), metav1.PatchOptions{})
+	return err
 }
 
 // Unchanged makes a deletion depend on the object being the one that was seen.

@@ -1,7 +1,6 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -9,16 +8,16 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
-
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	storagehelpers "k8s.io/component-helpers/storage/volume"
 	"k8s.io/klog/v2"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
@@ -27,19 +26,19 @@ import (
 // list, so what a gang stores grows with the square of its size.
 const maxGang = 32 << 10
 
-// A Gate decides whether it is this process's turn to write a claim.
-type Gate interface {
+// A Throttle decides whether it is this process's turn to write a claim.
+type Throttle interface {
 	// Admit returns a loop.Later until it is.
 	Admit(*model.Claim) error
 	// Landed is told of each admitted write that took effect.
 	Landed()
 }
 
-// A Writer assigns, routes and releases claims. Its methods return a loop.Later for a
+// A Writer assigns, routes and reschedules claims. Its methods return a loop.Later for a
 // write that has to wait, because it keeps being refused or undone.
 type Writer struct {
-	// Gate is nil unless the process may be a standby.
-	Gate Gate
+	// Throttle is nil unless the process may be a standby.
+	Throttle Throttle
 
 	api      typedcorev1.CoreV1Interface
 	events   *events.Recorder
@@ -76,39 +75,35 @@ func (w *Writer) Assign(ctx context.Context, seen *model.Claim, node string, gan
 	return w.apply(ctx, seen, c)
 }
 
-// Move assigns the claim to the node that holds a source, and says so.
-func (w *Writer) Move(ctx context.Context, seen *model.Claim, source model.Source, node string, gang []string) (bool, error) {
-	moved, err := w.Assign(ctx, seen, node, gang)
-	if moved {
+// AssignToSource assigns the claim to the node that holds a source, and says so.
+func (w *Writer) AssignToSource(ctx context.Context, seen *model.Claim, source model.Source, node string, gang []string) (bool, error) {
+	assigned, err := w.Assign(ctx, seen, node, gang)
+	if assigned {
 		w.events.Normal(seen.Subject(), names.MovedToSource, "Moved from node %s to node %s, which holds %s.", seen.Selected, node, source)
 	}
-	return moved, err
+	return assigned, err
 }
 
 // QueueMove asks for a pending claim's volume to be made elsewhere and moved to its selected node, which is not sent the claim.
 func (w *Writer) QueueMove(ctx context.Context, seen *model.Claim) (bool, error) {
 	c := routing("", "")
-	c.Annotations[names.MoveStatus] = new(string(Patch(model.MoveStatus{Phase: model.MoveQueued, To: seen.Selected})))
+	c.Annotations[names.MoveStatus] = new(string(Patch(model.MoveStatus{Phase: v1alpha1.Queued, To: seen.Selected})))
 	return w.apply(ctx, seen, c)
 }
 
 // Reschedule takes the claim from its node, so that another can be chosen. The
 // annotation must go altogether: an empty one keeps the pod off every node.
 func (w *Writer) Reschedule(ctx context.Context, seen *model.Claim) (bool, error) {
-	return w.apply(ctx, seen, release())
+	return w.apply(ctx, seen, rescheduling())
 }
 
-// ReleaseFailed is Reschedule for a claim that kept failing on its node, which it notes on the claim.
-func (w *Writer) ReleaseFailed(ctx context.Context, seen *model.Claim) (bool, error) {
-	c := release()
+// RescheduleFailed is Reschedule for a claim that kept failing on its node, which it notes on the claim.
+func (w *Writer) RescheduleFailed(ctx context.Context, seen *model.Claim) (bool, error) {
+	c := rescheduling()
 	if !slices.Contains(seen.FailedOn, seen.Selected) {
 		c.Annotations[names.FailedOn] = new(strings.Join(append(slices.Clip(seen.FailedOn), seen.Selected), " "))
 	}
-	released, err := w.send(ctx, seen, c)
-	if refused(err) || loop.Postponed(err) > 0 {
-		return w.Reschedule(ctx, seen) // The first release's admission policy does not allow the note.
-	}
-	return released, Failure(err, "write claim "+seen.Key())
+	return w.apply(ctx, seen, c)
 }
 
 // Nudge changes the claim in a way that means nothing, which has the scheduler look at its pods again.
@@ -158,37 +153,45 @@ func (w *Writer) send(ctx context.Context, seen *model.Claim, c change) (landed 
 	if version, _ := w.replaced.Get(seen.UID); version == c.ResourceVersion {
 		return false, nil
 	}
-	if w.Gate != nil {
-		if err := w.Gate.Admit(seen); err != nil {
+	if w.Throttle != nil {
+		if err := w.Throttle.Admit(seen); err != nil {
 			return false, err
 		}
 	}
-	api := w.api.PersistentVolumeClaims(seen.Namespace)
-	err = w.paced(seen.UID, seen.Selected, c, func() (metav1.Object, error) {
-		if w.mayPatch {
-			return api.Patch(ctx, seen.Name, types.MergePatchType, c.patch(), metav1.PatchOptions{})
-		}
-		pvc, err := api.Get(ctx, seen.Name, metav1.GetOptions{})
-		if err != nil {
-			return nil, err
-		}
-		pvc.ResourceVersion = c.ResourceVersion
-		pvc.Labels, pvc.Annotations = c.Labels.applyTo(pvc.Labels), c.Annotations.applyTo(pvc.Annotations)
-		return api.Update(ctx, pvc, metav1.UpdateOptions{})
-	})
+	err = w.paced(seen.UID, seen.Selected, c, func() (metav1.Object, error) { return w.writeClaim(ctx, seen, c) })
 	if err != nil {
 		return false, err
 	}
-	if w.replaced.Set(seen.UID, c.ResourceVersion, 10*time.Second); w.Gate != nil {
-		w.Gate.Landed()
+	w.replaced.Set(seen.UID, c.ResourceVersion, 10*time.Second)
+	if w.Throttle != nil {
+		w.Throttle.Landed()
 	}
 	return true, nil
 }
 
+func (w *Writer) writeClaim(ctx context.Context, seen *model.Claim, c change) (metav1.Object, error) {
+	api := w.api.PersistentVolumeClaims(seen.Namespace)
+	if w.mayPatch {
+		return api.Patch(ctx, seen.Name, types.MergePatchType, c.patch(), metav1.PatchOptions{})
+	}
+	pvc, err := api.Get(ctx, seen.Name, metav1.GetOptions{})
+	if err != nil {
+		return nil, err
+	}
+	pvc.ResourceVersion = c.ResourceVersion
+	pvc.Labels = c.Labels.applyTo(pvc.Labels)
+	pvc.Annotations = c.Annotations.applyTo(pvc.Annotations)
+	return api.Update(ctx, pvc, metav1.UpdateOptions{})
+}
+
 // paced makes a change to an object that selects node, unless it is too soon, and checks that it took effect.
 func (w *Writer) paced(uid types.UID, node string, c change, write func() (metav1.Object, error)) error {
-	kind, same := [...]string{string(uid), c.kind()}, [...]string{string(uid), node, c.content()}
-	if err := cmp.Or(w.refusals.Check(kind), w.repeats.Check(same)); err != nil {
+	kind := [...]string{string(uid), c.kind()}
+	if err := w.refusals.Check(kind); err != nil {
+		return err
+	}
+	same := [...]string{string(uid), node, c.content()}
+	if err := w.repeats.Check(same); err != nil {
 		return err
 	}
 	stored, err := write()
@@ -203,4 +206,31 @@ func (w *Writer) paced(uid types.UID, node string, c change, write func() (metav
 		w.repeats.Count(same)
 	}
 	return err
+}
+
+// Bind gives a claim the PV that is reserved for its name, and reports whether the two suit each other. Kubernetes does that by itself
+// only while the claim asks for no more space and no other attributes. It serves both changes once the claim is bound.
+func (w *Writer) Bind(ctx context.Context, seen *model.Claim, reserved *model.Volume) (suits bool, err error) {
+	live := Live{API: w.api}
+	pvc, err := live.PVC(ctx, seen.Subject())
+	if pvc == nil || pvc.Spec.VolumeName != "" {
+		return true, err
+	}
+	pv, err := live.PV(ctx, reserved.Name)
+	if pv == nil || !storagehelpers.IsVolumeBoundToClaim(pv, pvc) {
+		return true, err
+	}
+	if storagehelpers.CheckVolumeModeMismatches(&pvc.Spec, &pv.Spec) || !storagehelpers.CheckAccessModes(pvc, pv) {
+		return false, nil
+	}
+	patch := Fields{"metadata": Fields{"resourceVersion": pvc.ResourceVersion}, "spec": Fields{"volumeName": pv.Name}}
+	err = Merge(ctx, w.api.PersistentVolumeClaims(pvc.Namespace), pvc.Name, patch)
+	return true, Failure(err, "bind claim "+seen.Key())
+}
+
+// MarkBound notes on a PV that it has been bound, and so did not come from a backup.
+func (w *Writer) MarkBound(ctx context.Context, seen *model.Volume) error {
+	patch := Fields{"metadata": Fields{"uid": seen.UID, "annotations": Fields{names.WasBound: seen.UID}}}
+	err := Merge(ctx, w.api.PersistentVolumes(), seen.Name, patch)
+	return Failure(err, "write PV "+seen.Name)
 }

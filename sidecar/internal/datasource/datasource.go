@@ -145,10 +145,11 @@ func (c Client) findSnapshot(ctx context.Context, s model.Source) (Data, error) 
 
 // volumeOf returns the PV that a snapshot was taken of, or nil if its claim no longer has that.
 func (c Client) volumeOf(ctx context.Context, snapshot *snapshotv1.VolumeSnapshot, content *model.Content) (*model.Volume, error) {
-	name, live := ptr.Deref(snapshot.Spec.Source.PersistentVolumeClaimName, ""), client.Live{API: c.Core}
+	name := ptr.Deref(snapshot.Spec.Source.PersistentVolumeClaimName, "")
 	if len(validation.IsDNS1123Subdomain(name)) > 0 {
 		return nil, nil
 	}
+	live := client.Live{API: c.Core}
 	claim, err := live.Claim(ctx, model.ClaimRef(snapshot.Namespace, name, ""))
 	if claim == nil || claim.Volume == "" {
 		return nil, err
@@ -176,7 +177,8 @@ func (c Client) VolumeOf(ctx context.Context, content *model.Content) (*model.Vo
 // Suits returns why the data cannot fill target, a claim on driver, or nil.
 // keepMode forbids restoring a snapshot to another volume mode unless its content allows it.
 func (d Data) Suits(target *corev1.PersistentVolumeClaim, driver string, keepMode bool) error {
-	asked, mode := model.Bytes(target.Spec.Resources.Requests.Storage()), modeOf(target.Spec.VolumeMode)
+	asked := model.Bytes(target.Spec.Resources.Requests.Storage())
+	mode := modeOf(target.Spec.VolumeMode)
 	changesMode := d.mode != nil && *d.mode != mode
 	switch {
 	case d.Namespace != target.Namespace:
@@ -190,7 +192,8 @@ func (d Data) Suits(target *corev1.PersistentVolumeClaim, driver string, keepMod
 	case changesMode && d.Kind == model.FromClaim:
 		return fmt.Errorf("source %s has volume mode %s, not %s", d.Source, *d.mode, mode)
 	case changesMode && keepMode && !d.anyMode:
-		return fmt.Errorf("source %s has volume mode %s, not %s, and its content is not annotated %s=true", d.Source, *d.mode, mode, names.AllowModeChange)
+		return fmt.Errorf("source %s has volume mode %s, not %s, and its content is not annotated %s=true",
+			d.Source, *d.mode, mode, names.AllowModeChange)
 	}
 	return nil
 }

@@ -8,6 +8,8 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/tools/pager"
 	"k8s.io/client-go/util/retry"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
@@ -23,8 +25,7 @@ func (c Client) Protect(ctx context.Context, s model.Source) error {
 		}
 		return append(object.GetFinalizers(), finalizer)
 	})
-	// Older RBAC rules do not allow updating snapshots, and restores worked under them.
-	if err == nil || (s.Kind == model.FromSnapshot && apierrors.IsForbidden(err)) {
+	if err == nil || readOnlySnapshot(s, err) {
 		return nil
 	}
 	return fmt.Errorf("protect source %s: %w", s, err)
@@ -39,10 +40,15 @@ func (c Client) unprotect(ctx context.Context, s model.Source) error {
 		}
 		return slices.DeleteFunc(slices.Clone(object.GetFinalizers()), func(f string) bool { return f == finalizer })
 	})
-	if err == nil || apierrors.IsNotFound(err) || (s.Kind == model.FromSnapshot && apierrors.IsForbidden(err)) {
+	if err == nil || apierrors.IsNotFound(err) || readOnlySnapshot(s, err) {
 		return nil
 	}
 	return fmt.Errorf("remove the finalizer of %s: %w", s, err)
+}
+
+// readOnlySnapshot reports whether RBAC forbids updating a snapshot. Many drivers' rules do, and restores work under them.
+func readOnlySnapshot(s model.Source, err error) bool {
+	return s.Kind == model.FromSnapshot && apierrors.IsForbidden(err)
 }
 
 type finalizerEdit func(object metav1.Object, finalizer string) []string
@@ -102,13 +108,24 @@ func (s *Sweeper) Consider(source model.Source) { s.sources.Add(source) }
 
 // ClaimChanged considers the sources that a change to a claim bears on.
 func (s *Sweeper) ClaimChanged(old, current *model.Claim) {
-	if old != nil && old.Source != nil && old.Unsupported == "" && old.Provisioner == s.Driver && (current == nil || !current.Pending()) {
+	finished := current == nil || !current.Pending()
+	if old != nil && s.fillsFromSource(old) && finished {
 		s.Consider(*old.Source)
 	}
-	// A claim that was bound by hand names no provisioner, and could be anyone's source.
-	if current != nil && current.Protected && current.Terminating && (current.Provisioner == s.Driver || current.Provisioner == "") {
+	if current != nil && s.holdsUpDeletion(current) {
 		s.Consider(model.Source{Kind: model.FromClaim, Namespace: current.Namespace, Name: current.Name})
 	}
+}
+
+func (s *Sweeper) fillsFromSource(c *model.Claim) bool {
+	return c.Source != nil && c.Unsupported == "" && c.Provisioner == s.Driver
+}
+
+// holdsUpDeletion reports whether a claim is being deleted, and has a finalizer that may be ours to remove.
+func (s *Sweeper) holdsUpDeletion(c *model.Claim) bool {
+	// A claim that was bound by hand names no provisioner, and could be anyone's source.
+	mayBeOurs := c.Provisioner == s.Driver || c.Provisioner == ""
+	return c.Protected && c.Terminating && mayBeOurs
 }
 
 // Run sweeps until ctx ends.
@@ -128,20 +145,18 @@ func (s *Sweeper) search(ctx context.Context) (time.Duration, error) {
 	if s.Interval == 0 {
 		return 0, nil
 	}
-	for page := (metav1.ListOptions{Limit: 500}); ; {
-		list, err := s.Client.Snapshots.VolumeSnapshots(metav1.NamespaceAll).List(ctx, page)
-		if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
-			return s.Interval, nil // Snapshots are not installed, or not for us.
-		} else if err != nil {
-			return 0, fmt.Errorf("list snapshots: %w", err)
+	snapshots := s.Client.Snapshots.VolumeSnapshots(metav1.NamespaceAll)
+	pages := pager.New(func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) { return snapshots.List(ctx, o) })
+	pages.PageBufferSize = 0
+	err := pages.EachListItem(ctx, metav1.ListOptions{}, func(item runtime.Object) error {
+		if snapshot := item.(metav1.Object); slices.Contains(snapshot.GetFinalizers(), names.SnapshotFinalizer) {
+			s.Consider(model.Source{Kind: model.FromSnapshot, Namespace: snapshot.GetNamespace(), Name: snapshot.GetName()})
 		}
-		for i := range list.Items {
-			if snapshot := &list.Items[i]; slices.Contains(snapshot.Finalizers, names.SnapshotFinalizer) {
-				s.Consider(model.Source{Kind: model.FromSnapshot, Namespace: snapshot.Namespace, Name: snapshot.Name})
-			}
-		}
-		if page.Continue = list.Continue; page.Continue == "" {
-			return s.Interval, nil
-		}
+		return nil
+	})
+	notForUs := apierrors.IsNotFound(err) || apierrors.IsForbidden(err) // Snapshots are not installed, or RBAC hides them.
+	if err != nil && !notForUs {
+		return 0, fmt.Errorf("list snapshots: %w", err)
 	}
+	return s.Interval, nil
 }

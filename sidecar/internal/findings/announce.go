@@ -15,9 +15,7 @@ func AnnounceClaim(recorder *events.Recorder, c *model.Claim, driver string, cla
 	if c.Provisioner != driver {
 		return
 	}
-	for _, problem := range c.Problems {
-		recorder.WarnOnce(c.Subject(), names.InvalidAnnotation, "The claim's %s.", problem)
-	}
+	AnnounceAnnotations(recorder, c)
 	switch {
 	case class == nil:
 		recorder.WarnOnce(c.Subject(), names.ProvisioningFailed, "Class %s does not exist, or is not for driver %s.", c.Class, c.Provisioner)
@@ -27,8 +25,17 @@ func AnnounceClaim(recorder *events.Recorder, c *model.Claim, driver string, cla
 		recorder.WarnOnce(c.Subject(), names.EveryNodeRefused, "%s", class.EveryNodeRefusal(c))
 	case c.Unsupported != "" && c.Selected == "": // The node that it selects would say so.
 		recorder.WarnOnce(c.Subject(), names.ProvisioningFailed, "No node is chosen: %s.", c.Unsupported)
-	case c.Populated && recorder.First(c.Subject(), "populated"):
-		recorder.Normal(c.Subject(), names.Provisioning, "Assuming an external populator will provision the volume")
+	case c.Populated:
+		if recorder.First(c.Subject(), "populated") {
+			recorder.Normal(c.Subject(), names.Provisioning, "Assuming an external populator will provision the volume")
+		}
+	}
+}
+
+// AnnounceAnnotations warns of a claim's annotations that make no sense.
+func AnnounceAnnotations(recorder *events.Recorder, c *model.Claim) {
+	for _, problem := range c.Problems {
+		recorder.WarnOnce(c.Subject(), names.InvalidAnnotation, "The claim's %s.", problem)
 	}
 }
 
@@ -52,7 +59,8 @@ const ModifyGrace = 3 * time.Second
 // AnnounceUnmodified says why nothing applies a claim's new attributes. node holds its volume, or is empty for an every-node volume.
 func AnnounceUnmodified(recorder *events.Recorder, c *model.Claim, node string) {
 	if node == "" {
-		recorder.WarnOnce(c.Subject(), names.VolumeModifyFailed, "The attributes of a volume on every node cannot be changed. Create a new claim in its place.")
+		recorder.WarnOnce(c.Subject(), names.VolumeModifyFailed,
+			"The attributes of a volume on every node cannot be changed. Create a new claim in its place.")
 		return
 	}
 	recorder.WarnOnce(c.Subject(), names.VolumeModifyFailed,

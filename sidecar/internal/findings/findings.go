@@ -1,5 +1,7 @@
 // Package findings has the warnings that either a coordinator or a standalone sidecar gives:
-// of claims and classes that make no sense, and of volumes and PVs that differ. Nothing is ever deleted or recreated for that: an orphan may be
+// of claims and classes that make no sense, and of volumes and PVs that differ.
+//
+// Nothing is ever deleted or recreated for that: an orphan may be
 // retained data, and an empty volume in place of a lost one would hide the loss.
 package findings
 
@@ -50,7 +52,8 @@ func (f Findings) Announce(node string, recorder *events.Recorder, m *metrics.Cl
 				"To see whether it can have its PV back, run: %s", id, node, owner.AdoptCommand(node))
 	}
 	if len(f.Displaced) > 0 && recorder.First(events.Node(node), "displaced") {
-		recorder.Warn(events.Node(node), names.VolumeDisplaced, "This node has volumes whose PVs point elsewhere, as after a rename. Nothing is deleted. Run: %s", owner.AdoptCommand(node))
+		recorder.Warn(events.Node(node), names.VolumeDisplaced,
+			"This node has volumes whose PVs point elsewhere, as after a rename. Nothing is deleted. Run: %s", owner.AdoptCommand(node))
 	}
 	for _, pv := range f.Displaced[:min(len(f.Displaced), maxAnnounced)] {
 		about := pv.Subject()

@@ -32,23 +32,28 @@ type Stalls struct {
 
 // Run checks until ctx ends.
 func (m *Stalls) Run(ctx context.Context) {
-	for m.check(); loop.Pause(ctx, checkEvery); {
+	m.check()
+	for loop.Pause(ctx, checkEvery) {
 		m.check()
 	}
 }
 
 func (m *Stalls) check() {
-	since, stalled := map[types.UID]time.Time{}, 0
+	since := map[types.UID]time.Time{}
+	stalled := 0
 	for _, c := range m.Claims() {
 		what := m.WaitsFor(c)
 		if what == "" {
 			continue
 		}
-		if since[c.UID] = cmp.Or(m.since[c.UID], time.Now()); time.Since(since[c.UID]) < m.Grace {
+		since[c.UID] = cmp.Or(m.since[c.UID], time.Now())
+		if time.Since(since[c.UID]) < m.Grace {
 			continue
 		}
-		if stalled++; m.Events.First(c.Subject(), "stalled") {
-			m.Events.Warn(c.Subject(), names.StillPending, "The claim has waited more than %s for %s. See its other events, or run: csi-node-provisioner explain pvc/%s -n %s",
+		stalled++
+		if m.Events.First(c.Subject(), "stalled") {
+			m.Events.Warn(c.Subject(), names.StillPending,
+				"The claim has waited more than %s for %s. See its other events, or run: csi-node-provisioner explain pvc/%s -n %s",
 				m.Grace, what, c.Name, c.Namespace)
 		}
 	}

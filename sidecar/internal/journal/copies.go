@@ -81,36 +81,42 @@ const (
 	Unwitnessed
 )
 
-// ReconcileCopy deletes or keeps a copy whose PV is released or gone, by live reads. The policy in
+// ReconcileCopy deletes or keeps a copy whose PV is Released or gone, by live reads. The policy in
 // the record is never enough to delete it: that may have been switched while this node was away.
 func (j *Journal) ReconcileCopy(ctx context.Context, name string, ending func(Entry) (Testimony, error)) (Result, error) {
-	return j.withCopy(name, func(e Entry) (Result, error) {
-		claim, err := j.Cluster.Claim(ctx, e.Claim())
-		if err != nil {
-			return StillOpen, err
-		}
-		pv, err := j.Cluster.PV(ctx, name)
-		switch {
-		case err != nil:
-			return StillOpen, err
-		case pv != nil && model.IsEveryNode(pv):
-			return j.followPV(ctx, e, pv)
-		case pv != nil && (claim == nil || claim.EveryNode):
-			return Kept, j.close(e) // Someone has written a PV of their own for one of the copies.
-		case pv != nil, claim != nil && claim.Volume != name && !claim.EveryNode:
-			// The claim lost its annotation in time to get an ordinary volume, perhaps this very one.
-			return j.discard(ctx, e, pv, neverPublished)
-		case claim != nil:
-			return StillOpen, nil
-		}
-		switch testimony, err := ending(e); {
-		case err != nil, testimony == Pending:
-			return StillOpen, err
-		case testimony == Reclaimed:
-			return j.discard(ctx, e, nil, copyReclaimed)
-		}
-		return Kept, j.close(e)
-	})
+	return j.withCopy(name, func(e Entry) (Result, error) { return j.reconcileCopy(ctx, e, ending) })
+}
+
+func (j *Journal) reconcileCopy(ctx context.Context, e Entry, ending func(Entry) (Testimony, error)) (Result, error) {
+	claim, err := j.Cluster.Claim(ctx, e.Claim())
+	if err != nil {
+		return StillOpen, err
+	}
+	pv, err := j.Cluster.PV(ctx, e.Name())
+	if err != nil {
+		return StillOpen, err
+	}
+	// The claim may have lost its annotation in time to get an ordinary volume, perhaps this very one.
+	ordinary := claim != nil && !claim.EveryNode
+	switch {
+	case pv != nil && model.IsEveryNode(pv):
+		return j.followPV(ctx, e, pv)
+	case pv != nil && !ordinary:
+		return Kept, j.close(e) // Someone has written a PV of their own for one of the copies.
+	case pv != nil, ordinary && claim.Volume != e.Name():
+		return j.discard(ctx, e, pv, neverPublished)
+	case claim != nil:
+		return StillOpen, nil
+	}
+
+	testimony, err := ending(e)
+	switch {
+	case err != nil, testimony == Pending:
+		return StillOpen, err
+	case testimony == Reclaimed:
+		return j.discard(ctx, e, nil, copyReclaimed)
+	}
+	return Kept, j.close(e)
 }
 
 func (j *Journal) followPV(ctx context.Context, e Entry, live *corev1.PersistentVolume) (Result, error) {
@@ -138,9 +144,12 @@ func (j *Journal) rejectCopy(ctx context.Context, e Entry) (Result, error) {
 		j.open.Set(e.Name(), e)
 		return Published, nil
 	}
-	// With neither PV nor claim to show otherwise, it may have had a PV.
-	if claim, err := j.Cluster.Claim(ctx, e.Claim()); err != nil || (pv == nil && (claim == nil || claim.Volume != "")) {
+	claim, err := j.Cluster.Claim(ctx, e.Claim())
+	if err != nil {
 		return StillOpen, err
+	}
+	if pv == nil && (claim == nil || claim.Volume != "") {
+		return StillOpen, nil // With neither PV nor claim to show otherwise, it may have had a PV.
 	}
 	return j.discard(ctx, e, pv, neverPublished)
 }

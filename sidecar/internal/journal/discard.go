@@ -24,7 +24,8 @@ func (j *Journal) discard(ctx context.Context, e Entry, existing *corev1.Persist
 		if err != nil {
 			return StillOpen, fmt.Errorf("%w: repeat the create of %s to learn its ID: %w", ErrCleanup, e.Name(), errors.Join(err, noSecret))
 		}
-		e.VolumeID, e.doubt = cmp.Or(id, e.VolumeID), false
+		e.VolumeID = cmp.Or(id, e.VolumeID)
+		e.doubt = false
 	}
 	if e.VolumeID == "" {
 		return Discarded, j.close(e)
@@ -48,12 +49,34 @@ func (j *Journal) discard(ctx context.Context, e Entry, existing *corev1.Persist
 	return Discarded, j.close(e)
 }
 
+// mayLeaveUnfilled reports whether a create that failed for good may have left a volume all the same.
+// A driver makes a clone or restore in two steps, and some do not undo the first when the second fails.
+func (e Entry) mayLeaveUnfilled(err error) bool {
+	unexplained := csiclient.OutcomeOf(err) == csiclient.Failed && csiclient.SymptomOf(err) == csiclient.Unexplained
+	unanswered := e.State == Creating && e.VolumeID == ""
+	return unexplained && unanswered && e.Request.GetVolumeContentSource() != nil
+}
+
+// notFilled deletes what a failed clone or restore may have left.
+func (j *Journal) notFilled(ctx context.Context, e Entry, err error) error {
+	e.unfilled = true
+	if e.doubt {
+		// An earlier call may still be copying. The record stays open, so the volume goes with its claim.
+		j.open.Set(e.Name(), e)
+		return j.notMade(e, err)
+	}
+	e.doubt = true
+	return j.reject(ctx, e, fmt.Errorf("%w; part of volume %s may have been made", err, e.Name()))
+}
+
 // markedForDeletion returns e as it is once its volume must never get a PV.
 func (e Entry) markedForDeletion() Entry {
 	if e.State != Copy {
 		e.State = Discarding
 	}
-	e.Made, e.Sent, e.promised = false, false, false
+	e.Made = false
+	e.Sent = false
+	e.promised = false
 	return e
 }
 
@@ -62,12 +85,14 @@ func (e Entry) markedForDeletion() Entry {
 // the secret is missing, and a refusal proves nothing.
 func (j *Journal) findID(ctx context.Context, e Entry, secrets map[string]string, faithful bool) (string, error) {
 	var last error
-	for i, request := range repeats(e) {
-		if i == 1 {
+	marked := false
+	for _, request := range repeats(e) {
+		if request != e.Request && !marked {
 			// What the others make must not pass for the volume that was asked for, even after a crash.
 			if err := j.put(e.markedForDeletion()); err != nil {
 				return "", err
 			}
+			marked = true
 		}
 		made, err := j.Driver.Create(ctx, withSecrets(request, secrets))
 		switch {
@@ -79,7 +104,7 @@ func (j *Journal) findID(ctx context.Context, e Entry, secrets map[string]string
 			return "", CreateError{error: err}
 		case e.VolumeID != "":
 			return "", nil // It was only asked in case the volume had been made again.
-		case i == 0 && faithful && provesAbsence(err, request):
+		case request == e.Request && faithful && provesAbsence(err, request):
 			return "", nil
 		}
 		last = cmp.Or(last, err)
@@ -94,11 +119,19 @@ const standInBytes = 1 << 20
 // stand-ins, for a driver that no longer has the source or the capacity. Each returns the volume
 // if there is one, and otherwise makes an empty one, which is deleted just the same.
 func repeats(e Entry) []*csi.CreateVolumeRequest {
-	requests := []*csi.CreateVolumeRequest{e.Request}
+	recorded := []*csi.CreateVolumeRequest{e.Request}
 	if e.Earlier != nil {
-		requests = append(requests, e.Earlier)
+		recorded = append(recorded, e.Earlier)
 	}
-	standIn := e.Request
+	if e.unfilled {
+		// The recorded request would copy all the data again, only to fail or have it deleted.
+		return append(standIns(e.Request), recorded...)
+	}
+	return append(recorded, standIns(e.Request)...)
+}
+
+func standIns(request *csi.CreateVolumeRequest) (requests []*csi.CreateVolumeRequest) {
+	standIn := request
 	if standIn.GetVolumeContentSource() != nil {
 		standIn = proto.CloneOf(standIn)
 		standIn.VolumeContentSource = nil
@@ -118,7 +151,11 @@ func (j *Journal) mayPointHere(pv *corev1.PersistentVolume, e Entry) bool {
 	if pv == nil {
 		return false
 	}
-	v, labels := model.VolumeOf(pv), j.Labels()
-	return v.Handle == e.VolumeID && (v.EveryNode ||
-		owner.MayHold(v, owner.Node{Name: j.Node, Labels: labels}) || owner.MayHold(v, owner.Node{Name: e.Node, Labels: labels}))
+	v := model.VolumeOf(pv)
+	if v.Handle != e.VolumeID {
+		return false
+	}
+	labels := j.Labels()
+	now, then := owner.Node{Name: j.Node, Labels: labels}, owner.Node{Name: e.Node, Labels: labels}
+	return v.EveryNode || owner.MayHold(v, now) || owner.MayHold(v, then)
 }

@@ -23,9 +23,8 @@ import (
 const (
 	recordSuffix  = ".json"
 	damagedSuffix = ".damaged"
-	// The first release ignores these two, as they do not end like records.
-	runFile      = "run"
-	inventoryDir = "volumes"
+	runFile       = "run"
+	inventoryDir  = "volumes"
 )
 
 // A Store keeps records across crashes. A call that returns nil has taken
@@ -57,7 +56,7 @@ func (Memory) Begin(model.JournalRun) error { return errors.ErrUnsupported }
 // Contents is what a directory held when it was opened.
 type Contents struct {
 	Records []Record
-	// Run is the last that was begun on it. It is zero for a directory that is new, or the first release's.
+	// Run is the last that was begun on it. It is zero for a directory that has no run file.
 	Run model.JournalRun
 	// New says that the directory did not exist.
 	New bool
@@ -79,18 +78,15 @@ type Disk struct {
 func OpenDisk(ctx context.Context, dir string) (*Disk, Contents, error) {
 	d := &Disk{dir: dir, lock: flock.New(dir, flock.SetFlag(os.O_RDONLY))}
 	_, absent := os.Stat(dir)
-	if err := d.makeDir(); errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+	err := d.makeDir()
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
 		return d, Contents{}, nil
-	} else if err != nil {
-		return nil, Contents{}, err
-	}
-	locked, err := d.lock.TryLock()
-	if err == nil && !locked {
-		klog.FromContext(ctx).Info("Another sidecar is using the state directory; waiting for it to stop", "dir", dir)
-		_, err = d.lock.TryLockContext(ctx, 100*time.Millisecond)
 	}
 	if err != nil {
-		return nil, Contents{}, fmt.Errorf("lock %s: %w", dir, err)
+		return nil, Contents{}, err
+	}
+	if err := awaitLock(ctx, d.lock); err != nil {
+		return nil, Contents{}, err
 	}
 	contents, err := d.read()
 	if err != nil {
@@ -98,6 +94,18 @@ func OpenDisk(ctx context.Context, dir string) (*Disk, Contents, error) {
 	}
 	contents.New = errors.Is(absent, fs.ErrNotExist)
 	return d, contents, nil
+}
+
+func awaitLock(ctx context.Context, lock *flock.Flock) error {
+	locked, err := lock.TryLock()
+	if err == nil && !locked {
+		klog.FromContext(ctx).Info("Another sidecar is using the state directory; waiting for it to stop", "dir", lock.Path())
+		_, err = lock.TryLockContext(ctx, 100*time.Millisecond)
+	}
+	if err != nil {
+		return fmt.Errorf("lock %s: %w", lock.Path(), err)
+	}
+	return nil
 }
 
 // Close gives up the lock.
@@ -108,7 +116,14 @@ func (d *Disk) Put(r Record) error {
 	if err := d.lockLate(); err != nil {
 		return err
 	}
-	file, err := renameio.NewPendingFile(d.path(r.Name()), renameio.WithTempDir(d.dir), renameio.WithPermissions(0o600))
+	if err := writeRecord(d.path(r.Name()), r); err != nil {
+		return err
+	}
+	return syncDir(d.dir)
+}
+
+func writeRecord(path string, r Record) error {
+	file, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithPermissions(0o600))
 	if err != nil {
 		return err
 	}
@@ -120,10 +135,7 @@ func (d *Disk) Put(r Record) error {
 	if _, err := file.Write(data); err != nil {
 		return err
 	}
-	if err := file.CloseAtomicallyReplace(); err != nil {
-		return err
-	}
-	return syncDir(d.dir)
+	return file.CloseAtomicallyReplace()
 }
 
 // Begin writes the run's number and syncs it.
@@ -157,7 +169,8 @@ func (d *Disk) Check() error {
 		return err
 	}
 	path := d.path(".check") // If it stays, it is cleared away as an unfinished write.
-	return errors.Join(os.WriteFile(path, make([]byte, 8<<10), 0o600), os.Remove(path))
+	err := os.WriteFile(path, make([]byte, 8<<10), 0o600)
+	return errors.Join(err, os.Remove(path)) // A write that fails can leave part of the file.
 }
 
 // Remove deletes a record. That too is synced: one that came back after a power
@@ -180,7 +193,8 @@ func (d *Disk) makeDir() error {
 	}
 	// The new directories must outlast a power failure as well as the records in them.
 	parent := filepath.Dir(d.dir)
-	_, _ = syncDir(parent), syncDir(filepath.Dir(parent)) // Ones that we may not read, we did not make.
+	_ = syncDir(parent) // Ones that we may not read, we did not make.
+	_ = syncDir(filepath.Dir(parent))
 	return nil
 }
 

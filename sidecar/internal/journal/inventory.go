@@ -47,6 +47,13 @@ type Summary struct {
 	Node      string
 	PV        types.UID
 	EveryNode bool
+	// Claim is the key of the PV's claim, and Created is in Unix seconds by the API server's clock.
+	Claim, Class string
+	Created      int64
+	// ReleasedOn is the UID that the Node had when it saw the PV Released.
+	ReleasedOn types.UID
+	// StandsIn is true of a move's own PV, and LeftBehind if that is the source of a move which has been finished.
+	StandsIn, LeftBehind bool
 	// sum is the checksum of what the disk holds, or zero if the write failed.
 	sum uint32
 }
@@ -72,7 +79,8 @@ func (inv *Inventory) readAll() {
 		if strings.HasPrefix(name, ".") {
 			_ = os.Remove(filepath.Join(inv.dir, file.Name())) // A write that never finished.
 			continue
-		} else if !isEntry {
+		}
+		if !isEntry {
 			continue
 		}
 		if r, err := inv.Recall(name); err == nil {
@@ -85,12 +93,14 @@ func (inv *Inventory) readAll() {
 
 func (inv *Inventory) set(s Summary) {
 	inv.drop(s.Name)
-	inv.volumes[s.Name], inv.namesOf[s.ID] = s, append(inv.namesOf[s.ID], s.Name)
+	inv.volumes[s.Name] = s
+	inv.namesOf[s.ID] = append(inv.namesOf[s.ID], s.Name)
 }
 
 func (inv *Inventory) drop(name string) {
 	id := inv.volumes[name].ID
-	if inv.namesOf[id] = slices.DeleteFunc(inv.namesOf[id], func(other string) bool { return other == name }); len(inv.namesOf[id]) == 0 {
+	inv.namesOf[id] = slices.DeleteFunc(inv.namesOf[id], func(other string) bool { return other == name })
+	if len(inv.namesOf[id]) == 0 {
 		delete(inv.namesOf, id)
 	}
 	delete(inv.volumes, name)
@@ -98,9 +108,12 @@ func (inv *Inventory) drop(name string) {
 
 func summarize(r model.Remembered) Summary {
 	data, _ := json.Marshal(r) // Plain API types always encode.
+	pv := model.VolumeOf(r.PV)
 	return Summary{
-		Name: r.PV.Name, Lineage: model.VolumeOf(r.PV).Lineage(), ID: r.PV.Spec.CSI.VolumeHandle, Node: r.Node, PV: r.PV.UID,
-		EveryNode: model.IsEveryNode(r.PV), sum: crc32.ChecksumIEEE(data),
+		Name: pv.Name, Lineage: pv.Lineage(), ID: pv.Handle, Node: r.Node, PV: pv.UID, EveryNode: pv.EveryNode,
+		Claim: pv.Claim, Class: pv.Class, Created: r.PV.CreationTimestamp.Unix(), ReleasedOn: r.ReleasedOn,
+		StandsIn: pv.StandsIn(), LeftBehind: pv.MoveSource() && pv.MovedBy() == "",
+		sum: crc32.ChecksumIEEE(data),
 	}
 }
 
@@ -150,7 +163,8 @@ func (inv *Inventory) Recall(name string) (r model.Remembered, err error) {
 	if err == nil {
 		err = json.Unmarshal(whole.Record, &r)
 	}
-	if err == nil && (r.PV == nil || r.PV.Name != name || r.PV.Spec.CSI == nil) {
+	complete := r.PV != nil && r.PV.Name == name && r.PV.Spec.CSI != nil
+	if err == nil && !complete {
 		err = errors.New("its PV is incomplete")
 	}
 	if err != nil {
@@ -161,13 +175,22 @@ func (inv *Inventory) Recall(name string) (r model.Remembered, err error) {
 
 // Remember notes that a PV points to a volume on this node, unless it is noted just so already.
 // Call it, and Forget, with the volume's lock.
-func (inv *Inventory) Remember(node string, pv *corev1.PersistentVolume) (err error) {
-	r := model.Remembered{Node: node, PV: portable(pv)}
+func (inv *Inventory) Remember(node string, pv *corev1.PersistentVolume) error {
+	return inv.remember(model.Remembered{Node: node, PV: portable(pv)})
+}
+
+// RememberReleased is Remember for a PV whose claim has been deleted.
+func (inv *Inventory) RememberReleased(node *model.Node, pv *corev1.PersistentVolume) error {
+	return inv.remember(model.Remembered{Node: node.Name, PV: portable(pv), ReleasedOn: node.UID})
+}
+
+func (inv *Inventory) remember(r model.Remembered) error {
 	s := summarize(r)
-	if known, _ := inv.Get(pv.Name); known == s {
+	if known, _ := inv.Get(s.Name); known == s {
 		return nil
 	}
-	if err = inv.write(r); err != nil {
+	err := inv.write(r)
+	if err != nil {
 		s.sum = 0
 	}
 	defer inv.lock()()
@@ -176,7 +199,7 @@ func (inv *Inventory) Remember(node string, pv *corev1.PersistentVolume) (err er
 }
 
 func (inv *Inventory) write(r model.Remembered) error {
-	data, err := seal(plainVersion, r, 0)
+	data, err := seal(rememberedVersion, r, 0)
 	if err != nil {
 		return err
 	}
@@ -221,8 +244,11 @@ func (inv *Inventory) Wiped() {
 // portable leaves out what belongs to one cluster's copy of a PV, or changes with every write.
 func portable(pv *corev1.PersistentVolume) *corev1.PersistentVolume {
 	kept := &corev1.PersistentVolume{
-		ObjectMeta: metav1.ObjectMeta{Name: pv.Name, UID: pv.UID, CreationTimestamp: pv.CreationTimestamp, Labels: pv.Labels, Annotations: pv.Annotations},
-		Spec:       pv.Spec,
+		ObjectMeta: metav1.ObjectMeta{
+			Name: pv.Name, UID: pv.UID, CreationTimestamp: pv.CreationTimestamp,
+			Labels: pv.Labels, Annotations: pv.Annotations,
+		},
+		Spec: pv.Spec,
 	}
 	if ref := pv.Spec.ClaimRef; ref != nil {
 		kept.Spec.ClaimRef = &corev1.ObjectReference{Namespace: ref.Namespace, Name: ref.Name, UID: ref.UID}

@@ -16,10 +16,9 @@ import (
 	"syscall"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/protobuf/proto"
+	corev1 "k8s.io/api/core/v1"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/csiclient"
@@ -66,6 +65,7 @@ type Options struct {
 	Inventory *Inventory
 	Driver    Driver
 	Cluster   Cluster
+	Peers     Peers
 	// Locks has one lock for each volume, which all of the node's features share.
 	Locks *loop.Locks
 	// PVsOf returns the node's PVs that have a volume ID, from the cache.
@@ -94,6 +94,8 @@ type Entry struct {
 	Sent bool
 	// doubt says that a CreateVolume call may have had an effect beyond VolumeID.
 	doubt bool
+	// unfilled says that a clone or restore has failed in a way that may have left its volume.
+	unfilled bool
 	// promised says that the store may hold the record as Publishing.
 	promised bool
 	// unstored says that the store may not hold the record at all.
@@ -113,10 +115,12 @@ func New(o Options) *Journal {
 // relocated brings a record up to date with the node's name and topology, which may have
 // changed since it was written. The driver would refuse to repeat a request for another place.
 func (j *Journal) relocated(r Record) Record {
-	r.Request, r.Earlier = volume.RequestedIn(r.Request, j.Segment), volume.RequestedIn(r.Earlier, j.Segment)
+	r.Request = volume.RequestedIn(r.Request, j.Segment)
+	r.Earlier = volume.RequestedIn(r.Earlier, j.Segment)
 	if r.State != Copy && model.VolumeOf(r.PV).Creator != j.Node {
-		moved := volume.Rehomed(r.PV, j.Node, j.Segment, j.Labels())
-		moved.Finalizers, r.PV = r.PV.Finalizers, moved
+		rehomed := volume.Rehomed(r.PV, j.Node, j.Segment, j.Labels())
+		rehomed.Finalizers = r.PV.Finalizers
+		r.PV = rehomed
 	}
 	return r
 }
@@ -165,13 +169,20 @@ func (j *Journal) Create(ctx context.Context, plan volume.Plan, source *model.So
 func (j *Journal) Revise(plan volume.Plan) (bool, error) {
 	defer j.Locks.Lock(plan.PV.Name)()
 	e, open := j.open.Get(plan.PV.Name)
-	if !open || e.State != Creating || e.VolumeID != "" || e.Earlier != nil || proto.Equal(e.Request, plan.Request) || e.Request.GetName() != plan.Request.GetName() {
+	if !open || !e.revisable() {
 		return false, nil
 	}
-	e.Earlier, e.Plan = e.Request, plan
+	if proto.Equal(e.Request, plan.Request) || e.Request.GetName() != plan.Request.GetName() {
+		return false, nil
+	}
+	e.Earlier = e.Request
+	e.Plan = plan
 	err := j.put(e)
 	return err == nil, err
 }
+
+// revisable reports whether the driver has yet to answer the request, and that is the record's first.
+func (e Entry) revisable() bool { return e.State == Creating && e.VolumeID == "" && e.Earlier == nil }
 
 // resume returns the open record for want's claim, if there is one that can go on.
 func (j *Journal) resume(ctx context.Context, want Record) (e Entry, open bool, err error) {
@@ -202,18 +213,27 @@ func (j *Journal) make(ctx context.Context, e Entry, recorded bool) error {
 		}
 	}
 	made, err := j.Driver.Create(ctx, withSecrets(e.Request, secrets))
+	if e.mayLeaveUnfilled(err) {
+		return j.notFilled(ctx, e, CreateError{error: err})
+	}
 	if err != nil {
 		return j.notMade(e, CreateError{error: err})
 	}
 	if j.isOriginal(e, made) {
 		return errors.Join(CreateError{error: errOriginal, unusable: true}, j.close(e))
 	}
-	e.VolumeID, e.doubt = made.GetVolumeId(), false
+	if other := j.otherUse(e, made.GetVolumeId()); other != "" {
+		taken := fmt.Errorf("the driver answered with volume %s, which this node already has as PV %s; delete that one first", made.GetVolumeId(), other)
+		return errors.Join(CreateError{error: taken, unusable: true}, j.close(e))
+	}
+	e.VolumeID = made.GetVolumeId()
+	e.doubt = false
 	pv, err := e.Complete(made, j.Segment)
 	if err != nil {
 		return j.reject(ctx, e, CreateError{error: err, unusable: true})
 	}
-	e.PV, e.Made = pv, true
+	e.PV = pv
+	e.Made = true
 	j.open.Set(e.Name(), e)
 	return nil
 }
@@ -223,6 +243,23 @@ var errOriginal = errors.New("the driver answered with the volume that is to be 
 // isOriginal reports whether a driver has answered a borrowed name with the other node's volume, which must never be deleted.
 func (j *Journal) isOriginal(e Entry, made *csi.Volume) bool {
 	return e.borrowsName() && topology.Excludes(topology.Affinity(made.GetAccessibleTopology()), j.Segment)
+}
+
+// otherUse names a PV that has or had the volume which a driver gave a move, or returns "". The move would overwrite it.
+func (j *Journal) otherUse(e Entry, id string) string {
+	if e.lineage() == e.Name() {
+		return ""
+	}
+	users := j.Inventory.NamesOf(id)
+	for _, pv := range j.PVsOf(id) {
+		if pv.Creator == j.Node {
+			users = append(users, pv.Name)
+		}
+	}
+	if i := slices.IndexFunc(users, func(user string) bool { return user != e.Name() }); i >= 0 {
+		return users[i]
+	}
+	return ""
 }
 
 // Knows reports whether the node has or remembers a volume of a lineage.
@@ -236,7 +273,8 @@ func (j *Journal) Knows(lineage string) bool {
 func (j *Journal) reject(ctx context.Context, e Entry, why error) error {
 	reconcile := j.rejectCopy
 	if e.State != Copy {
-		e, reconcile = e.markedForDeletion(), j.reconcile
+		e = e.markedForDeletion()
+		reconcile = j.reconcile
 	}
 	j.open.Set(e.Name(), e)
 	switch result, err := reconcile(ctx, e); {
@@ -280,9 +318,11 @@ func (j *Journal) notMade(e Entry, err error) error {
 // one made the volume, which the driver would have had to return. Some drivers look
 // for room or for the source before they look up the name, so a lack of either proves nothing.
 func provesAbsence(err error, request *csi.CreateVolumeRequest) bool {
+	if csiclient.SymptomOf(err) != csiclient.BadRequest {
+		return false
+	}
 	outcome := csiclient.OutcomeOf(err)
-	return csiclient.SymptomOf(err) == csiclient.BadRequest &&
-		(outcome == csiclient.Invalid || (outcome == csiclient.Missing && request.GetVolumeContentSource() == nil))
+	return outcome == csiclient.Invalid || (outcome == csiclient.Missing && request.GetVolumeContentSource() == nil)
 }
 
 func withSecrets(request *csi.CreateVolumeRequest, secrets map[string]string) *csi.CreateVolumeRequest {

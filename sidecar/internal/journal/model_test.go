@@ -44,6 +44,8 @@ const (
 	refuse mishap = "refuse"
 	// landLate is a failure whose effect, if it is a PV, comes later.
 	landLate mishap = "land late"
+	// refuseAfter is a final error that follows its effect. Only a clone's create suffers it.
+	refuseAfter mishap = "refuse after the effect"
 )
 
 var errInDoubt = status.Error(codes.Unavailable, "no reply")
@@ -73,6 +75,8 @@ type fakeNode struct {
 	diskFull, noRoom bool
 	// shrinks has the driver describe a volume that exists as smaller than it is.
 	shrinks bool
+	// cloning says that the driver's latest create had a source.
+	cloning bool
 }
 
 // A dir is a state directory.
@@ -114,7 +118,7 @@ func (n *fakeNode) restart() {
 	luck := n.luck
 	n.befall(nil)
 	n.journal = New(o)
-	n.heartbeat = &model.Report{Journal: new(n.journal.Begin(n.heartbeat))}
+	n.heartbeat = &model.Report{Journal: n.journal.Begin(n.heartbeat)}
 	n.luck = luck
 }
 
@@ -197,6 +201,10 @@ func (n *fakeNode) attempt(s step, refusal error, effect func() error) error {
 			n.kept = n.retain // It may have been about to say so.
 		}
 		panic(crash{})
+	case refuseAfter:
+		if s == createVolume && n.cloning && err == nil {
+			return refusal
+		}
 	case failAfter:
 		n.kept = n.kept || (s == removeRecord && n.retain)
 		return errInDoubt
@@ -225,6 +233,7 @@ func (n *fakeNode) Remove(string) error {
 }
 
 func (n *fakeNode) Create(_ context.Context, request *csi.CreateVolumeRequest) (made *csi.Volume, err error) {
+	n.cloning = request.GetVolumeContentSource() != nil
 	err = n.attempt(createVolume, status.Error(codes.Internal, "refused"), func() error {
 		repeat := n.volume != nil
 		if err := n.ensure(request.GetVolumeContentSource() != nil); err != nil {

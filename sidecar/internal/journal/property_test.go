@@ -47,7 +47,7 @@ func newStory(t *rapid.T, s setup) *story {
 	// Few kinds of trouble in each story make a long chain of them likelier.
 	return &story{
 		t: t, world: newWorld(t, s),
-		mishaps: rapid.SliceOfN(rapid.SampledFrom([]mishap{failBefore, failAfter, crashBefore, crashAfter, refuse, landLate}), 1, 3).Draw(t, "mishaps"),
+		mishaps: rapid.SliceOfN(rapid.SampledFrom([]mishap{failBefore, failAfter, crashBefore, crashAfter, refuse, landLate, refuseAfter}), 1, 3).Draw(t, "mishaps"),
 		hazards: draw(t, "hazards", nil, []string{"switch policy", "shrink replies"}, []string{"read-only or writable", "read-only or writable", "switch policy"},
 			[]string{"back up", "restore", "wipe", "switch policy"}),
 	}

@@ -111,8 +111,8 @@ func (j *Journal) reconcile(ctx context.Context, e Entry) (Result, error) {
 	case e.State == Discarding:
 		return j.discard(ctx, e, nil, neverPublished)
 	case e.Sent && claim != nil && claim.Volume == "":
-		// The earlier write could still land and bind the claim, even if that has
-		// moved on. Only a PV under this name rules it out, so write ours again.
+		// The earlier write could still land and bind the claim, even if that has been
+		// rescheduled. Only a PV under this name rules it out, so write ours again.
 		return j.send(ctx, e)
 	case e.Sent && !e.Deletable():
 		// The PV may have come and gone. Under Delete, its finalizer would have held it for us.
@@ -138,7 +138,10 @@ func (j *Journal) keepBound(ctx context.Context, e Entry) (Result, error) {
 
 // yield reconciles a record whose name a PV has taken.
 func (j *Journal) yield(ctx context.Context, e Entry, pv *corev1.PersistentVolume) (Result, error) {
-	if creator := model.VolumeOf(pv).Creator; (creator == e.Node || creator == j.Node) && (e.VolumeID == "" || e.VolumeID == pv.Spec.CSI.VolumeHandle) {
+	v := model.VolumeOf(pv)
+	ours := v.Creator == e.Node || v.Creator == j.Node
+	sameVolume := e.VolumeID == "" || e.VolumeID == v.Handle
+	if ours && sameVolume {
 		return j.published(e, pv)
 	}
 	return j.discard(ctx, e, pv, neverPublished)
@@ -151,18 +154,17 @@ func (j *Journal) Abandon(ctx context.Context, name string) error {
 	if !open || e.Sent {
 		return nil
 	}
-	e.State, e.Made = Discarding, false
+	e.State = Discarding
+	e.Made = false
 	j.open.Set(name, e)
 	_, err := j.reconcile(ctx, e)
 	return err
 }
 
-// Idle runs do while no call for the volume is under way, and reports whether it could.
-func (j *Journal) Idle(name string, do func()) bool {
-	unlock, free := j.Locks.TryLock(name)
-	if free {
+// Idle runs do unless a call for the volume is under way, and keeps calls away meanwhile.
+func (j *Journal) Idle(name string, do func()) {
+	if unlock, free := j.Locks.TryLock(name); free {
 		defer unlock()
 		do()
 	}
-	return free
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"slices"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -19,11 +20,10 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
 )
 
-// The versions of the format. See docs/journal.md.
+// The versions of the formats that are written. Lower ones differ only in what they cannot hold. See docs/journal.md.
 const (
-	plainVersion = 1
-	// borrowingVersion is written only for a request that has the name of another PV, so that earlier releases leave it alone.
-	borrowingVersion = 2
+	recordVersion     = 2
+	rememberedVersion = 1
 )
 
 var errNewer = errors.New("it was written by a newer release")
@@ -65,7 +65,7 @@ func (r Record) Name() string { return r.PV.Name }
 
 func (r Record) lineage() string { return cmp.Or(r.PV.Annotations[names.StandsFor], r.Name()) }
 
-// borrowsName reports whether the volume is a move's target, and is asked for by the name that its source has on another node.
+// borrowsName reports whether the volume is a move's target, and is asked for by the name that the original has on its node.
 func (r Record) borrowsName() bool { return r.Request.GetName() != r.Name() }
 
 // Claim returns the claim that the volume is for.
@@ -114,11 +114,11 @@ func encode(r Record, born int64) ([]byte, error) {
 			return nil, err
 		}
 	}
-	version := plainVersion
-	if r.borrowsName() {
-		version = borrowingVersion
+	stored := recordV1{
+		State: r.State, Node: r.Node, Opened: r.Opened, VolumeID: r.VolumeID, Source: r.Source, Stale: r.Stale,
+		Request: request, Earlier: earlier, Secret: r.Secret, PV: r.PV,
 	}
-	return seal(version, recordV1{r.State, r.Node, r.Opened, r.VolumeID, r.Source, r.Secret, request, r.PV, earlier, r.Stale}, born)
+	return seal(recordVersion, stored, born)
 }
 
 // seal puts a value in an envelope, with the format's version and a checksum.
@@ -138,7 +138,7 @@ func unseal(data []byte) (whole envelope, err error) {
 		return whole, err
 	}
 	switch {
-	case head.Version > borrowingVersion:
+	case head.Version > recordVersion:
 		return whole, fmt.Errorf("%w (format %d)", errNewer, head.Version)
 	case head.Version < 1:
 		return whole, errors.New("it has no format version")
@@ -184,11 +184,11 @@ func decodeV1(body []byte) (Record, error) {
 
 func (r Record) validate() error {
 	switch {
-	case r.State != Creating && r.State != Publishing && r.State != Discarding && r.State != Copy:
+	case !slices.Contains([]State{Creating, Publishing, Discarding, Copy}, r.State):
 		return fmt.Errorf("its state %q is unknown", r.State)
-	case r.PV == nil || r.PV.Spec.CSI == nil || len(r.PV.Spec.CSI.VolumeAttributes) == 0 || r.Claim() == nil || r.Claim().UID == "":
+	case !r.hasWholePV():
 		return errors.New("its PV is incomplete")
-	case r.Name() == "" || (r.borrowsName() && r.Request.GetName() != r.lineage()) || (r.Earlier != nil && r.Earlier.GetName() != r.Request.GetName()):
+	case !r.namesAgree():
 		return errors.New("its request and its PV differ in name")
 	case len(r.Request.GetSecrets())+len(r.Earlier.GetSecrets()) > 0:
 		return errors.New("its request holds secrets")
@@ -196,6 +196,22 @@ func (r Record) validate() error {
 		return errors.New("its PV does not point to its volume")
 	}
 	return nil
+}
+
+func (r Record) hasWholePV() bool {
+	if r.PV == nil || r.PV.Spec.CSI == nil || r.Claim() == nil {
+		return false
+	}
+	return len(r.PV.Spec.CSI.VolumeAttributes) > 0 && r.Claim().UID != ""
+}
+
+// namesAgree reports whether the record's requests are for its PV's name, or for the one that it borrows in a move.
+func (r Record) namesAgree() bool {
+	asked := r.Request.GetName()
+	if r.Earlier != nil && r.Earlier.GetName() != asked {
+		return false
+	}
+	return r.Name() != "" && (asked == r.Name() || asked == r.lineage())
 }
 
 // checksum ignores white space, so that a record may be indented for reading.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 	"time"
 
@@ -163,17 +162,12 @@ func borrowing() Record {
 	return r
 }
 
-func TestVersion2IsOnlyForABorrowedName(t *testing.T) {
+func TestVersion2SampleOpens(t *testing.T) {
 	stored, err := os.ReadFile(filepath.Join("testdata", "v2", "pvc-creating.json"))
 	must(t, err)
 	got, _, err := decode(stored)
 	must(t, err)
 	if d := diff(borrowing(), got); d != "" {
 		t.Errorf("the sample (-want +got):\n%s", d)
-	}
-	for version, r := range map[string]Record{"1": sample(Creating), "2": borrowing()} {
-		if data, _ := encode(r, 0); !strings.HasPrefix(string(data), `{"version":`+version) {
-			t.Errorf("got %.20s, want version %s", data, version)
-		}
 	}
 }

@@ -2,15 +2,9 @@ package journal
 
 import (
 	"crypto/rand"
-	"slices"
-	"strings"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
-
-// Volatile starts the problem that a sidecar reports while its journal is in memory.
-// It is all that the first release says of that.
-const Volatile = "The journal is kept in memory"
 
 // Begin compares the store with the node's last heartbeat, which may be nil, and
 // returns the run to report from now on. Call it before any other work.
@@ -23,18 +17,22 @@ func (j *Journal) Begin(last *model.Report) model.JournalRun {
 		if !e.Stale && j.mayHaveMissed(last, e) {
 			e.Stale = true
 			j.open.Set(e.Name(), e)
-			marked = j.put(e) == nil && marked
+			if err := j.put(e); err != nil {
+				marked = false
+			}
 		}
 	}
 	run := model.JournalRun{ID: j.Found.Run.ID, Number: j.Found.Run.Number + 1}
 	if run.ID == "" || j.behind(last) {
 		run.ID = rand.Text()
 	}
-	switch {
-	case marked && j.Store.Begin(run) == nil:
-		return run
-	case marked && run.ID == j.Found.Run.ID:
-		return j.Found.Run // The disk is full, but still in step.
+	if marked {
+		if err := j.Store.Begin(run); err == nil {
+			return run
+		}
+		if run.ID == j.Found.Run.ID {
+			return j.Found.Run // The disk is full, but still in step.
+		}
 	}
 	return model.NoDisk // The next start must not trust the store either.
 }
@@ -49,42 +47,31 @@ func (j *Journal) mayHaveMissed(last *model.Report, e Entry) bool {
 
 // behind reports whether a sidecar has run since the store last saw one.
 func (j *Journal) behind(last *model.Report) bool {
-	switch found := j.Found.Run; {
-	case last == nil:
-		return false
-	case last.Journal == nil:
-		return slices.ContainsFunc(last.Problems, func(problem string) bool { return strings.HasPrefix(problem, Volatile) })
-	default:
-		return last.Journal.ID != found.ID || last.Journal.Number > found.Number
-	}
+	found := j.Found.Run
+	return last != nil && (last.Journal.ID != found.ID || last.Journal.Number > found.Number)
 }
 
 // Lost reports whether the store is empty, although the last sidecar on this Node had one.
 func (j *Journal) Lost(last *model.Report) bool {
-	switch {
-	case last == nil:
-		return false
-	case last.Journal == nil:
-		return j.Found.New && !j.behind(last)
-	default:
-		return j.Found.Run.ID == "" && last.Journal.OnDisk()
-	}
+	return last != nil && last.Journal.OnDisk() && j.Found.Run.ID == ""
 }
 
 // Rewrite puts a run and the open records back into a store that was wiped.
 func (j *Journal) Rewrite(run model.JournalRun) error {
 	for _, name := range j.open.Keys() {
-		// A call under way holds the volume's lock, and is the one that most needs its record.
-		j.storing.Lock()
-		e, open := j.open.Get(name)
-		var err error
-		if open {
-			err = j.Store.Put(e.Record)
-		}
-		j.storing.Unlock()
-		if err != nil {
+		if err := j.rewriteRecord(name); err != nil {
 			return WriteError{err}
 		}
 	}
 	return j.Store.Begin(run)
+}
+
+// rewriteRecord does not wait for the volume's lock: a call under way holds that, and is the one that most needs its record.
+func (j *Journal) rewriteRecord(name string) error {
+	j.storing.Lock()
+	defer j.storing.Unlock()
+	if e, open := j.open.Get(name); open {
+		return j.Store.Put(e.Record)
+	}
+	return nil
 }

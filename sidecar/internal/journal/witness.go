@@ -23,7 +23,10 @@ type deletion struct {
 }
 
 func (inv *Inventory) readDeletions() {
-	if data, err := os.ReadFile(filepath.Join(inv.dir, deletionsFile)); inv.dir != "" && err == nil {
+	if inv.dir == "" {
+		return
+	}
+	if data, err := os.ReadFile(filepath.Join(inv.dir, deletionsFile)); err == nil {
 		_ = json.Unmarshal(data, &inv.deletions) // Without them, other nodes keep their copies and say so.
 	}
 }
@@ -35,7 +38,10 @@ func (inv *Inventory) Witness(claim types.UID) {
 	if slices.ContainsFunc(inv.deletions, func(d deletion) bool { return d.Claim == claim }) {
 		return
 	}
-	inv.deletions = append(inv.deletions[max(len(inv.deletions)+1-maxDeletions, 0):], deletion{claim, time.Now().UTC()})
+	inv.deletions = append(inv.deletions, deletion{claim, time.Now().UTC()})
+	if excess := len(inv.deletions) - maxDeletions; excess > 0 {
+		inv.deletions = inv.deletions[excess:]
+	}
 	data, _ := json.Marshal(inv.deletions) // UIDs and times always encode.
 	// A full disk must not stop what frees space, and the note holds until a restart.
 	_ = inv.writeFile(deletionsFile, data)

@@ -154,19 +154,28 @@ func (e *Election) Run(ctx context.Context) {
 	records := cache.Set{e.coordinator.records, e.standby.records}
 	loop.All(ctx, records.Run, func(ctx context.Context) {
 		records.WaitSynced(ctx)
-		if e.coordinator.seen().holder == e.Identity && e.HasStandby() {
-			e.release(ctx, e.coordinator, nil) // We have restarted, and the standby's caches are full.
-		}
-		resignations := loop.NewDamper(0, 8*e.Duration())
-		for won := e.campaign(ctx, false); won != nil; won = e.campaign(ctx, false) {
-			pause := retryPause
-			if resigned := e.serve(ctx, won); resigned {
-				resignations.Count(nil)
-				pause = e.Duration() + loop.Postponed(resignations.Check(nil)) // Others get their turn first.
-			}
-			loop.Pause(ctx, pause)
-		}
+		e.stand(ctx)
 	})
+}
+
+// stand campaigns and serves, one term after another, until ctx ends.
+func (e *Election) stand(ctx context.Context) {
+	if e.coordinator.seen().holder == e.Identity && e.HasStandby() {
+		e.handOver(ctx, e.coordinator, nil) // We have restarted, and the standby's caches are full.
+	}
+	resignations := loop.NewDamper(0, 8*e.Duration())
+	for {
+		won := e.campaign(ctx, false)
+		if won == nil {
+			return
+		}
+		pause := retryPause
+		if resigned := e.serve(ctx, won); resigned {
+			resignations.Count(nil)
+			pause = e.Duration() + loop.Postponed(resignations.Check(nil)) // Others get their turn first.
+		}
+		loop.Pause(ctx, pause)
+	}
 }
 
 // nextVacancy returns the Lease that we may try for next, and how long to wait for it.
@@ -198,7 +207,11 @@ func (e *Election) campaign(ctx context.Context, standingBy bool) *lock {
 			continue
 		case <-time.After(wait):
 		}
-		err := l.acquire(ctx, standingBy && e.takeOver.Swap(false), func(previous *coordinationv1.Lease) {
+		force := false
+		if standingBy {
+			force = e.takeOver.Swap(false)
+		}
+		err := l.acquire(ctx, force, func(previous *coordinationv1.Lease) {
 			if l == e.coordinator {
 				e.succession.Store(succeed(l, previous))
 			}
@@ -209,7 +222,8 @@ func (e *Election) campaign(ctx context.Context, standingBy bool) *lock {
 		if !errors.Is(err, errLost) && ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "Cannot stand for election, will retry")
 		}
-		if loop.Pause(ctx, pause); client.Rejected(err) {
+		loop.Pause(ctx, pause)
+		if client.Rejected(err) {
 			pause = min(2*pause, e.Interval)
 		}
 	}
@@ -240,7 +254,7 @@ func (e *Election) serve(ctx context.Context, l *lock) (resigned bool) {
 		klog.FromContext(ctx).Error(context.Cause(term), "No longer the coordinator or the standby")
 	}
 	if ctx.Err() != nil || resignation != nil {
-		e.release(ctx, l, resignation)
+		e.handOver(ctx, l, resignation)
 	}
 	return resignation != nil
 }
@@ -261,18 +275,13 @@ func (e *Election) standBy(ctx context.Context) (lost error) {
 	if won == nil {
 		return lost
 	}
-	e.release(ctx, e.standby, nil)
+	e.handOver(ctx, e.standby, nil)
 	return nil
 }
 
-// release leaves the reason, if there is one, on the Lease.
-func (e *Election) release(ctx context.Context, l *lock, reason error) {
-	err := l.release(ctx, func(report *model.Report) {
-		if reason != nil {
-			report.Problems = append(report.Problems, "resigned, as it "+reason.Error())
-		}
-	})
-	if err != nil {
+// handOver leaves the reason, if there is one, on the Lease.
+func (*Election) handOver(ctx context.Context, l *lock, reason error) {
+	if err := l.handOver(ctx, reason); err != nil {
 		klog.FromContext(ctx).Error(err, "Cannot hand the Lease over; it will expire")
 	}
 }

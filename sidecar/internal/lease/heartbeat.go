@@ -10,15 +10,13 @@ import (
 	"sync/atomic"
 	"time"
 
-	"k8s.io/utils/ptr"
-
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
-
 	coordinationv1 "k8s.io/api/coordination/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	typed "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/utils/ptr"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -87,7 +85,8 @@ func (h *Heartbeat) sync(ctx context.Context) (time.Duration, error) {
 		return 0, nil
 	}
 	report := encode(h.Report())
-	if h.current != nil && h.current.Annotations[names.Report] == report && h.current.OwnerReferences[0].UID == node.UID {
+	unchanged := h.current != nil && h.current.Annotations[names.Report] == report && h.current.OwnerReferences[0].UID == node.UID
+	if unchanged {
 		if wait := h.Interval - time.Since(h.sent); wait > 0 {
 			return wait, nil
 		}
@@ -114,8 +113,8 @@ func (h *Heartbeat) Outcome() (answered bool, refusal error) {
 	return last != nil, ptr.Deref(last, nil)
 }
 
-func (h *Heartbeat) send(ctx context.Context, node *model.Node, report string) error {
-	lease, err := h.current, error(nil)
+func (h *Heartbeat) send(ctx context.Context, node *model.Node, report string) (err error) {
+	lease := h.current
 	h.current = nil
 	if lease == nil {
 		if lease, err = read(ctx, h.Leases, names.HeartbeatLease(h.Driver, node.Name)); err != nil {

@@ -52,7 +52,8 @@ func newLock(o *ElectionOptions, name string, renewEvery time.Duration, report f
 }
 
 func (l *lock) observe(lease *coordinationv1.Lease) *observedRecord {
-	last, written := l.seen(), time.Now()
+	last := l.seen()
+	written := time.Now()
 	switch last.version {
 	case lease.ResourceVersion:
 		return &last // Listing it again is no sign of life.
@@ -61,12 +62,19 @@ func (l *lock) observe(lease *coordinationv1.Lease) *observedRecord {
 		written = written.Add(-age)
 	}
 	return &observedRecord{
-		holder: holderOf(lease), version: lease.ResourceVersion, report: ptr.Deref(model.ReportOf(lease).Coordinator, model.CoordinatorReport{}),
-		written: written, expires: written.Add(time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 0)) * time.Second),
+		holder:  holderOf(lease),
+		version: lease.ResourceVersion,
+		report:  ptr.Deref(model.ReportOf(lease).Coordinator, model.CoordinatorReport{}),
+		written: written,
+		expires: written.Add(durationOf(lease)),
 	}
 }
 
 func holderOf(lease *coordinationv1.Lease) string { return ptr.Deref(lease.Spec.HolderIdentity, "") }
+
+func durationOf(lease *coordinationv1.Lease) time.Duration {
+	return time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 0)) * time.Second
+}
 
 func (l *lock) age(lease *coordinationv1.Lease) (least, most time.Duration) {
 	return l.Clock.Age(model.LastWrite(lease), ptr.Deref(lease.Spec.RenewTime, metav1.MicroTime{}).Time)
@@ -99,11 +107,14 @@ func (l *lock) vacantIn() time.Duration {
 
 // acquire takes the Lease if it is vacant, or if force is set. It first shows the live Lease to succeed.
 func (l *lock) acquire(ctx context.Context, force bool, succeed func(previous *coordinationv1.Lease)) error {
-	seen, expired := l.seen(), l.vacantIn() == 0
+	seen := l.seen()
+	expired := l.vacantIn() == 0
 	l.held = nil
 	return l.write(ctx, func(live *coordinationv1.Lease) bool {
 		succeed(live)
-		return holderOf(live) == "" || holderOf(live) == l.Identity || (live.ResourceVersion == seen.version && (expired || force))
+		free := holderOf(live) == "" || holderOf(live) == l.Identity
+		forfeited := live.ResourceVersion == seen.version && (expired || force)
+		return free || forfeited
 	})
 }
 
@@ -122,7 +133,8 @@ func (l *lock) write(ctx context.Context, mayTake func(live *coordinationv1.Leas
 	}
 	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, names.Report, encode(l.report()))
 	sent := time.Now()
-	switch l.held, err = renew(ctx, l.Leases, lease, l.Driver, l.Identity, l.duration()); {
+	l.held, err = renew(ctx, l.Leases, lease, l.Driver, l.Identity, l.duration())
+	switch {
 	case apierrors.IsConflict(err), apierrors.IsAlreadyExists(err):
 		return errLost
 	case client.Rejected(err):
@@ -145,7 +157,8 @@ func (l *lock) keep(ctx context.Context) (err error) {
 			return errors.Join(errors.New("the Lease was not renewed in time"), err)
 		}
 		reread := l.held == nil
-		switch err = l.write(ctx, oursOrDeleted); {
+		err = l.write(ctx, oursOrDeleted)
+		switch {
 		case err == nil:
 			wait = time.Until(l.renewed.Load().Add(l.renewEvery))
 		case errors.Is(err, errLost) && reread:
@@ -159,8 +172,8 @@ func (l *lock) keep(ctx context.Context) (err error) {
 	return context.Cause(ctx)
 }
 
-// release gives the Lease up if it names us, even once ctx has ended. edit may change the report on it.
-func (l *lock) release(ctx context.Context, edit func(*model.Report)) error {
+// handOver gives the Lease up if it names us, even once ctx has ended. It notes a reason that is not nil.
+func (l *lock) handOver(ctx context.Context, reason error) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
 	defer cancel()
 	lease, err := read(ctx, l.Leases, l.name)
@@ -168,7 +181,9 @@ func (l *lock) release(ctx context.Context, edit func(*model.Report)) error {
 		return err
 	}
 	report := model.ReportOf(lease)
-	edit(&report)
+	if reason != nil {
+		report.Problems = append(report.Problems, "resigned, as it "+reason.Error())
+	}
 	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, names.Report, encode(report))
 	_, err = renew(ctx, l.Leases, lease, l.Driver, "", l.duration())
 	return err

@@ -3,9 +3,9 @@ package lease
 import (
 	"time"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-
 	coordinationv1 "k8s.io/api/coordination/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
 
 // A succession is what a coordinator inherits from the one before it.
@@ -18,7 +18,8 @@ type succession struct {
 
 // succeed starts a succession from the Lease as a predecessor left it. After an outage, nothing is inherited.
 func succeed(l *lock, previous *coordinationv1.Lease) *succession {
-	now, report := time.Now(), model.ReportOf(previous).Coordinator
+	now := time.Now()
+	report := model.ReportOf(previous).Coordinator
 	if _, gap := l.age(previous); report != nil && gap <= 2*l.duration()+2*time.Second {
 		return &succession{start: now, lastWrite: now.Add(-gap), before: report.InTouch}
 	}
@@ -28,5 +29,7 @@ func succeed(l *lock, previous *coordinationv1.Lease) *succession {
 func (s *succession) inTouch() time.Duration { return s.before + time.Since(s.lastWrite) }
 
 func (s *succession) watched(since time.Time) time.Duration {
-	return min(time.Since(since), time.Since(s.start)) + min(max(s.lastWrite.Sub(since), 0), s.before)
+	byUs := min(time.Since(since), time.Since(s.start))
+	byPredecessors := min(max(s.lastWrite.Sub(since), 0), s.before)
+	return byUs + byPredecessors
 }

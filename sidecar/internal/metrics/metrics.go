@@ -55,7 +55,7 @@ func NewCluster(r prometheus.Registerer) *Cluster {
 	return m
 }
 
-// Rescued counts a release.
+// Rescued counts a rescheduled claim.
 func (m *Cluster) Rescued(reason names.Reason) { m.Rescues.WithLabelValues(string(reason)).Inc() }
 
 // EndTerm clears the gauges, which the next coordinator will report.

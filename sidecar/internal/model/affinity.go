@@ -70,7 +70,9 @@ func (p *ParsedAffinity) readPins(term corev1.NodeSelectorTerm) {
 
 // Narrow reports whether the affinity describes one place, and offers no choice.
 func (p *ParsedAffinity) Narrow() bool {
-	return p.PinnedName != "" || p.Pins.Has(corev1.LabelHostname) || (len(p.Pins) > 0 && !p.choices)
+	oneNode := p.PinnedName != "" || p.Pins.Has(corev1.LabelHostname)
+	oneSegment := len(p.Pins) > 0 && !p.choices
+	return oneNode || oneSegment
 }
 
 // Contradicts reports whether every term wants another value for one of these labels.

@@ -2,8 +2,10 @@ package model
 
 import (
 	"fmt"
+	"path"
 	"slices"
 	"strings"
+	"unicode"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
@@ -20,17 +22,46 @@ type settings struct {
 
 func readSettings(annotations map[string]string, known ...string) settings {
 	s := settings{annotations: annotations}
-	var unknown []string
-	for key := range annotations {
-		if len(key) > len(names.Domain) && strings.EqualFold(key[:len(names.Domain)+1], names.Domain+"/") && !slices.Contains(known, key) {
-			unknown = append(unknown, key)
+	for _, key := range strayKeys(annotations, known...) {
+		problem := fmt.Sprintf("annotation %s is not known on this kind of object and has no effect", key)
+		if i := slices.IndexFunc(known, func(meant string) bool { return lettersOf(meant) == lettersOf(key) }); i >= 0 {
+			problem += "; write " + known[i]
 		}
-	}
-	slices.Sort(unknown)
-	for _, key := range unknown[:min(len(unknown), maxUnknown)] {
-		s.problems = append(s.problems, fmt.Sprintf("annotation %s is not known on this kind of object and has no effect", key))
+		s.problems = append(s.problems, problem)
 	}
 	return s
+}
+
+// strayKeys returns the first few keys that are meant for us, but not known.
+func strayKeys(values map[string]string, known ...string) (stray []string) {
+	for key := range values {
+		prefix, _, prefixed := strings.Cut(key, "/")
+		ours := strings.EqualFold(prefix, names.Domain) || strings.EqualFold(prefix, strings.TrimSuffix(names.Domain, ".io"))
+		if prefixed && ours && !slices.Contains(known, key) {
+			stray = append(stray, key)
+		}
+	}
+	slices.Sort(stray)
+	return stray[:min(len(stray), maxUnknown)]
+}
+
+// lettersOf returns the name in a key, without its case and punctuation.
+func lettersOf(key string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsLetter(r) {
+			return unicode.ToLower(r)
+		}
+		return -1
+	}, path.Base(key))
+}
+
+// checkLabels notes the labels that are meant for us, as when kubectl label is typed for kubectl annotate.
+func (s *settings) checkLabels(labels map[string]string, known ...string) {
+	for _, key := range strayKeys(labels, known...) {
+		if len(s.problems) < maxUnknown {
+			s.problems = append(s.problems, fmt.Sprintf("label %s has no effect, as only annotations are read", key))
+		}
+	}
 }
 
 func (s *settings) text(key string) string {

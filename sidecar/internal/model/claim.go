@@ -74,6 +74,8 @@ type Claim struct {
 	Terminating bool
 	// Ephemeral claims are deleted with their pod.
 	Ephemeral bool
+	// Afresh claims want a new volume, whatever old ones there are.
+	Afresh bool
 	// Needs is what a bound claim waits for its node to do.
 	Needs Operations
 	// ModifyBegun says that some controller has taken up the change of the claim's attributes.
@@ -86,7 +88,7 @@ type Claim struct {
 
 // ClaimOf reads a claim.
 func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
-	s := readSettings(pvc.Annotations, names.Group, names.EveryNode, names.Gang, names.MoveTo)
+	s := readSettings(pvc.Annotations, names.Group, names.EveryNode, names.Gang, names.MoveTo, names.StartAfresh)
 	everyNode, understood := s.choice(names.EveryNode, "true", "false")
 	selected, hasSelection := pvc.Annotations[names.SelectedNode]
 	asked := pvc.Spec.Resources.Requests.Storage()
@@ -101,7 +103,7 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		Created:         pvc.CreationTimestamp.Unix(),
 		Bound:           pvc.Status.Phase == corev1.ClaimBound,
 		Volume:          pvc.Spec.VolumeName,
-		Selected:        intern(cmp.Or(selected, pvc.Annotations[names.AlphaSelectedNode])),
+		Selected:        intern(selected),
 		Route:           intern(pvc.Labels[names.RouteLabel]),
 		Owner:           tyingOwner(pvc),
 		Group:           s.text(names.Group),
@@ -116,20 +118,29 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		move:            moveOf(s.text(names.MoveTo), pvc.Annotations[names.MoveStatus]),
 		Protected:       slices.Contains(pvc.Finalizers, names.CloneFinalizer),
 	}
+	c.Afresh, _ = s.choice(names.StartAfresh, "true", "false")
+	s.checkLabels(pvc.Labels, names.RouteLabel)
 	c.Problems = s.problems
 	c.HelperOf = helperOf(pvc)
 	if c.Volume == "" {
-		c.Source, c.Populated = sourceOf(pvc)
-		c.Unsupported = Unsupported(pvc)
-		c.FailedOn = firstOf(strings.FieldsSeq(pvc.Annotations[names.FailedOn]), maxFailedOn)
-		c.Written = LastWrite(pvc).Unix()
-		c.Replica = len(pvc.Labels) > 0 && ordinal.MatchString(pvc.Name)
-		c.Scheduled = slices.ContainsFunc(pvc.ManagedFields, func(f metav1.ManagedFieldsEntry) bool { return strings.Contains(f.Manager, "scheduler") })
-		if gang := pvc.Annotations[names.Gang]; gang != "" {
-			c.Gang = firstOf(strings.SplitSeq(gang, ","), MaxGang)
-		}
+		c.readUnbound(pvc)
 	}
 	return c
+}
+
+// readUnbound reads what matters only until a claim has its volume.
+func (c *Claim) readUnbound(pvc *corev1.PersistentVolumeClaim) {
+	c.Source, c.Populated = sourceOf(pvc)
+	c.Unsupported = Unsupported(pvc)
+	c.FailedOn = firstOf(strings.FieldsSeq(pvc.Annotations[names.FailedOn]), maxFailedOn)
+	c.Written = LastWrite(pvc).Unix()
+	c.Replica = len(pvc.Labels) > 0 && ordinal.MatchString(pvc.Name)
+	c.Scheduled = slices.ContainsFunc(pvc.ManagedFields, func(f metav1.ManagedFieldsEntry) bool {
+		return strings.Contains(f.Manager, "scheduler")
+	})
+	if gang := pvc.Annotations[names.Gang]; gang != "" {
+		c.Gang = firstOf(strings.SplitSeq(gang, ","), MaxGang)
+	}
 }
 
 // Anyone who can write a claim can write our annotations on it, so only this much of each is read.
@@ -141,7 +152,8 @@ const (
 
 func firstOf(words iter.Seq[string], limit int) (first []string) {
 	for word := range words {
-		if first = append(first, word); len(first) == limit {
+		first = append(first, word)
+		if len(first) == limit {
 			break
 		}
 	}
@@ -215,11 +227,14 @@ func needsModify(pvc *corev1.PersistentVolumeClaim) bool {
 	if wanted := ptr.Deref(pvc.Spec.VolumeAttributesClassName, ""); wanted != "" {
 		return status != nil || wanted != ptr.Deref(pvc.Status.CurrentVolumeAttributesClassName, "")
 	}
+	if status == nil {
+		return false
+	}
 	// A change that was called off leaves its last status behind.
-	return status != nil && (status.Status == corev1.PersistentVolumeClaimModifyVolumeInProgress ||
-		slices.ContainsFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
-			return c.Type == corev1.PersistentVolumeClaimVolumeModifyingVolume
-		}))
+	modifying := slices.ContainsFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
+		return c.Type == corev1.PersistentVolumeClaimVolumeModifyingVolume
+	})
+	return modifying || status.Status == corev1.PersistentVolumeClaimModifyVolumeInProgress
 }
 
 // NeedsResize reports whether the claim is bound, and asks for more than it has.
@@ -233,6 +248,11 @@ func (c *Claim) Subject() *corev1.ObjectReference { return ClaimRef(c.Namespace,
 
 // Pending reports whether the claim still wants a volume.
 func (c *Claim) Pending() bool { return c.Volume == "" && !c.Terminating }
+
+// StillPendingAs reports whether current, which may be nil, is a version of the same claim that wants a volume.
+func (c *Claim) StillPendingAs(current *Claim) bool {
+	return current != nil && current.UID == c.UID && current.Pending()
+}
 
 // Ordinary reports whether the claim is to get one volume on one node from us.
 func (c *Claim) Ordinary() bool { return !c.EveryNode && !c.Unclear && !c.Populated }
@@ -277,7 +297,9 @@ func sourceOf(pvc *corev1.PersistentVolumeClaim) (source *Source, populated bool
 		return nil, false
 	}
 	kind, group := SourceKind(ref.Kind), ptr.Deref(ref.APIGroup, "")
-	if (kind == FromClaim && group == "") || (kind == FromSnapshot && group == "snapshot.storage.k8s.io") {
+	clone := kind == FromClaim && group == ""
+	restore := kind == FromSnapshot && group == "snapshot.storage.k8s.io"
+	if clone || restore {
 		return &Source{Kind: kind, Namespace: cmp.Or(ptr.Deref(ref.Namespace, ""), pvc.Namespace), Name: ref.Name}, false
 	}
 	return nil, true

@@ -18,6 +18,8 @@ type Class struct {
 	AllowsEveryNode bool
 	// AffinityByClass leaves the driver's topology keys, which a node that does not exist yet lacks, out of an every-node PV's affinity.
 	AffinityByClass bool
+	// AffinityByDriver leaves a PV with the topology that the driver reports, even if that admits other nodes.
+	AffinityByDriver bool
 	// CopiesBetweenNodes lets a clone or restore be made away from its source.
 	CopiesBetweenNodes bool
 	DeletesOnNodeLoss  bool
@@ -29,10 +31,11 @@ type Class struct {
 // ClassOf reads a class.
 func ClassOf(class *storagev1.StorageClass) *Class {
 	class.ManagedFields = nil
-	s := readSettings(class.Annotations, names.EveryNode, names.EveryNodeAffinity, names.SourcePlacement, names.OnNodeLoss, names.Move)
+	s := readSettings(class.Annotations, names.EveryNode, names.EveryNodeAffinity, names.NodeAffinity, names.SourcePlacement, names.OnNodeLoss, names.Move)
 	c := &Class{StorageClass: class}
 	c.AllowsEveryNode, _ = s.choice(names.EveryNode, "allowed", "denied")
 	c.AffinityByClass, _ = s.choice(names.EveryNodeAffinity, "class", "driver")
+	c.AffinityByDriver, _ = s.choice(names.NodeAffinity, "driver", "node")
 	c.CopiesBetweenNodes, _ = s.choice(names.SourcePlacement, "any", "source")
 	c.DeletesOnNodeLoss, _ = s.choice(names.OnNodeLoss, "delete", "keep")
 	c.AllowsMoves, _ = s.choice(names.Move, "allowed", "denied")
@@ -79,7 +82,7 @@ func (c *Class) GuardAdvice() string {
 		"(--enable-capacity, and storageCapacity in the CSIDriver)", names.ClassLabel(c.Name), c.Name)
 }
 
-// RepeatWarning ends the event for a release that nothing makes stick.
+// RepeatWarning ends the event for a reschedule that nothing makes stick.
 func (c *Class) RepeatWarning() string {
 	return " The scheduler may choose the same node again; to prevent that, " + c.GuardAdvice() + "."
 }

@@ -84,16 +84,15 @@ func TestCreator(t *testing.T) {
 	}
 }
 
-// Releases read each other's reports, so this sample must always open.
-func TestFirstReportFormatOpens(t *testing.T) {
+// During an upgrade, a report may have fields that this release does not know.
+func TestReportWithUnknownFieldsOpens(t *testing.T) {
 	r := ReportOf(&coordinationv1.Lease{ObjectMeta: annotated(names.Report, `{"state":"ready","segment":{"k":"v"},"space":{"fast":{"free":5,"largest":3}},
 		"volumes":2,"resizes":true,"publishesCapacity":true,"unrouted":true,"openRecords":1,"sources":[{"kind":"VolumeSnapshot","namespace":"n","name":"s"}],
 		"deletableCopies":["pv"],"audit":{"unmatched":["id"],"partial":true,"missing":["pv"]},"problems":["p"],"fromTheFuture":1}`)})
 	want := Report{
-		Serves: Resize,
-		State:  Ready, Segment: map[string]string{"k": "v"}, Space: map[string]FreeSpace{"fast": {Free: new(int64(5)), Largest: new(int64(3))}},
-		Volumes: 2, Resizes: true, PublishesCapacity: true, Unrouted: true, OpenRecords: 1, Sources: []Source{{FromSnapshot, "n", "s"}},
-		DeletableCopies: []string{"pv"}, Audit: &Audit{[]string{"id"}, true, []string{"pv"}}, Problems: []string{"p"},
+		State: Ready, Segment: map[string]string{"k": "v"}, Space: map[string]FreeSpace{"fast": {Free: new(int64(5)), Largest: new(int64(3))}},
+		Volumes: 2, PublishesCapacity: true, Unrouted: true, OpenRecords: 1, Sources: []Source{{FromSnapshot, "n", "s"}},
+		Audit: &Audit{[]string{"id"}, true, []string{"pv"}}, Problems: []string{"p"},
 	}
 	if !reflect.DeepEqual(r, want) {
 		t.Errorf("got %+v, want %+v", r, want)
@@ -122,7 +121,7 @@ func TestWhatTenantsWriteIsBounded(t *testing.T) {
 	term := corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{{Key: "absent", Operator: corev1.NodeSelectorOpExists}}}
 	for terms, ignored := range map[int]bool{maxRules: false, maxRules + 1: true} {
 		required := &corev1.NodeSelector{NodeSelectorTerms: slices.Repeat([]corev1.NodeSelectorTerm{term}, terms)}
-		pod := readPod(&corev1.Pod{Spec: corev1.PodSpec{
+		pod := AnyPodOf(&corev1.Pod{Spec: corev1.PodSpec{
 			Affinity:    &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{RequiredDuringSchedulingIgnoredDuringExecution: required}},
 			Tolerations: make([]corev1.Toleration, terms),
 		}})

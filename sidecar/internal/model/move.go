@@ -4,58 +4,24 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/utils/ptr"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
-// A MovePhase says how far a move has come. Records and annotations hold it, so no value may change.
-type MovePhase string
-
-// Before a move has begun.
-const (
-	MoveQueued  MovePhase = "Queued"
-	MoveRefused MovePhase = "Refused"
-)
-
-// The phases of a move that is under way, in their order. The write of MoveSwitching is the commit.
-// From any phase before it, a move can go to MoveReverting.
-const (
-	MovePreparing MovePhase = "Preparing"
-	MoveCopying   MovePhase = "Copying"
-	MoveEvicting  MovePhase = "Evicting"
-	MoveFencing   MovePhase = "Fencing"
-	MoveSyncing   MovePhase = "Syncing"
-	MoveSwitching MovePhase = "Switching"
-	MoveRetiring  MovePhase = "Retiring"
-	MoveReverting MovePhase = "Reverting"
-)
-
-// The ends of a move.
-const (
-	MoveDone     MovePhase = "Done"
-	MoveFailed   MovePhase = "Failed"
-	MoveCanceled MovePhase = "Canceled"
-)
-
-// Ended reports whether the request has had its answer.
-func (p MovePhase) Ended() bool { return p == MoveDone || p == MoveFailed || p == MoveCanceled }
-
-// UnderWay reports whether a move has begun and not ended.
-func (p MovePhase) UnderWay() bool {
-	return p != "" && p != MoveQueued && p != MoveRefused && !p.Ended()
-}
-
 // A MoveStatus is what a claim shows of its move. Tenants can write it, so no step that bears on data goes by it.
 type MoveStatus struct {
-	Phase MovePhase `json:"phase"`
+	Phase v1alpha1.Phase `json:"phase"`
 	// Request is the value of names.MoveTo that this answers.
 	Request string `json:"request,omitempty"`
-	// Move names the move's record.
+	// Move names the VolumeMove.
 	Move    string `json:"move,omitempty"`
 	From    string `json:"from,omitempty"`
 	To      string `json:"to,omitempty"`
@@ -74,7 +40,10 @@ type Move struct {
 }
 
 // Answered reports whether the request has ended. It is made anew by changing it, or by removing it and setting it again.
-func (m Move) Answered() bool { return m.Status.Phase.Ended() && m.Status.Request == m.Request }
+// One that is refused stays open.
+func (m Move) Answered() bool {
+	return m.Status.Phase.Ended() && m.Status.Phase != v1alpha1.Refused && m.Status.Request == m.Request
+}
 
 // maxMoveText bounds what is read of the annotations.
 const maxMoveText = 4 << 10
@@ -105,16 +74,23 @@ type Staging struct {
 // Claim refers to the claim that the volume is for.
 func (s Staging) Claim() *corev1.ObjectReference { return ClaimRef(s.Namespace, s.Name, s.UID) }
 
-// moveMarks are a PV's annotations of the same names. Few PVs have any.
-type moveMarks struct{ movedBy, standsFor, retired string }
+// moveMarks are a PV's annotations of the same names, and those that make no sense. Few PVs have any.
+type moveMarks struct {
+	movedBy, standsFor, retired, vouchFor string
+	problems                              []string
+}
 
 func moveMarksOf(pv *corev1.PersistentVolume) *moveMarks {
-	marks := moveMarks{pv.Annotations[names.MovedBy], pv.Annotations[names.StandsFor], pv.Annotations[names.Retired]}
-	if marks == (moveMarks{}) {
+	s := readSettings(pv.Annotations, names.EveryNode, names.ConfirmDelete)
+	marks := moveMarks{pv.Annotations[names.MovedBy], pv.Annotations[names.StandsFor], pv.Annotations[names.Retired], pv.Annotations[names.VouchFor], s.problems}
+	if cmp.Or(marks.movedBy, marks.standsFor, marks.retired, marks.vouchFor) == "" && marks.problems == nil {
 		return nil
 	}
-	return &marks
+	return new(marks)
 }
+
+// Problems returns the PV's annotations that make no sense.
+func (v *Volume) Problems() []string { return ptr.Deref(v.marks, moveMarks{}).problems }
 
 // MovedBy names the move that the PV is part of, or is empty.
 func (v *Volume) MovedBy() string { return ptr.Deref(v.marks, moveMarks{}).movedBy }
@@ -125,5 +101,28 @@ func (v *Volume) StandsFor() string { return ptr.Deref(v.marks, moveMarks{}).sta
 // RetiredFrom returns the key of the claim that has moved away from the volume, while that waits to be deleted.
 func (v *Volume) RetiredFrom() string { return ptr.Deref(v.marks, moveMarks{}).retired }
 
+// VouchFor returns the UIDs of the PVs whose deletion waits for this PV's node to vouch for its volume.
+func (v *Volume) VouchFor() []string { return strings.Fields(ptr.Deref(v.marks, moveMarks{}).vouchFor) }
+
 // Lineage is the name that a PV shares with those that stand for it in moves.
 func (v *Volume) Lineage() string { return cmp.Or(v.StandsFor(), v.Name) }
+
+// Fence returns a node affinity that no node can meet.
+func Fence() *corev1.VolumeNodeAffinity {
+	return &corev1.VolumeNodeAffinity{Required: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{{
+		MatchExpressions: []corev1.NodeSelectorRequirement{
+			{Key: names.FenceLabel, Operator: corev1.NodeSelectorOpExists},
+			{Key: names.FenceLabel, Operator: corev1.NodeSelectorOpDoesNotExist},
+		},
+	}}}}
+}
+
+func isFenced(pv *corev1.PersistentVolume) bool {
+	affinity := pv.Spec.NodeAffinity
+	if affinity == nil || affinity.Required == nil {
+		return false
+	}
+	return slices.ContainsFunc(affinity.Required.NodeSelectorTerms, func(term corev1.NodeSelectorTerm) bool {
+		return len(term.MatchExpressions) > 0 && term.MatchExpressions[0].Key == names.FenceLabel
+	})
+}

@@ -3,6 +3,8 @@ package model
 import (
 	"maps"
 	"slices"
+	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -20,6 +22,10 @@ type Node struct {
 	Allocatable     corev1.ResourceList
 	Cordoned        bool
 	NotReady        bool
+	// Retention has the autoscalers' annotations that keep a node, and the drivers' marks that answer for them.
+	Retention map[string]string
+	// Created is by the API server's clock.
+	Created time.Time
 	// ListRequest is what the adopt command asks of the node. Only its own sidecar reads that.
 	ListRequest string
 }
@@ -34,7 +40,9 @@ func NodeOf(node *corev1.Node) *Node {
 		Name:            node.Name,
 		UID:             node.UID,
 		ResourceVersion: node.ResourceVersion,
+		Created:         node.CreationTimestamp.Time,
 		Labels:          labels,
+		Retention:       retentionOf(node),
 		Taints:          node.Spec.Taints,
 		Allocatable:     node.Status.Allocatable,
 		Cordoned:        node.Spec.Unschedulable,
@@ -42,6 +50,16 @@ func NodeOf(node *corev1.Node) *Node {
 			return c.Type == corev1.NodeReady && c.Status != corev1.ConditionTrue
 		}),
 	}
+}
+
+func retentionOf(node *corev1.Node) map[string]string {
+	retention := map[string]string{}
+	for key, value := range node.Annotations {
+		if key == names.DoNotDisrupt || key == names.ScaleDownDisabled || strings.HasPrefix(key, names.RetainMarkPrefix) {
+			retention[intern(key)] = intern(value)
+		}
+	}
+	return retention
 }
 
 // Starting reports whether the node has a startup taint for driver.
@@ -55,6 +73,8 @@ func SameNode(a, b *Node) bool {
 	if a == nil || b == nil {
 		return a == b
 	}
-	return a.UID == b.UID && a.Cordoned == b.Cordoned && a.NotReady == b.NotReady && maps.Equal(a.Labels, b.Labels) &&
-		slices.EqualFunc(a.Taints, b.Taints, func(x, y corev1.Taint) bool { return x.MatchTaint(&y) && x.Value == y.Value })
+	sameState := a.Cordoned == b.Cordoned && a.NotReady == b.NotReady
+	sameTaint := func(x, y corev1.Taint) bool { return x.MatchTaint(&y) && x.Value == y.Value }
+	sameMarks := maps.Equal(a.Labels, b.Labels) && slices.EqualFunc(a.Taints, b.Taints, sameTaint)
+	return a.UID == b.UID && sameState && sameMarks
 }

@@ -35,6 +35,11 @@ type Pod struct {
 	Priority                          int32
 	Preempts                          bool
 
+	// Rules is nil unless the pod has some.
+	Rules *Rules
+
+	// Terminating pods still take up room, but do not count for spreading.
+	Terminating bool
 	// Gated pods are not offered to the scheduler yet. Unschedulable ones it has tried, and set aside.
 	Gated, Unschedulable bool
 	// Replaceable pods belong to a StatefulSet, which recreates them and their claims.
@@ -46,7 +51,7 @@ func PodOf(pod *corev1.Pod) *Pod {
 	if len(claimsOf(pod)) == 0 || pod.DeletionTimestamp != nil || pod.Status.Phase == corev1.PodFailed {
 		return nil
 	}
-	return readPod(pod)
+	return AnyPodOf(pod)
 }
 
 // RunningPodOf reads a pod that takes up room on a node. It returns nil for any other.
@@ -54,10 +59,11 @@ func RunningPodOf(pod *corev1.Pod) *Pod {
 	if pod.Spec.NodeName == "" || pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed {
 		return nil
 	}
-	return readPod(pod)
+	return AnyPodOf(pod)
 }
 
-func readPod(pod *corev1.Pod) *Pod {
+// AnyPodOf reads a pod, whatever its state.
+func AnyPodOf(pod *corev1.Pod) *Pod {
 	owner := metav1.GetControllerOfNoCopy(pod)
 	p := &Pod{
 		Namespace:   pod.Namespace,
@@ -71,6 +77,7 @@ func readPod(pod *corev1.Pod) *Pod {
 		Requests:    resourcehelpers.PodRequests(pod, resourcehelpers.PodResourcesOptions{}),
 		Priority:    ptr.Deref(pod.Spec.Priority, 0),
 		Preempts:    ptr.Deref(pod.Spec.PreemptionPolicy, "") != corev1.PreemptNever && pod.Spec.NodeName == "",
+		Terminating: pod.DeletionTimestamp != nil,
 		Gated:       len(pod.Spec.SchedulingGates) > 0,
 		Replaceable: owner != nil && owner.Kind == "StatefulSet",
 		Unschedulable: slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
@@ -79,6 +86,7 @@ func readPod(pod *corev1.Pod) *Pod {
 	}
 	p.Requests[corev1.ResourcePods] = *resource.NewQuantity(1, resource.DecimalSI)
 	p.readTerms(&pod.Spec)
+	p.readRules(&pod.Spec)
 	p.dropExcess(&pod.Spec)
 	return p
 }
@@ -142,12 +150,15 @@ func (p *Pod) dropExcess(spec *corev1.PodSpec) {
 	}
 	if rules > maxRules {
 		p.Affinity = nodeaffinity.RequiredNodeAffinity{}
+		p.cannotJudge("a node affinity of that size")
 	}
 	if len(p.Tolerations) > maxRules {
 		p.Tolerations = []corev1.Toleration{{Operator: corev1.TolerationOpExists}}
+		p.cannotJudge("that many tolerations")
 	}
 	if len(p.Requests) > maxRules {
 		p.Requests = nil
+		p.cannotJudge("that many resources")
 	}
 }
 
@@ -196,10 +207,20 @@ func SuccessorOf(pod *corev1.Pod) *Pod {
 		pod = pod.DeepCopy()
 		pod.Spec.NodeName = ""
 	}
-	return readPod(pod)
+	successor := AnyPodOf(pod)
+	successor.Terminating = false
+	successor.Preempts = false // A move must not count on evicting others.
+	return successor
 }
 
 // Mounts reports whether a pod that has not ended mounts the named claim.
 func Mounts(pod *corev1.Pod, claim string) bool {
 	return pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed && slices.Contains(claimsOf(pod), claim)
+}
+
+// PodReady reports whether a pod's condition says so.
+func PodReady(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
+	})
 }

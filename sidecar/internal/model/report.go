@@ -22,12 +22,11 @@ const (
 	Ready      State = "ready"
 	DriverAway State = "driverAway"
 	Stopped    State = "stopped"
-	// Failing nodes are backing off. To the first release, any state that it does not know is DriverAway.
+	// Failing nodes are backing off.
 	Failing State = "failing"
 )
 
-// A Report is what a sidecar tells the coordinator in each heartbeat. Releases
-// read each other's reports during an upgrade, so fields are only ever added.
+// A Report is what a sidecar tells the coordinator in each heartbeat.
 type Report struct {
 	State   State            `json:"state"`
 	Segment topology.Segment `json:"segment,omitempty"`
@@ -35,13 +34,11 @@ type Report struct {
 	Space map[string]FreeSpace `json:"space,omitempty"`
 	// Volumes counts the PVs that are routed to the node.
 	Volumes int `json:"volumes,omitempty"`
-	// Serves is what the node does for bound claims. Resizes repeats one of them, for the first release.
+	// Serves is what the node does for bound claims.
 	Serves            Operations `json:"serves,omitempty"`
-	Resizes           bool       `json:"resizes,omitempty"`
 	PublishesCapacity bool       `json:"publishesCapacity,omitempty"`
-	// Stages says that the sidecar can take part in a move, and Moves that the sender would lead one.
-	Stages bool `json:"stages,omitempty"`
-	Moves  bool `json:"moves,omitempty"`
+	// Moves says that the sender would lead moves.
+	Moves bool `json:"moves,omitempty"`
 	// Unrouted sidecars watch every claim and need no coordinator.
 	Unrouted bool `json:"unrouted,omitempty"`
 
@@ -50,24 +47,30 @@ type Report struct {
 	// Grace is the sender's --rescue-grace, in nanoseconds.
 	Grace time.Duration `json:"grace,omitempty"`
 
-	// Coordinator is set only on the coordinator's Lease, and not by the first release.
+	// Coordinator is set only on the coordinator's Lease.
 	Coordinator *CoordinatorReport `json:"coordinator,omitempty"`
 
 	// OpenRecords counts the creates that are not finished.
 	OpenRecords int `json:"openRecords,omitempty"`
 	// Sources are being copied here, and must keep their finalizers.
 	Sources []Source `json:"sources,omitempty"`
-	// DeletableCopies are the every-node PVs whose copy this node would delete with the claim.
-	DeletableCopies []string `json:"deletableCopies,omitempty"`
 
 	// DeletedCopies are the claims whose every-node PV this node has lately seen go under the
 	// Delete policy. It is how a node that was away meanwhile knows to delete its own copy.
 	DeletedCopies []types.UID `json:"deletedCopies,omitempty"`
 
-	// Journal says which state directory the sidecar runs from. The first release does not.
-	Journal *JournalRun `json:"journal,omitempty"`
+	// Journal says which state directory the sidecar runs from.
+	Journal JournalRun `json:"journal,omitzero"`
 	// Unclaimed are the volumes that the node remembers, and has no PV for.
 	Unclaimed *Unclaimed `json:"unclaimed,omitempty"`
+	// Rebuilt is set if the node's state directory is from an earlier cluster.
+	Rebuilt *Rebuilt `json:"rebuilt,omitempty"`
+	// Superseded holds, by ID, the volumes without a PV that are older copies, each with the name of the PV that has moved on.
+	Superseded map[string]string `json:"superseded,omitempty"`
+	// InService names the PVs of moves whose volume has since been the claim's own. Only a restored etcd brings such a PV back.
+	InService []string `json:"inService,omitempty"`
+	// Vouches are the UIDs of the PVs of moves that may go, as the node has just checked that it has the claim's own volume.
+	Vouches []string `json:"vouches,omitempty"`
 	// Listing is the answer to the adopt command, while that is asking.
 	Listing *Listing `json:"listing,omitempty"`
 
@@ -102,7 +105,7 @@ type JournalRun struct {
 var NoDisk = JournalRun{ID: "none"}
 
 // OnDisk reports whether the run is noted in a state directory.
-func (r JournalRun) OnDisk() bool { return r != NoDisk }
+func (r JournalRun) OnDisk() bool { return r.ID != "" && r != NoDisk }
 
 // UnmatchedIDs returns the IDs that a node reports having, with no PV of its own.
 func (r Report) UnmatchedIDs() (ids []string) {
@@ -113,6 +116,19 @@ func (r Report) UnmatchedIDs() (ids []string) {
 		ids = slices.Concat(ids, r.Unclaimed.IDs)
 	}
 	return slices.Compact(slices.Sorted(slices.Values(ids)))
+}
+
+// CurrentIDs returns those of UnmatchedIDs that may be what a PV of another node means.
+func (r Report) CurrentIDs() []string {
+	return slices.DeleteFunc(r.UnmatchedIDs(), func(id string) bool { return r.Superseded[id] != "" })
+}
+
+// Misses reports whether the node says that it lacks the volume of a PV.
+func (r Report) Misses(pv string) bool { return r.Audit != nil && slices.Contains(r.Audit.Missing, pv) }
+
+// VouchesFor reports whether the node has the claim's own volume, of which a move's PV is another copy.
+func (r Report) VouchesFor(standIn *Volume) bool {
+	return slices.Contains(r.Vouches, string(standIn.UID))
 }
 
 // Unclaimed sums up a node's remembered volumes that have no PV on it, in little space.
@@ -140,6 +156,8 @@ type FoundVolume struct {
 	Remembered *Remembered `json:"remembered,omitempty"`
 	// Absent says that the driver does not have it.
 	Absent bool `json:"absent,omitempty"`
+	// Superseded says that it is an older copy, left by a move.
+	Superseded bool `json:"superseded,omitempty"`
 }
 
 // Remembered is what a node keeps of one of its volumes.
@@ -148,6 +166,8 @@ type Remembered struct {
 	Node string `json:"node"`
 	// PV has no status, and of its metadata only the name, UID, creation time, labels and annotations.
 	PV *corev1.PersistentVolume `json:"pv"`
+	// ReleasedOn is the UID that the Node had when it saw the PV Released. It is empty for a volume that was in use.
+	ReleasedOn types.UID `json:"releasedOn,omitempty"`
 }
 
 // An Audit is where a driver's volumes and the PVs routed to its node differ.
@@ -192,8 +212,8 @@ type Heartbeat struct {
 	Namespace, Name string
 	UID             types.UID
 	ResourceVersion string
-	// Renewed is by the sender's clock, Written by the API server's, and Seen by ours.
-	Renewed, Written, Seen time.Time
+	// Renewed is by the sender's clock, Created and Written by the API server's, and Seen by ours.
+	Renewed, Created, Written, Seen time.Time
 	// LeaseDuration is how long the sender may be silent and still count as alive.
 	LeaseDuration time.Duration
 }
@@ -212,6 +232,7 @@ func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
 		Name:            lease.Name,
 		UID:             lease.UID,
 		ResourceVersion: lease.ResourceVersion,
+		Created:         lease.CreationTimestamp.Time,
 		Written:         LastWrite(lease),
 		LeaseDuration:   time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 45)) * time.Second,
 	}
@@ -225,9 +246,6 @@ func HeartbeatOf(lease *coordinationv1.Lease) *Heartbeat {
 func ReportOf(lease *coordinationv1.Lease) (r Report) {
 	if err := json.Unmarshal([]byte(lease.Annotations[names.Report]), &r); err != nil {
 		return Report{State: DriverAway, Problems: []string{"its report cannot be read: " + err.Error()}}
-	}
-	if r.Resizes {
-		r.Serves |= Resize
 	}
 	return r
 }

@@ -35,23 +35,34 @@ type Content struct {
 // ContentOf reads a VolumeSnapshotContent.
 func ContentOf(content *snapshotv1.VolumeSnapshotContent) *Content {
 	_, beingCreated := content.Annotations[names.SnapshotBeingCreated]
-	ref, status := content.Spec.VolumeSnapshotRef, ptr.Deref(content.Status, snapshotv1.VolumeSnapshotContentStatus{})
+	ref := content.Spec.VolumeSnapshotRef
+	status := ptr.Deref(content.Status, snapshotv1.VolumeSnapshotContentStatus{})
 	return &Content{
-		Name: content.Name, ResourceVersion: content.ResourceVersion, Driver: intern(content.Spec.Driver),
-		Node: intern(content.Labels[names.SnapshotNode]), Class: intern(content.Annotations[names.SourceClass]),
+		Name:              content.Name,
+		ResourceVersion:   content.ResourceVersion,
+		Driver:            intern(content.Spec.Driver),
+		Node:              intern(content.Labels[names.SnapshotNode]),
+		Class:             intern(content.Annotations[names.SourceClass]),
 		NotedNode:         intern(content.Annotations[names.SourceNode]),
 		VolumeHandle:      ptr.Deref(content.Spec.Source.VolumeHandle, ""),
 		SnapshotHandle:    ptr.Deref(status.SnapshotHandle, ptr.Deref(content.Spec.Source.SnapshotHandle, "")),
 		Finalizers:        content.Finalizers,
-		snapshotNamespace: intern(ref.Namespace), snapshotName: ref.Name, snapshotUID: ref.UID,
-		Answered: content.Status != nil || beingCreated, Terminating: content.DeletionTimestamp != nil,
+		snapshotNamespace: intern(ref.Namespace),
+		snapshotName:      ref.Name,
+		snapshotUID:       ref.UID,
+		Answered:          content.Status != nil || beingCreated,
+		Terminating:       content.DeletionTimestamp != nil,
 	}
 }
 
 // Subject returns the content's VolumeSnapshot, which is where its owner looks for events.
 func (c *Content) Subject() *corev1.ObjectReference {
 	return &corev1.ObjectReference{
-		APIVersion: snapshotv1.SchemeGroupVersion.String(), Kind: string(FromSnapshot), Namespace: c.snapshotNamespace, Name: c.snapshotName, UID: c.snapshotUID,
+		APIVersion: snapshotv1.SchemeGroupVersion.String(),
+		Kind:       string(FromSnapshot),
+		Namespace:  c.snapshotNamespace,
+		Name:       c.snapshotName,
+		UID:        c.snapshotUID,
 	}
 }
 

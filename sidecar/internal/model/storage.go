@@ -16,32 +16,22 @@ type Capacity struct {
 	UID             types.UID
 	ResourceVersion string
 	Created         time.Time
-	Class           string
 	ManagedBy       string
 	// Publisher is the node whose sidecar keeps it, or empty if that is not one of ours.
 	Publisher string
-	FreeSpace
 }
 
 // CapacityOf reads a capacity object.
 func CapacityOf(object *storagev1.CSIStorageCapacity) *Capacity {
-	c := &Capacity{
+	return &Capacity{
 		Namespace:       intern(object.Namespace),
 		Name:            object.Name,
 		UID:             object.UID,
 		ResourceVersion: object.ResourceVersion,
 		Created:         object.CreationTimestamp.Time,
-		Class:           intern(object.StorageClassName),
 		ManagedBy:       object.Labels[names.CapacityManagedBy],
 		Publisher:       object.Annotations[names.Publisher],
 	}
-	if object.Capacity != nil {
-		c.Free = new(object.Capacity.Value())
-	}
-	if object.MaximumVolumeSize != nil {
-		c.Largest = new(object.MaximumVolumeSize.Value())
-	}
-	return c
 }
 
 // A Registration is a CSINode: the drivers that a node's kubelet knows.

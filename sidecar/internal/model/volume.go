@@ -42,6 +42,12 @@ type Volume struct {
 	Terminating bool
 	// Detached volumes have been taken from their claim for a moment, to be replaced.
 	Detached bool
+	// Fenced PVs admit no node, so that no pod can mount them during a move's last pass.
+	Fenced bool
+	// Original is true of a PV that is known not to have come from a backup.
+	Original bool
+	// Restored PVs seem to have come from a backup without their claim. It is a guess, so it only makes claims wait.
+	Restored bool
 
 	marks *moveMarks
 }
@@ -62,16 +68,19 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 		Released:        pv.Status.Phase == corev1.VolumeReleased,
 		Finalized:       slices.Contains(pv.Finalizers, names.VolumeFinalizer),
 		Terminating:     pv.DeletionTimestamp != nil,
+		Fenced:          isFenced(pv),
+		Original:        isOriginal(pv),
 		marks:           moveMarksOf(pv),
 	}
-	if source := pv.Spec.CSI; source != nil {
-		v.Driver, v.Handle = intern(source.Driver), source.VolumeHandle
+	if csi := pv.Spec.CSI; csi != nil {
+		v.Driver, v.Handle = intern(csi.Driver), csi.VolumeHandle
 		v.Provisioned = pv.Annotations[names.ProvisionedBy] == v.Driver || pv.Annotations[names.MigratedTo] == v.Driver
 	}
 	if ref := pv.Spec.ClaimRef; ref != nil {
 		v.Claim, v.ClaimUID = key(ref.Namespace, ref.Name), ref.UID
 		v.Detached = ref.UID != "" && ref.UID == pv.UID
 	}
+	v.Restored = v.Provisioned && !v.Original && releasedAtOnce(pv)
 	return v
 }
 
@@ -80,10 +89,15 @@ func (v *Volume) Subject() *corev1.ObjectReference {
 	return &corev1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolume", Name: v.Name, UID: v.UID}
 }
 
+// BeingReplaced reports whether the PV is about to give way to another of its name, and so says nothing of its volume.
+func (v *Volume) BeingReplaced() bool { return v.Detached || v.Fenced }
+
 // NeedsDelete reports whether the reclaim policy calls for deleting the data now.
 // Without the finalizer, a terminating PV's data is already dealt with.
 func (v *Volume) NeedsDelete() bool {
-	return v.Released && v.Deletable && !v.Detached && (v.Finalized || !v.Terminating)
+	unclaimed := v.Released && !v.BeingReplaced()
+	dealtWith := v.Terminating && !v.Finalized
+	return unclaimed && v.Deletable && !dealtWith
 }
 
 // NeedsFinalizerRemoved reports whether the volume carries a finalizer that its reclaim
@@ -92,7 +106,9 @@ func (v *Volume) NeedsFinalizerRemoved() bool { return v.Finalized && !v.Deletab
 
 // NeedsFinalizer reports whether the volume lacks the finalizer that it should have.
 func (v *Volume) NeedsFinalizer() bool {
-	return v.Provisioned && v.Deletable && v.Bound && !v.Finalized && !v.Terminating
+	oursToDelete := v.Provisioned && v.Deletable
+	inUse := v.Bound && !v.BeingReplaced() && !v.Terminating
+	return oursToDelete && inUse && !v.Finalized
 }
 
 var inlineID = regexp.MustCompile(`^csi-[0-9a-f]{64}$`)
@@ -115,4 +131,15 @@ func creatorOf(pv *corev1.PersistentVolume) string {
 		return node
 	}
 	return ""
+}
+
+// StandsIn reports whether the PV is a move's own, and has not been given to a claim of someone's since.
+func (v *Volume) StandsIn() bool {
+	_, claim, _ := strings.Cut(v.Claim, "/")
+	return v.StandsFor() != "" && strings.HasPrefix(claim, names.MovePrefix)
+}
+
+// MoveSource reports whether the PV stands in for the volume that a move started from.
+func (v *Volume) MoveSource() bool {
+	return v.StandsIn() && strings.HasSuffix(v.Name, names.SourceSuffix)
 }

@@ -30,9 +30,12 @@ const (
 	Move    = Domain + "/move"
 	MoveTo  = Domain + "/move-to"
 	AnyNode = "*"
+	// StartAfresh, on a claim, asks for a new volume although an old one may be meant for its name.
+	StartAfresh = Domain + "/start-afresh"
+	// ConfirmDelete, on a PV, has its volume deleted although the gate would keep it. The value is the PV's own UID, which no backup of it has.
+	ConfirmDelete = Domain + "/confirm-delete"
 
-	// These have a prefix of their own, as the first release warns of every
-	// annotation under Domain that it does not know.
+	// What we write has a prefix of its own, so that an unknown annotation under Domain is always a slip.
 
 	// FailedOn lists the nodes that kept failing to make a claim's volume.
 	FailedOn = "status." + Domain + "/failed-on"
@@ -49,7 +52,7 @@ const (
 	MoveStatus = "status." + Domain + "/move"
 	// MovedBy names the move that an object is part of. It is an annotation on PVs, and a label on the rest.
 	MovedBy = "status." + Domain + "/moved-by"
-	// Fenced, on a PV that a move has taken from its claim, holds what is needed to give it back.
+	// Fenced, on a PV that a move has fenced or detached, holds what is needed to give it back.
 	Fenced = "status." + Domain + "/fenced"
 	// Staging, on a claim in our own namespace, asks a node for a volume on behalf of another claim.
 	Staging = "status." + Domain + "/staging"
@@ -57,7 +60,24 @@ const (
 	StandsFor = "status." + Domain + "/stands-for"
 	// Retired, on the PV of a volume that a claim has moved away from, names that claim. The volume is deleted once nothing needs it.
 	Retired = "status." + Domain + "/retired"
-	// MoveFinalizer keeps a move's record until the move has been finished or undone.
+	// CopiedAt, on a move's own PV, is when its volume last had all of the claim's data.
+	CopiedAt = "status." + Domain + "/copied-at"
+	// LastCopy, on a move's own PV, says why it is retained after all.
+	LastCopy = "status." + Domain + "/last-copy"
+	// VouchFor, on a claim's PV, lists the UIDs of the moves' own PVs that wait to be deleted. Its node repeats them once it has checked its volume.
+	VouchFor = "status." + Domain + "/vouch-for"
+	// FenceLabel is the Node label that a fenced PV's affinity both demands and forbids.
+	FenceLabel = Domain + "/fenced"
+	// Replacing, on a claim whose PV is being made again, is the capacity that its status had. A policy keeps such a claim from Lost.
+	Replacing = "status." + Domain + "/replacing"
+	// AskedBy, on a VolumeMove, is the UID of the claim whose MoveTo it answers, and that annotation's value.
+	AskedBy = "status." + Domain + "/asked-by"
+	// WasBound, on a PV that no provisioner wrote, is its own UID once the coordinator has seen it bound.
+	WasBound = "status." + Domain + "/bound"
+	// MovePrefix starts the names of a move's own objects, and SourceSuffix ends those of the PV and the claim for its source.
+	MovePrefix   = "move-"
+	SourceSuffix = "-source"
+	// MoveFinalizer keeps a VolumeMove until it has been finished or undone.
 	MoveFinalizer = Domain + "/move"
 
 	// listRequestPrefix starts the Node annotation in which adopt asks a driver's sidecar for its volumes.
@@ -82,7 +102,6 @@ const (
 // Marks that Kubernetes and the other CSI sidecars define.
 const (
 	SelectedNode           = "volume.kubernetes.io/selected-node"
-	AlphaSelectedNode      = "volume.alpha.kubernetes.io/selected-node"
 	StorageProvisioner     = "volume.kubernetes.io/storage-provisioner"
 	BetaStorageProvisioner = "volume.beta.kubernetes.io/storage-provisioner"
 	ProvisionedBy          = "pv.kubernetes.io/provisioned-by"

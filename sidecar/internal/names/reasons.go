@@ -34,13 +34,15 @@ const (
 
 // Reasons for which a claim waits.
 const (
-	WaitingForSource  Reason = "WaitingForSource"
-	SourceUnreachable Reason = "SourceUnreachable"
-	NoNodeFits        Reason = "NoNodeFits"
-	EveryNodeRefused  Reason = "EveryNodeRefused"
-	InvalidAnnotation Reason = "InvalidAnnotation"
-	RoutingRefused    Reason = "RoutingRefused"
-	StillPending      Reason = "StillPending"
+	WaitingForClaims    Reason = "WaitingForClaims"
+	WaitingForSource    Reason = "WaitingForSource"
+	SourceUnreachable   Reason = "SourceUnreachable"
+	NoNodeFits          Reason = "NoNodeFits"
+	EveryNodeRefused    Reason = "EveryNodeRefused"
+	InvalidAnnotation   Reason = "InvalidAnnotation"
+	RoutingRefused      Reason = "RoutingRefused"
+	StillPending        Reason = "StillPending"
+	WaitingForOldVolume Reason = "WaitingForOldVolume"
 )
 
 // Other reasons about claims, volumes and nodes.
@@ -78,6 +80,7 @@ const (
 	MoveFailed    Reason = "MoveFailed"
 	MoveCanceled  Reason = "MoveCanceled"
 	SourceKept    Reason = "SourceKept"
+	LastCopyKept  Reason = "LastCopyKept"
 )
 
 // MetricPrefix starts the name of every metric that is ours alone.

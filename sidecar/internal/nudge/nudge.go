@@ -1,4 +1,4 @@
-// Package nudge follows up on claims that were released or moved, until their pods are placed.
+// Package nudge follows up on claims that were rescheduled or reassigned, until their pods are placed.
 //
 // The scheduler of Kubernetes 1.34 often overlooks such a write for a pod that it has
 // set aside as unschedulable, and then waits five minutes. Any later write wakes it.
@@ -40,7 +40,7 @@ type Options struct {
 	Write   func(context.Context, *model.Claim) (bool, error)
 }
 
-// A Nudger wakes the scheduler, a bounded number of times for each release.
+// A Nudger wakes the scheduler, a bounded number of times for each reschedule.
 type Nudger struct {
 	Options
 	claims   *loop.Loop[string]
@@ -79,7 +79,8 @@ func (n *Nudger) Follows(c *model.Claim) bool {
 func (n *Nudger) sync(ctx context.Context, key string) (time.Duration, error) {
 	c := n.Claim(key)
 	p, followed := n.followed.Get(key)
-	if !followed || c == nil || c.Terminating || p.nudges == maxNudges {
+	gone := c == nil || c.Terminating
+	if !followed || gone || p.nudges == maxNudges {
 		n.followed.Delete(key)
 		return 0, nil
 	}
@@ -89,14 +90,16 @@ func (n *Nudger) sync(ctx context.Context, key string) (time.Duration, error) {
 		return 0, nil
 	}
 	if status == Busy || p.version != c.ResourceVersion {
-		p.version, p.since = c.ResourceVersion, time.Now()
+		p.version = c.ResourceVersion
+		p.since = time.Now()
 		n.followed.Set(key, p)
 	}
 	if left := firstDelay<<p.nudges + n.Backlog(c.Namespace) - time.Since(p.since); left > 0 {
 		return min(left, firstDelay), nil
 	}
 	// A write that fails counts too: nothing depends on it but speed.
-	p.nudges, p.since = p.nudges+1, time.Now()
+	p.nudges++
+	p.since = time.Now()
 	n.followed.Set(key, p)
 	_, err := n.Write(ctx, c)
 	return time.Second, err

@@ -45,6 +45,8 @@ type Owner struct {
 	Node string
 	// Inherited says that Node is not the PV's creator, but the one node that its affinity means.
 	Inherited bool
+	// Disputed says that the PV's creator exists too, so the PV may be only that node's word about this one.
+	Disputed bool
 	// Candidates are the nodes that an Ambiguous volume's affinity admits, or that a Displaced one was seen on.
 	Candidates []string
 }
@@ -72,7 +74,8 @@ func Of(pv *model.Volume, creator *Node, nodes func() []Node) Owner {
 	case len(admitted) == 0:
 		return Owner{Status: Lost}
 	case len(admitted) == 1 && affinity.Narrow():
-		return Owner{Status: Held, Node: admitted[0], Inherited: true}
+		disputed := creator != nil && creator.Name != admitted[0]
+		return Owner{Status: Held, Node: admitted[0], Inherited: true, Disputed: disputed}
 	}
 	// That a wide affinity has one node left does not put the volume there.
 	return Owner{Status: Ambiguous, Candidates: admitted}

@@ -15,6 +15,16 @@ import (
 type Neighbour struct {
 	Pod  *model.Pod
 	Node *model.Node
+	// Leaving is where the pod runs now, if a move is to take it to Node. The move may yet be undone.
+	Leaving *model.Node
+}
+
+// places returns the nodes that the pod may be on when it matters.
+func (n Neighbour) places() []*model.Node {
+	if n.Leaving == nil {
+		return []*model.Node{n.Node}
+	}
+	return []*model.Node{n.Node, n.Leaving}
 }
 
 // A domain is the nodes that share one value of a topology key.
@@ -40,7 +50,8 @@ func summarizeNeighbours(pods []*model.Pod, neighbours []Neighbour) neighbourhoo
 	c := neighbourhood{on: map[string][]*model.Pod{}, forbidden: map[domain]string{}, scores: map[domain]int{}}
 	own := map[types.UID]bool{}
 	for _, pod := range pods {
-		if own[pod.UID] = true; pod.Node == "" {
+		own[pod.UID] = true
+		if pod.Node == "" {
 			c.pods = append(c.pods, pod)
 		}
 	}
@@ -48,9 +59,11 @@ func summarizeNeighbours(pods []*model.Pod, neighbours []Neighbour) neighbourhoo
 		if own[n.Pod.UID] {
 			continue
 		}
-		c.on[n.Node.Name] = append(c.on[n.Node.Name], n.Pod)
-		for _, pod := range c.pods {
-			c.add(pod, n)
+		for _, node := range n.places() {
+			c.on[node.Name] = append(c.on[node.Name], n.Pod)
+			for _, pod := range c.pods {
+				c.add(pod, Neighbour{Pod: n.Pod, Node: node})
+			}
 		}
 	}
 	slices.Sort(c.keys)

@@ -66,7 +66,7 @@ func TestNeighboursSteerAPodFromTheRoomiestNode(t *testing.T) {
 		"it spreads":                {replica(spreading), replica(), "c", "fits"},
 		"it names its node":         {replica(func(s *corev1.PodSpec) { s.NodeName = "c" }), replica(), "c", "nodeName"},
 	} {
-		request := Request{Needs: []Need{{anywhere, 1}}, Pods: []*model.Pod{c.pod}, Neighbours: []Neighbour{{c.onA, nodes[0].Node}}}
+		request := Request{Needs: []Need{{anywhere, 1}}, Pods: []*model.Pod{c.pod}, Neighbours: []Neighbour{{Pod: c.onA, Node: nodes[0].Node}}}
 		if got, statuses := Choose(request, nodes); got != c.want || !strings.Contains(statuses[0].String(), c.why) {
 			t.Errorf("%s: chose %q, and said of a: %s", name, got, statuses[0])
 		}

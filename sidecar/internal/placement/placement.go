@@ -26,6 +26,9 @@ type Request struct {
 	Others []*model.Class
 	// Neighbours are the pods that are known to be on a node, or bound for one.
 	Neighbours []Neighbour
+	// Cluster, unless nil, is every node. Neighbours is then every pod, and all that the scheduler requires is a filter.
+	// Without it, required affinity and spread only count in the score.
+	Cluster []*model.Node
 	// FailedOn are the nodes that kept failing at these claims. They are the last resort.
 	FailedOn []string
 	// Thin has only each volume fit, and not their sum. A thin pool may hold them all, so the driver decides.
@@ -49,10 +52,14 @@ type filterState struct {
 	Request
 	demands       []demand
 	neighbourhood neighbourhood
+	requirements  requirements
 }
 
 func newFilterState(r Request) filterState {
 	t := filterState{Request: r, neighbourhood: summarizeNeighbours(r.Pods, r.Neighbours)}
+	if r.Cluster != nil {
+		t.requirements = summarizeRequirements(r)
+	}
 	for _, need := range r.Needs {
 		i := slices.IndexFunc(t.demands, func(d demand) bool { return d.class.Name == need.Class.Name })
 		if i < 0 {
@@ -134,7 +141,7 @@ func Filter(r Request, c Candidate) Status {
 }
 
 func filter(r filterState, c Candidate) Status {
-	for _, check := range []func(filterState, Candidate) Status{checkPins, checkNodeState, checkClasses, checkPods, checkNeighbours, checkCapacity} {
+	for _, check := range []func(filterState, Candidate) Status{checkPins, checkNodeState, checkClasses, checkPods, checkNeighbours, checkRequirements, checkCapacity} {
 		if v := check(r, c); v.Reason != None {
 			v.Node = c.Node.Name
 			return v

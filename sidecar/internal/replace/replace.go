@@ -1,211 +1,146 @@
 // Package replace makes a PV again under its own name. A PV's source and affinity
 // cannot be changed, nor a claim's volumeName, but this way the claim stays as it is.
 //
-// The whole new PV is stored in a ConfigMap before the old one is touched, so
-// whoever finds that ConfigMap can finish the work.
+// The caller stores the whole new PV before the old one is touched, so that the work can always be finished.
+// A move has it in its status, and a Replacer in a ConfigMap.
 package replace
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/client-go/util/retry"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
-const (
-	dataKey = "pv.json"
-	// stepTimeout is how long Kubernetes gets for each of its steps. Its PV controller resyncs every 15s.
-	stepTimeout = time.Minute
-)
+// protectionFinalizer is Kubernetes' own, which keeps a PV while it is bound.
+const protectionFinalizer = "kubernetes.io/pv-protection"
 
-// A Replacer replaces the PVs that are to point to one node.
-type Replacer struct {
-	client.Live
-	// Namespace holds the ConfigMaps.
-	Namespace, Driver, Node string
+// Claims writes claims.
+type Claims interface {
+	Annotate(context.Context, *corev1.ObjectReference, client.Fields) error
+	EditStatus(context.Context, *corev1.ObjectReference, func(*corev1.PersistentVolumeClaim)) error
 }
 
-func (r Replacer) labels() labels.Set {
-	return labels.Set{names.DriverLabel: r.Driver, names.Replacement: names.Route(r.Node)}
+// Steps are those of a replacement. Each makes one write, which fails if what it was decided on has changed.
+type Steps struct {
+	PVs    client.Store[corev1.PersistentVolume]
+	Claims Claims
+	// Namespace is our own.
+	Namespace string
 }
 
-// Unfinished returns the new PVs of replacements that were interrupted after their first
-// write to the old PV. One that was interrupted sooner has changed nothing, and can start over.
-func (r Replacer) Unfinished(ctx context.Context) (pvs []*corev1.PersistentVolume, err error) {
-	list, err := r.API.ConfigMaps(r.Namespace).List(ctx, metav1.ListOptions{LabelSelector: r.labels().String()})
-	if err != nil {
-		return nil, fmt.Errorf("list unfinished replacements: %w", err)
-	}
-	for _, note := range list.Items {
-		next := &corev1.PersistentVolume{}
-		if err := json.Unmarshal([]byte(note.Data[dataKey]), next); err != nil || next.Spec.CSI == nil {
-			return nil, fmt.Errorf("ConfigMap %s/%s does not hold a PV", note.Namespace, note.Name)
-		}
-		old, err := r.PV(ctx, next.Name)
-		if err != nil {
-			return nil, err
-		}
-		if old == nil || old.UID != replaced(next) || detached(old) {
-			pvs = append(pvs, next)
+// Holders returns the finalizers of other controllers on a PV.
+func Holders(pv *corev1.PersistentVolume) []string {
+	return slices.DeleteFunc(slices.Clone(pv.Finalizers), func(f string) bool { return f == names.VolumeFinalizer || f == protectionFinalizer })
+}
+
+// Obstacle returns a finalizer that may keep a PV for good, or "". external-attacher's goes once no pod has the volume.
+func Obstacle(pv *corev1.PersistentVolume) string {
+	for _, finalizer := range Holders(pv) {
+		if !strings.HasPrefix(finalizer, "external-attacher/") {
+			return finalizer
 		}
 	}
-	return pvs, nil
+	return ""
 }
 
-func replaced(next *corev1.PersistentVolume) types.UID {
-	return types.UID(next.Annotations[names.Replaces])
-}
-
-func detached(pv *corev1.PersistentVolume) bool {
-	return pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.Name == names.ReplacementName(pv.Name)
-}
-
-// Replace replaces the PV with this name and UID by what successor makes of it.
-func (r Replacer) Replace(ctx context.Context, name string, uid types.UID, successor func(old *corev1.PersistentVolume) *corev1.PersistentVolume) error {
-	var next *corev1.PersistentVolume
-	err := retry.RetryOnConflict(retry.DefaultBackoff, func() error {
-		old, err := r.PV(ctx, name)
-		if err != nil {
-			return err
-		}
-		if old == nil || old.UID != uid || model.VolumeOf(old).Detached {
-			return fmt.Errorf("PV %s has changed since the plan was made; run the command again", name)
-		}
-		next = successor(old)
-		metav1.SetMetaDataAnnotation(&next.ObjectMeta, names.Replaces, string(uid))
-		if err := r.store(ctx, next); err != nil {
-			return err
-		}
-		return r.detach(ctx, old)
-	})
-	if err != nil {
-		return err
-	}
-	return r.Finish(ctx, next)
-}
-
-func (r Replacer) store(ctx context.Context, next *corev1.PersistentVolume) error {
-	data, _ := json.Marshal(next) // Plain API types always encode.
-	note := &corev1.ConfigMap{
-		ObjectMeta: metav1.ObjectMeta{Name: names.ReplacementName(next.Name), Labels: r.labels()}, Data: map[string]string{dataKey: string(data)},
-	}
-	_, err := r.API.ConfigMaps(r.Namespace).Create(ctx, note, metav1.CreateOptions{})
-	if apierrors.IsAlreadyExists(err) {
-		_, err = r.API.ConfigMaps(r.Namespace).Update(ctx, note, metav1.UpdateOptions{})
-	}
-	if err != nil {
-		return fmt.Errorf("store the new PV in ConfigMap %s/%s: %w", r.Namespace, note.Name, err)
-	}
-	return nil
-}
-
-// Detach retains a PV and gives it to a claim that does not exist, as one edit. Kubernetes then releases it,
-// lets no new pod mount it, and lets it be deleted with no finalizer forced.
-func Detach(pv *corev1.PersistentVolume, namespace, claim string) {
-	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
-	pv.Spec.ClaimRef = &corev1.ObjectReference{Namespace: namespace, Name: claim, UID: pv.UID}
-	pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f == names.VolumeFinalizer })
-}
-
-func (r Replacer) detach(ctx context.Context, old *corev1.PersistentVolume) error {
-	Detach(old, r.Namespace, names.ReplacementName(old.Name))
-	if _, err := r.API.PersistentVolumes().Update(ctx, old, metav1.UpdateOptions{}); err != nil {
-		return fmt.Errorf("retain PV %s: %w", old.Name, err)
-	}
-	return nil
-}
-
-// Finish takes a replacement from wherever it stopped to its end.
-func (r Replacer) Finish(ctx context.Context, next *corev1.PersistentVolume) error {
-	current, err := r.removeOld(ctx, next)
-	switch {
-	case err != nil:
-		return err
-	case current == nil:
-		err = r.Create(ctx, next)
-	case replaced(current) != replaced(next):
-		return fmt.Errorf("someone else has made PV %s again; if that is right, delete ConfigMap %s/%s", next.Name, r.Namespace, names.ReplacementName(next.Name))
-	default:
-		err = r.rebind(ctx, next)
-	}
-	if err != nil {
-		return err
-	}
-	return client.Failure(r.API.ConfigMaps(r.Namespace).Delete(ctx, names.ReplacementName(next.Name), metav1.DeleteOptions{}), "delete the ConfigMap of PV "+next.Name)
-}
-
-// removeOld deletes the old PV, and returns what has its name afterwards.
-func (r Replacer) removeOld(ctx context.Context, next *corev1.PersistentVolume) (current *corev1.PersistentVolume, err error) {
-	err = r.API.PersistentVolumes().Delete(ctx, next.Name, *metav1.NewPreconditionDeleteOptions(string(replaced(next))))
-	if err := client.Failure(err, "delete the old PV "+next.Name); err != nil {
-		return nil, err
-	}
-	err = await(ctx, func(ctx context.Context) (gone bool, err error) {
-		current, err = r.PV(ctx, next.Name)
-		return current == nil || current.UID != replaced(next), err
-	})
-	if wait.Interrupted(err) && current != nil {
-		err = fmt.Errorf("the old PV %s is still held by %v; run the command again once it has gone", next.Name, current.Finalizers)
-	}
-	return current, err
-}
-
-// Create writes a PV, and sees to it that a claim which was bound to its name is bound again.
-func (r Replacer) Create(ctx context.Context, next *corev1.PersistentVolume) error {
-	claim, err := r.claimOf(ctx, next)
-	if err != nil {
-		return err
-	}
-	// Kubernetes would release it at once, and a replacement must never be what deletes data.
-	if next = next.DeepCopy(); claim == nil || claim.DeletionTimestamp != nil {
-		next.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
-	}
-	if model.VolumeOf(next).Deletable && model.VolumeOf(next).Provisioned {
-		next.Finalizers = []string{names.VolumeFinalizer}
-	}
-	if _, err := r.CreatePV(ctx, next); err != nil {
-		return fmt.Errorf("create PV %s: %w", next.Name, err)
-	}
-	return r.rebind(ctx, next)
-}
-
-// claimOf returns the claim that a PV refers to by its UID, or nil.
-func (r Replacer) claimOf(ctx context.Context, pv *corev1.PersistentVolume) (*corev1.PersistentVolumeClaim, error) {
-	ref := pv.Spec.ClaimRef
-	if ref == nil || ref.UID == "" {
-		return nil, nil
-	}
-	return r.PVC(ctx, ref)
-}
-
-// rebind waits until the PV's claim is Bound, or gone.
-func (r Replacer) rebind(ctx context.Context, pv *corev1.PersistentVolume) error {
-	err := await(ctx, func(ctx context.Context) (bool, error) {
-		claim, err := r.claimOf(ctx, pv)
-		if claim == nil {
+// Remove takes the old PV of a claim, which may be nil, one step towards being gone. It reports whether it has
+// written something. If not, only the PV's Holders are left. The reclaim policy stays the owner's throughout.
+func (s Steps) Remove(ctx context.Context, old *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim) (wrote bool, err error) {
+	switch holders := Holders(old); {
+	case claim != nil && claim.Annotations[names.Replacing] == "":
+		return true, s.Claims.Annotate(ctx, refTo(claim), client.Fields{names.Replacing: claim.Status.Capacity.Storage().String()})
+	case !model.VolumeOf(old).Detached:
+		// Kubelet mounts no such PV, and no node deletes its volume.
+		old.Spec.ClaimRef = &corev1.ObjectReference{Namespace: s.Namespace, Name: names.ReplacementName(old.Name), UID: old.UID}
+		return true, client.UpdatePV(ctx, s.PVs, old)
+	case old.DeletionTimestamp == nil:
+		return true, client.DeletePV(ctx, s.PVs, old)
+	case len(holders) < len(old.Finalizers):
+		old.Finalizers = holders
+		if err := client.UpdatePV(ctx, s.PVs, old); !apierrors.IsNotFound(err) {
 			return true, err
 		}
-		return r.Rebind(ctx, claim, pv, r.Node)
-	})
-	if err != nil {
-		return fmt.Errorf("bind claim %s/%s to the new PV: %w", pv.Spec.ClaimRef.Namespace, pv.Spec.ClaimRef.Name, err)
+		return true, nil
+	}
+	return false, nil
+}
+
+// Create writes the new PV, with the finalizer that its reclaim policy calls for.
+func (s Steps) Create(ctx context.Context, next *corev1.PersistentVolume) error {
+	next = next.DeepCopy()
+	next.UID = ""
+	next.Finalizers = nil
+	if v := model.VolumeOf(next); v.Deletable && v.Provisioned && !v.Fenced {
+		next.Finalizers = []string{names.VolumeFinalizer}
+	}
+	if _, err := s.PVs.Create(ctx, next, metav1.CreateOptions{}); err != nil {
+		return fmt.Errorf("create PV %s: %w", next.Name, err)
 	}
 	return nil
 }
 
-func await(ctx context.Context, done wait.ConditionWithContextFunc) error {
-	return wait.PollUntilContextTimeout(ctx, 100*time.Millisecond, stepTimeout, true, done)
+// Settle takes a claim one step towards its new PV on a node, and reports whether it is there.
+func (s Steps) Settle(ctx context.Context, claim *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume, node string) (settled bool, err error) {
+	if claim.Status.Phase != corev1.ClaimBound {
+		// Any write has Kubernetes look at the claim at once, and not at its next resync.
+		return false, s.Claims.Annotate(ctx, refTo(claim), client.Fields{names.Nudged: time.Now().UTC().Format(time.RFC3339)})
+	}
+	repaired := claim.DeepCopy()
+	repair(repaired, pv)
+	if !equality.Semantic.DeepEqual(repaired.Status, claim.Status) {
+		return false, s.Claims.EditStatus(ctx, refTo(claim), func(claim *corev1.PersistentVolumeClaim) { repair(claim, pv) })
+	}
+	annotations := client.Fields{}
+	if selected := claim.Annotations[names.SelectedNode]; selected != "" && selected != node {
+		annotations[names.SelectedNode] = node
+	}
+	if claim.Annotations[names.Replacing] != "" {
+		annotations[names.Replacing] = nil
+	}
+	if len(annotations) == 0 {
+		return true, nil
+	}
+	err = s.Claims.Annotate(ctx, refTo(claim), annotations)
+	return err == nil, err
+}
+
+// repair makes a claim's status fit its new PV. That includes undoing what a moment of being Lost has done to it.
+func repair(claim *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume) {
+	claim.Status.CurrentVolumeAttributesClassName = pv.Spec.VolumeAttributesClassName
+	size := *pv.Spec.Capacity.Storage()
+	resize := claim.Status.AllocatedResourceStatuses[corev1.ResourceStorage]
+	awaitsKubelet := strings.HasPrefix(string(resize), "NodeResize") || hasCondition(claim, corev1.PersistentVolumeClaimFileSystemResizePending)
+	resizing := awaitsKubelet || resize != "" || hasCondition(claim, corev1.PersistentVolumeClaimResizing)
+	if !resizing {
+		claim.Status.Capacity = corev1.ResourceList{corev1.ResourceStorage: size}
+	}
+	if !awaitsKubelet || claim.Status.Capacity.Storage().Cmp(size) < 0 {
+		return
+	}
+	// Kubelet finishes a resize only while the status shows less than the PV has.
+	before, err := resource.ParseQuantity(claim.Annotations[names.Replacing])
+	if err != nil || before.Sign() <= 0 || before.Cmp(size) >= 0 {
+		before = *resource.NewQuantity(size.Value()-1, resource.BinarySI)
+	}
+	claim.Status.Capacity = corev1.ResourceList{corev1.ResourceStorage: before}
+}
+
+func hasCondition(claim *corev1.PersistentVolumeClaim, kind corev1.PersistentVolumeClaimConditionType) bool {
+	return slices.ContainsFunc(claim.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool { return c.Type == kind })
+}
+
+func refTo(claim *corev1.PersistentVolumeClaim) *corev1.ObjectReference {
+	return model.ClaimRef(claim.Namespace, claim.Name, claim.UID)
 }

@@ -44,6 +44,9 @@ type Settings struct {
 
 // A Planner plans volumes for one driver on one node.
 type Planner struct {
+	// Pinner must be set before the first call of Order.
+	Pinner *Pinner
+
 	settings Settings
 	driver   csiclient.Info
 	node     string
@@ -66,7 +69,7 @@ type Plan struct {
 	Request *csi.CreateVolumeRequest
 	// Secret goes with the request, and with the volume's deletion.
 	Secret *corev1.SecretReference
-	// PV lacks what only the driver's reply can give. See Complete.
+	// PV lacks what only the driver's reply can give, and its affinity is only the order's pin. See Complete.
 	PV *corev1.PersistentVolume
 }
 
@@ -77,6 +80,9 @@ type Order struct {
 	// Content and Attributes are nil unless the claim names them.
 	Content    *csi.VolumeContentSource
 	Attributes *storagev1.VolumeAttributesClass
+	// Pin has the labels that keep the volume's pods on this node.
+	// It is empty if that is left to the driver, or the volume is for every node.
+	Pin topology.Segment
 }
 
 // nameFor returns the name of the order's PV, which a bound claim has already.
@@ -84,16 +90,21 @@ func (p *Planner) nameFor(o Order) string {
 	return cmp.Or(o.Claim.Spec.VolumeName, p.Name(o.Claim.UID))
 }
 
-// Order starts the order for a claim, with its VolumeAttributesClass if it names one.
+// Order starts the order for a claim, with its pin, and its VolumeAttributesClass if it names one.
 func (p *Planner) Order(
 	ctx context.Context, api typedstoragev1.VolumeAttributesClassesGetter, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass,
 ) (Order, error) {
 	order := Order{Claim: claim, Class: class}
+	var err error
+	if !model.ClassOf(class.DeepCopy()).AffinityByDriver && !model.ClaimOf(claim).EveryNode {
+		if order.Pin, err = p.Pinner.Pin(ctx); err != nil {
+			return Order{}, err
+		}
+	}
 	name := ptr.Deref(claim.Spec.VolumeAttributesClassName, "")
 	if name == "" || !p.settings.AttributesClasses {
 		return order, nil
 	}
-	var err error
 	if order.Attributes, err = api.VolumeAttributesClasses().Get(ctx, name, metav1.GetOptions{}); err != nil {
 		return Order{}, fmt.Errorf("read VolumeAttributesClass %s: %w", name, err)
 	}

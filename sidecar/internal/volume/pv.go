@@ -37,6 +37,7 @@ func (p *Planner) template(o Order, fs string, secrets map[secretKind]*corev1.Se
 			VolumeMode:                    o.Claim.Spec.VolumeMode,
 			MountOptions:                  o.Class.MountOptions,
 			PersistentVolumeReclaimPolicy: ptr.Deref(o.Class.ReclaimPolicy, corev1.PersistentVolumeReclaimDelete),
+			NodeAffinity:                  o.Pin.Affinity(),
 			PersistentVolumeSource:        corev1.PersistentVolumeSource{CSI: p.source(o, fs, secrets)},
 		},
 	}
@@ -106,10 +107,14 @@ func (p *Planner) PlanCopy(o Order) (Plan, error) {
 // driver is given the claim's own volume name if sameName is set, as some drivers look PVs up by it.
 func (p *Planner) Staged(plan Plan, staging *corev1.PersistentVolumeClaim, sameName bool) Plan {
 	pv := plan.PV
-	pv.Annotations[names.StandsFor], pv.Name = pv.Name, p.Name(staging.UID)
-	pv.Spec.ClaimRef = &corev1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: staging.Namespace, Name: staging.Name, UID: staging.UID}
-	pv.Spec.PersistentVolumeReclaimPolicy, pv.Finalizers = corev1.PersistentVolumeReclaimDelete, []string{names.VolumeFinalizer}
-	if !sameName {
+	pv.Annotations[names.StandsFor] = pv.Name
+	pv.Name = p.Name(staging.UID)
+	pv.Spec.ClaimRef = model.ClaimRef(staging.Namespace, staging.Name, staging.UID)
+	pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimDelete
+	pv.Finalizers = []string{names.VolumeFinalizer}
+	// A driver that does not tell its nodes apart might answer that name with the very volume that is to be moved.
+	toldApart := pinOf(pv).Within(p.driver.Segment)
+	if !sameName || !toldApart {
 		plan.Request.Name = pv.Name
 	}
 	return plan
@@ -118,7 +123,8 @@ func (p *Planner) Staged(plan Plan, staging *corev1.PersistentVolumeClaim, sameN
 // Complete returns the plan's PV for the volume that the driver made on the
 // node with this segment. An error means that the volume is not what was asked for.
 func (p Plan) Complete(made *csi.Volume, here topology.Segment) (*corev1.PersistentVolume, error) {
-	asked, size := p.Request.GetCapacityRange().GetRequiredBytes(), made.GetCapacityBytes()
+	asked := p.Request.GetCapacityRange().GetRequiredBytes()
+	size := made.GetCapacityBytes()
 	switch {
 	case size == 0:
 		size = asked // The driver does not know.
@@ -138,11 +144,12 @@ func (p Plan) Complete(made *csi.Volume, here topology.Segment) (*corev1.Persist
 	if p.Request.GetAccessibilityRequirements() == nil || model.IsEveryNode(pv) {
 		return pv, nil
 	}
-	pv.Spec.NodeAffinity = topology.Affinity(made.GetAccessibleTopology())
-	if topology.Excludes(pv.Spec.NodeAffinity, here) {
-		there := topology.Segment(made.GetAccessibleTopology()[0].GetSegments())
+	accessible := made.GetAccessibleTopology()
+	if topology.Excludes(topology.Affinity(accessible), here) {
+		there := topology.Segment(accessible[0].GetSegments())
 		return nil, fmt.Errorf("the driver made a volume for topology %s, but this node is in %s", there, here)
 	}
+	pv.Spec.NodeAffinity = pinned(accessible, pinOf(pv), here)
 	return pv, nil
 }
 
@@ -160,15 +167,19 @@ func RequestedIn(request *csi.CreateVolumeRequest, segment topology.Segment) *cs
 // Rehomed returns a new PV like old, for the same volume on a node with this segment and these labels.
 func Rehomed(old *corev1.PersistentVolume, node string, segment topology.Segment, nodeLabels map[string]string) *corev1.PersistentVolume {
 	old = old.DeepCopy()
-	pv := &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: old.Name, Labels: old.Labels, Annotations: old.Annotations}, Spec: old.Spec}
+	pv := &corev1.PersistentVolume{
+		ObjectMeta: metav1.ObjectMeta{Name: old.Name, Labels: old.Labels, Annotations: old.Annotations},
+		Spec:       old.Spec,
+	}
 	metav1.SetMetaDataLabel(&pv.ObjectMeta, names.RouteLabel, names.Route(node))
 	source := pv.Spec.CSI
 	source.VolumeAttributes = labels.Merge(source.VolumeAttributes, labels.Set{names.ProvisionerIdentity: Identity(source.Driver, node)})
-	if len(segment) == 0 {
-		segment = topology.Segment{corev1.LabelHostname: cmp.Or(nodeLabels[corev1.LabelHostname], node)}
+	if pv.Spec.NodeAffinity == nil {
+		return pv
 	}
-	if pv.Spec.NodeAffinity != nil {
-		pv.Spec.NodeAffinity = topology.Affinity([]*csi.Topology{{Segments: segment}})
+	if _, byHostname := pinOf(pv)[corev1.LabelHostname]; byHostname || len(segment) == 0 {
+		segment = segment.Over(map[string]string{corev1.LabelHostname: cmp.Or(nodeLabels[corev1.LabelHostname], node)})
 	}
+	pv.Spec.NodeAffinity = segment.Affinity()
 	return pv
 }

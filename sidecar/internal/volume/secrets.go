@@ -128,7 +128,8 @@ func DeletionSecret(pv *corev1.PersistentVolume, classParameters map[string]stri
 
 // ModifySecret returns the secret for changing a volume's attributes, or nil. Without one of its own, it is that for expansion.
 func ModifySecret(pv *corev1.PersistentVolume) *corev1.SecretReference {
-	if name, namespace := pv.Annotations[names.ModifySecretName], pv.Annotations[names.ModifySecretNamespace]; name != "" && namespace != "" {
+	name, namespace := pv.Annotations[names.ModifySecretName], pv.Annotations[names.ModifySecretNamespace]
+	if name != "" && namespace != "" {
 		return &corev1.SecretReference{Name: name, Namespace: namespace}
 	}
 	return pv.Spec.CSI.ControllerExpandSecretRef

@@ -11,7 +11,7 @@ goroot=$(go env GOROOT) modules=$(go env GOMODCACHE) cache=$(go env GOCACHE)
 
 # Buildah writes here whatever its flags say.
 mkdir -p /var/lib/containers
-mount -t tmpfs tmpfs /var/lib/containers
+mount -t tmpfs -o size=6g tmpfs /var/lib/containers
 
 buildah() {
   command buildah --root /var/lib/containers/storage --runroot /var/lib/containers/run --storage-driver vfs "$@"

@@ -35,7 +35,7 @@ read_only() {
 
 # The disk is memory, so that it goes with the machine. Programs are the host's.
 make_disk() {
-  mount -t tmpfs -o mode=755 tmpfs "$root"
+  mount -t tmpfs -o mode=755,size=4g tmpfs "$root"
   cd "$root"
   mkdir -p assets boot credentials dev etc/cni/net.d old proc run sys tmp usr var/lib var/log
   ln -s usr/bin usr/sbin usr/lib usr/lib64 .
@@ -58,7 +58,7 @@ make_disk() {
 
 # Privileged pods get every device, so the host's disks must not be among them.
 make_devices() {
-  mount -t tmpfs -o mode=755 tmpfs dev
+  mount -t tmpfs -o mode=755,size=64m tmpfs dev
   mkdir dev/pts dev/shm
   cp -a /dev/{null,zero,full,random,urandom,tty} dev/
   mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts
@@ -66,8 +66,18 @@ make_devices() {
   ln -s /proc/self/fd dev/fd
   ln -s null dev/kmsg
   mknod dev/loop-control c 10 237
-  for n in {0..63}; do mknod "dev/loop$n" b 7 "$n"; done
+  for n in {0..63}; do
+    [ -e "/sys/block/loop$n/loop" ] || mknod "dev/loop$n" b 7 "$n" # One that is in use is someone else's.
+  done
   stat --format %Hd:%Ld . dev >"$dir/filesystems" # So that the loop devices on them can be found.
+}
+
+# Only the settings of its own network are the machine's to change.
+protect_kernel() {
+  mount --bind proc/sys/net proc/sys/net
+  mount --rbind proc/sys proc/sys
+  mount -o remount,bind,ro proc/sys
+  [ ! -e proc/sysrq-trigger ] || read_only /dev/null proc/sysrq-trigger
 }
 
 # Kubelet insists on these host-wide settings. Show it files that say what it wants.
@@ -85,6 +95,7 @@ join_cgroups
 plug_in
 make_disk
 make_devices
+protect_kernel
 mask_sysctls
 pivot_root . old
 cd /

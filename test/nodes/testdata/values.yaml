@@ -40,7 +40,7 @@ sidecar:
   extraArgs: [--heartbeat-interval=5s]
 
 coordinator:
-  extraArgs: [--heartbeat-interval=5s, --rescue-grace=5s]
+  extraArgs: [--heartbeat-interval=5s, --rescue-grace=15s]
   # One replica on each node, for certain.
   affinity:
     podAntiAffinity:

@@ -1,21 +1,34 @@
 {{/*
 A policy on the sidecar's writes to one resource, or on .component's, and its binding. Its variables
 and validations come from the templates "cnp.<name>.variables" and "cnp.<name>.validations".
+With .paramKind and .paramRef, a write must pass against each such object that exists.
+With .labels, only objects that have them are checked. With .keep, both outlive the release.
 */}}
 {{- define "cnp.policy" -}}
 {{- $root := .root }}
 {{- if $root.Values.policy.enabled }}
 {{- $component := .component | default "sidecar" }}
-{{- $account := include "cnp.name" (list $root $component) -}}
+{{- $account := include "cnp.name" (list $root $component) }}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: {{ $account }}-{{ .name }}
+  {{- if .keep }}
+  annotations: {helm.sh/resource-policy: keep}
+  {{- end }}
 spec:
   failurePolicy: Fail
+  {{- with .paramKind }}
+  paramKind: {apiVersion: v1, kind: {{ . }}}
+  {{- end }}
   matchConstraints:
     resourceRules:
       - {apiGroups: [{{ quote .group }}], apiVersions: ["*"], operations: [{{ .operations }}], resources: [{{ .resource }}]}
+    {{- with .labels }}
+    objectSelector:
+      matchLabels: {{ toJson . }}
+    {{- end }}
     {{- if .ownNamespace }}
     namespaceSelector:
       matchLabels: {kubernetes.io/metadata.name: {{ $root.Release.Namespace | quote }}}
@@ -40,9 +53,16 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: {{ $account }}-{{ .name }}
+  {{- if .keep }}
+  annotations: {helm.sh/resource-policy: keep}
+  {{- end }}
 spec:
   policyName: {{ $account }}-{{ .name }}
   validationActions: [Deny]
+  {{- with .paramRef }}
+  paramRef:
+    {{- set . "parameterNotFoundAction" "Allow" | toYaml | nindent 4 }}
+  {{- end }}
 {{- end }}
 {{- end }}
 
@@ -73,14 +93,10 @@ not, also covers the fields of later Kubernetes releases.
     route.startsWith(variables.node.substring(0, 46).find('^.*[^.-]') + '_'))
 {{- end }}
 
-{{/* The variables "selected" and "ourDriver", about the claim before the update. */}}
-{{- define "cnp.claimOwner" }}
+{{/* The variables "annotations" and "ourDriver", about the stored claim. */}}
+{{- define "cnp.ourClaim" }}
 - name: annotations
   expression: oldObject.metadata.?annotations.orValue({})
-- name: selected
-  expression: >-
-    variables.annotations[?'volume.kubernetes.io/selected-node']
-    .or(variables.annotations[?'volume.alpha.kubernetes.io/selected-node']).orValue('') == variables.node
 # A claim has no provisioner just after it is created, or if it was bound by hand.
 - name: ourDriver
   expression: >-
@@ -88,7 +104,50 @@ not, also covers the fields of later Kubernetes releases.
     .all(k, !(k in variables.annotations) || variables.annotations[k] == '{{ .Values.driver.name }}')
 {{- end }}
 
+{{/* Those, and "selected": whether the stored claim selects the caller's node. */}}
+{{- define "cnp.claimOwner" }}
+{{- include "cnp.ourClaim" . }}
+- name: selected
+  expression: >-
+    variables.annotations[?'volume.kubernetes.io/selected-node'].orValue('') == variables.node
+{{- end }}
+
 {{/* True if the update adds the given finalizer and touches no other. */}}
 {{- define "cnp.addsFinalizer" -}}
 object.metadata.?finalizers.orValue([]) == oldObject.metadata.?finalizers.orValue([]) + ['{{ . }}']
+{{- end }}
+
+{{/* True if the key k is in our domain, or in one under it. */}}
+{{- define "cnp.ourKey" -}}
+k.matches('^([^/]+[.])?csi-node-provisioner[.]io/')
+{{- end }}
+
+{{/* The Node annotations that keep autoscalers away, and our note of which of them we set. */}}
+{{- define "cnp.retainAnnotations" -}}
+['karpenter.sh/do-not-disrupt', 'cluster-autoscaler.kubernetes.io/scale-down-disabled', 'retain.csi-node-provisioner.io/{{ .Values.driver.name }}']
+{{- end }}
+
+{{/* The validation of a new PV's Secrets. Kubelet may read those that its pods' PVs name. */}}
+{{- define "cnp.allowedSecrets" }}
+{{- if not (and .Values.secrets.enabled .Values.secrets.allNamespaces) }}
+- message: a PV may name only Secrets that the chart values secrets.enabled and secrets.namespaces allow
+  expression: >-
+    request.operation != 'CREATE' || dyn(object).spec.?csi.orValue({}).all(k, !k.endsWith('SecretRef')
+    {{- if .Values.secrets.enabled }} || dyn(object).spec.csi[k]['namespace'] in {{ toJson .Values.secrets.namespaces }}{{ end }})
+{{- end }}
+{{- end }}
+
+{{/* The validation of who is to delete a PV's volume. Provisioners go by these annotations, and not by the PV's driver. */}}
+{{- define "cnp.ourProvisioner" }}
+- message: a PV may name no other driver as its provisioner
+  expression: >-
+    request.operation == 'DELETE' || ['pv.kubernetes.io/provisioned-by', 'pv.kubernetes.io/migrated-to'].all(k,
+    object.metadata.?annotations[?k].orValue('') in ['', '{{ .Values.driver.name }}'] ||
+    (request.operation == 'UPDATE' && object.metadata.annotations[k] == oldObject.metadata.?annotations[?k].orValue('')))
+{{- end }}
+
+{{/* The variable "subject": the new object of a create, and otherwise the stored one. */}}
+{{- define "cnp.subject" }}
+- name: subject
+  expression: "request.operation == 'CREATE' ? object : oldObject"
 {{- end }}

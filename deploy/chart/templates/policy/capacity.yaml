@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- define "cnp.capacity.variables" }}
 # The managed-by label. From 43 characters its prefix is cut short, and from 53 the name is hashed.
 - name: manager

@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- define "cnp.claims.variables" }}
 {{- include "cnp.changed" (list "metadata" "metadata.labels" "metadata.annotations") }}
 {{- include "cnp.claimOwner" . }}
@@ -12,7 +13,7 @@
   expression: >-
     variables.changedLabels.all(k, k == 'csi-node-provisioner.io/node' && !object.metadata.?labels[?k].hasValue()) &&
     variables.changedAnnotations.all(k, k == 'status.csi-node-provisioner.io/failed-on' || !object.metadata.?annotations[?k].hasValue() &&
-    k in ['volume.kubernetes.io/selected-node', 'volume.alpha.kubernetes.io/selected-node', 'csi-node-provisioner.io/gang'])
+    k in ['volume.kubernetes.io/selected-node', 'csi-node-provisioner.io/gang'])
 # A clone's source may be on any node.
 - message: a sidecar may only add the cloning finalizer, to a bound claim of its driver
   expression: >-

@@ -1,5 +1,6 @@
+{{- include "cnp.values" . -}}
 {{- define "cnp.contents.variables" }}
-{{- include "cnp.changed" (list "metadata") }}
+{{- include "cnp.changed" (list "metadata" "metadata.annotations") }}
 {{- end }}
 
 {{- define "cnp.contents.validations" }}
@@ -9,6 +10,12 @@
     oldObject.metadata.?labels[?'snapshot.storage.kubernetes.io/managed-by'].orValue('') == variables.node
 - message: a node may change only a snapshot's status, annotations and finalizers
   expression: object.spec == oldObject.spec && variables.changedMetadata.all(k, k in ['annotations', 'finalizers'])
+# The others say where the snapshot is, which Secret deletes it, and whether it may be restored in another volume mode.
+- message: a node may change only the annotation and the finalizer that belong to csi-snapshotter
+  expression: >-
+    variables.changedAnnotations.all(k, k == 'snapshot.storage.kubernetes.io/volumesnapshot-being-created') &&
+    object.metadata.?finalizers.orValue([]).filter(f, f != 'snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection') ==
+    oldObject.metadata.?finalizers.orValue([]).filter(f, f != 'snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection')
 {{- end }}
 
 {{- if .Values.snapshots.enabled }}

@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- define "cnp.leases.variables" }}
 - name: heartbeat
   expression: "'{{ lower .Values.driver.name }}-node-' + variables.node"

@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- define "cnp.resize.variables" }}
 {{- include "cnp.changed" (list "metadata" "metadata.annotations" "status") }}
 {{- include "cnp.claimOwner" . }}

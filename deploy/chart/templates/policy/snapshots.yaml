@@ -1,3 +1,4 @@
+{{- include "cnp.values" . -}}
 {{- define "cnp.snapshots.variables" }}
 {{- include "cnp.changed" (list "metadata") }}
 {{- end }}

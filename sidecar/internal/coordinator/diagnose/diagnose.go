@@ -1,5 +1,5 @@
 // Package diagnose reports what only a view of the whole cluster shows: volumes
-// without PVs, nodes that cannot be told apart, mistyped classes and claims that
+// without PVs, nodes that cannot be told apart, mistyped annotations and claims that
 // wait too long. It changes nothing.
 package diagnose
 
@@ -37,8 +37,9 @@ type Options struct {
 // A Diagnoser emits warnings and sets gauges.
 type Diagnoser struct {
 	Options
-	nodes, classes *loop.Loop[string]
-	stalls         *findings.Stalls
+	nodes, classes  *loop.Loop[string]
+	claims, volumes *loop.Loop[string]
+	stalls          *findings.Stalls
 }
 
 // New returns a diagnoser that follows o.View.
@@ -46,37 +47,54 @@ func New(o Options) *Diagnoser {
 	w := &Diagnoser{Options: o}
 	w.nodes = loop.New(w.syncNode, loop.Options{})
 	w.classes = loop.New(w.syncClass, loop.Options{})
-	w.stalls = &findings.Stalls{Claims: o.View.Unbound, WaitsFor: o.View.WaitsFor, Grace: o.Grace, Events: o.Events, Count: o.Metrics.WaitingClaims.Set}
+	w.followAnnotations()
+	w.stalls = &findings.Stalls{
+		Claims: o.View.Unbound, WaitsFor: o.View.WaitsFor, Grace: o.Grace, Events: o.Events, Count: o.Metrics.WaitingClaims.Set,
+	}
 	o.View.Classes.OnEach(func(class *model.Class) { w.classes.Add(class.Name) })
-	o.View.Heartbeats.OnChange(func(old, current *model.Heartbeat) {
-		if old == nil || current == nil || !reflect.DeepEqual(old.Audit, current.Audit) || !reflect.DeepEqual(old.Unclaimed, current.Unclaimed) || !maps.Equal(old.Segment, current.Segment) {
-			w.nodes.AddAfter(cmp.Or(current, old).Node, reportLag)
-		}
-	})
-	o.View.Nodes.OnChange(func(_, current *model.Node) {
-		if current != nil {
-			return
-		}
-		// What another node has reported may be this one's volumes.
-		for _, h := range o.View.Heartbeats.List() {
-			if len(h.UnmatchedIDs()) > 0 {
-				w.nodes.AddAfter(h.Node, reportLag)
-			}
-		}
-	})
-	o.View.Volumes.OnChange(func(old, current *model.Volume) {
-		// Routed PVs come and go under their node's own eyes.
-		if pv := cmp.Or(current, old); unrouted(old) != unrouted(current) && o.View.Heartbeat(pv.Creator) != nil {
-			w.nodes.AddAfter(pv.Creator, reportLag)
-		}
-	})
+	o.View.Heartbeats.OnChange(w.heartbeatChanged)
+	o.View.Nodes.OnChange(w.nodeChanged)
+	o.View.Volumes.OnChange(w.volumeChanged)
 	return w
+}
+
+func (w *Diagnoser) heartbeatChanged(old, current *model.Heartbeat) {
+	if old == nil || current == nil || !sameFindings(old, current) {
+		w.nodes.AddAfter(cmp.Or(current, old).Node, reportLag)
+	}
+}
+
+func sameFindings(a, b *model.Heartbeat) bool {
+	return reflect.DeepEqual(a.Audit, b.Audit) && reflect.DeepEqual(a.Unclaimed, b.Unclaimed) && maps.Equal(a.Segment, b.Segment)
+}
+
+func (w *Diagnoser) nodeChanged(_, current *model.Node) {
+	if current != nil {
+		return
+	}
+	// What another node has reported may be the volumes of the one that has gone.
+	for _, h := range w.View.Heartbeats.List() {
+		if len(h.UnmatchedIDs()) > 0 {
+			w.nodes.AddAfter(h.Node, reportLag)
+		}
+	}
+}
+
+func (w *Diagnoser) volumeChanged(old, current *model.Volume) {
+	if unrouted(old) == unrouted(current) {
+		return // Routed PVs come and go under their node's own eyes.
+	}
+	if creator := cmp.Or(current, old).Creator; w.View.Heartbeat(creator) != nil {
+		w.nodes.AddAfter(creator, reportLag)
+	}
 }
 
 func unrouted(pv *model.Volume) bool { return pv != nil && pv.Route == "" }
 
 // Run watches until ctx ends.
-func (w *Diagnoser) Run(ctx context.Context) { loop.All(ctx, w.nodes.Run, w.classes.Run, w.stalls.Run) }
+func (w *Diagnoser) Run(ctx context.Context) {
+	loop.All(ctx, w.nodes.Run, w.classes.Run, w.claims.Run, w.volumes.Run, w.stalls.Run)
+}
 
 func (w *Diagnoser) syncNode(_ context.Context, node string) (time.Duration, error) {
 	h := w.View.Heartbeat(node)

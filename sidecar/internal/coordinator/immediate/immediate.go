@@ -61,13 +61,12 @@ type Placer struct {
 	running *state.RunningPods
 
 	// mu makes each choice see the ones before it.
-	mu          sync.Mutex
-	assumeCache assumeCache
+	mu sync.Mutex
 }
 
 // New returns a placer that follows o.View.
 func New(o Options) *Placer {
-	p := &Placer{Options: o, assumeCache: newAssumeCache(), running: o.View.FollowRunningPods(o.Sources.Core)}
+	p := &Placer{Options: o, running: o.View.FollowRunningPods(o.Sources.Core)}
 	p.claims = loop.New(p.sync, loop.Options{Name: "place", Workers: 8})
 	p.rescan = loop.NewTask(p.queueUnplaced, loop.Options{})
 
@@ -110,9 +109,7 @@ func (p *Placer) rescanDelay() time.Duration {
 
 // queueUnplaced queues one claim of each batch, which is placed or refused as a whole.
 func (p *Placer) queueUnplaced(context.Context) (time.Duration, error) {
-	p.mu.Lock()
-	expiry := p.assumeCache.expire(time.Now())
-	p.mu.Unlock()
+	expiry := p.View.Assumed.Expire(time.Now())
 	covered := sets.New[types.UID]()
 	for _, c := range p.View.AwaitingOn.Get(state.Nowhere) {
 		if covered.Has(c.UID) || !p.View.Immediate(c) {
@@ -131,26 +128,18 @@ func (p *Placer) queueUnplaced(context.Context) (time.Duration, error) {
 func (p *Placer) batchOf(c *model.Claim, byOwner bool) (_ state.Batch, placed bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.assumeCache.nodeOf(c) != "" {
+	if p.View.Assumed.NodeOf(c) != "" {
 		return state.Batch{}, true
 	}
-	return p.View.Batch(c, byOwner, p.assumeCache.nodeOf), false
+	return p.View.Batch(c, byOwner, p.View.Assumed.NodeOf), false
 }
 
 func (p *Placer) claimChanged(old, current *model.Claim) {
-	if old != nil && (current == nil || !current.Pending() || current.UID != old.UID) {
-		p.arrived.Delete(old.UID)
-	}
 	if old != nil {
-		p.mu.Lock()
-		freed := p.assumeCache.claimChanged(old.UID, current)
-		p.mu.Unlock()
-		// A claim that binds or goes may be what held back those colocated with it.
-		if left := current == nil || current.Terminating != old.Terminating || current.Volume != old.Volume; freed || left {
-			p.retryUnplaced()
-		}
+		p.forgetSettled(old, current)
 	}
-	if old == nil || current == nil || current.Selected != old.Selected || current.Volume != old.Volume {
+	samePlace := old != nil && current != nil && current.Selected == old.Selected && current.Volume == old.Volume
+	if !samePlace {
 		for _, pod := range p.View.PodsMounting(cmp.Or(old, current).Key()) {
 			p.queueMounted(pod)
 		}
@@ -158,6 +147,23 @@ func (p *Placer) claimChanged(old, current *model.Claim) {
 	if current != nil {
 		p.queue(current)
 	}
+}
+
+// forgetSettled drops the timer and the reservation that a claim no longer needs, and retries what it may have held back.
+func (p *Placer) forgetSettled(old, current *model.Claim) {
+	if !old.StillPendingAs(current) {
+		p.arrived.Delete(old.UID)
+	}
+	freed := p.View.Assumed.ClaimChanged(old.UID, current)
+	boundOrGone := current == nil || current.Terminating != old.Terminating || current.Volume != old.Volume
+	if freed || boundOrGone {
+		p.retryUnplaced()
+	}
+}
+
+// unplaced reports whether it falls to us to choose a node for c.
+func (p *Placer) unplaced(c *model.Claim) bool {
+	return p.View.Awaited(c) == state.Nowhere && p.View.Immediate(c) && c.Unsupported == ""
 }
 
 // heartbeatChanged reports whether a node may now take claims that it could not before.
@@ -168,22 +174,24 @@ func (p *Placer) heartbeatChanged(old, current *model.Heartbeat) bool {
 	if old.Volumes == current.Volumes && maps.EqualFunc(old.Space, current.Space, model.FreeSpace.Equal) {
 		return old.State != current.State || len(old.Failures) != len(current.Failures) || p.View.LifeLeft(old) <= 0
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.assumeCache.measured(current.Node)
+	p.View.Assumed.Measured(current.Node)
 	return true
 }
 
 func (p *Placer) sync(ctx context.Context, key string) (time.Duration, error) {
 	c := p.View.Claims.Get(key)
-	if c == nil || p.View.Awaited(c) != state.Nowhere || !p.View.Immediate(c) || c.Unsupported != "" {
+	if c == nil || !p.unplaced(c) {
 		return 0, nil
+	}
+	if hold, err := p.View.HoldOn(ctx, c); hold != nil || err != nil {
+		return sourceRecheck, err // The router says why.
 	}
 	batch, placed := p.batchOf(c, true)
 	if placed {
 		return 0, nil
 	}
 	if left := p.arrived.Left(c.UID, p.delay(c, batch)); left > 0 {
+		p.announceAbsent(c, batch)
 		return left, nil
 	}
 
@@ -197,7 +205,9 @@ func (p *Placer) sync(ctx context.Context, key string) (time.Duration, error) {
 			return sourceRecheck, nil
 		}
 	}
-	choice, err := state.ChooseChecked(ctx, p.running, func(check func(state.Choice) bool) state.Choice { return p.choose(c, sources, check) })
+	choice, err := state.ChooseChecked(ctx, p.running, func(check func(state.Choice) bool) state.Choice {
+		return p.choose(c, sources, check)
+	})
 	if err != nil {
 		return 0, err
 	}
@@ -207,7 +217,8 @@ func (p *Placer) sync(ctx context.Context, key string) (time.Duration, error) {
 // delay returns how long a claim waits for what may still come and bear on its node.
 func (p *Placer) delay(c *model.Claim, batch state.Batch) time.Duration {
 	delay := podArrivalDelay
-	if len(p.View.Users(c)) == 0 && (c.Replica || (c.Group == "" && batch.Colocated > 1)) {
+	tiedByOwner := c.Group == "" && batch.Colocated > 1
+	if len(p.View.Users(c)) == 0 && (c.Replica || tiedByOwner) {
 		delay = replicaPodArrivalDelay
 	}
 	for _, pod := range batch.Pods {
@@ -215,20 +226,46 @@ func (p *Placer) delay(c *model.Claim, batch state.Batch) time.Duration {
 		if len(mounted) < len(pod.ClaimKeys()) {
 			delay = max(delay, siblingArrivalDelay)
 		}
-		// Of a pod's drivers, the first by name chooses and the others follow. A provisioner
-		// that is not ours would not follow, so it gets to go first in any case.
 		for _, other := range mounted {
-			switch class := p.View.Classes.Get(other.Class); {
-			case class == nil || class.Provisioner == p.View.Driver || !class.Immediate():
-			case !other.Pending() || other.Selected != "" || other.EveryNode:
-			case class.Provisioner < p.View.Driver:
-				delay = max(delay, p.Grace)
-			case !p.View.AlsoServes(class.Provisioner):
-				delay = max(delay, p.Grace*3/4)
-			}
+			delay = max(delay, p.headStart(other))
 		}
 	}
 	return delay
+}
+
+// headStart returns how long another driver has to place a claim of the same pod. Of a pod's drivers, the first by
+// name chooses and the others follow. A provisioner that is not ours would not follow, so it gets to go first in any case.
+func (p *Placer) headStart(other *model.Claim) time.Duration {
+	class := p.View.Classes.Get(other.Class)
+	placedByOthers := class != nil && class.Provisioner != p.View.Driver && class.Immediate()
+	needsNode := other.Pending() && other.Selected == "" && !other.EveryNode
+	switch {
+	case !placedByOthers || !needsNode:
+		return 0
+	case class.Provisioner < p.View.Driver:
+		return p.Grace
+	case !p.View.AlsoServes(class.Provisioner):
+		return p.Grace * 3 / 4
+	}
+	return 0
+}
+
+// announceAbsent says so if c waits for a claim that does not exist.
+func (p *Placer) announceAbsent(c *model.Claim, batch state.Batch) {
+	for _, pod := range batch.Pods {
+		absent := slices.IndexFunc(pod.ClaimKeys(), func(key string) bool { return p.View.Claims.Get(key) == nil })
+		if absent < 0 {
+			continue
+		}
+		if left := p.arrived.Left(c.UID, warnAfter); left > 0 {
+			p.claims.AddAfter(c.Key(), left)
+		} else if p.Events.First(c.Subject(), "waits for claims") {
+			p.Events.Normal(c.Subject(), names.WaitingForClaims,
+				"Waiting for claim %s, which pod %s also mounts, to be created, so that they are placed together. The wait ends after %s.",
+				pod.Claims[absent], pod.Name, siblingArrivalDelay)
+		}
+		return
+	}
 }
 
 // choose picks a node for c's batch. If check agrees, it books the claims that
@@ -236,28 +273,30 @@ func (p *Placer) delay(c *model.Claim, batch state.Batch) time.Duration {
 func (p *Placer) choose(c *model.Claim, sources []placement.Source, check func(state.Choice) bool) state.Choice {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.assumeCache.nodeOf(c) != "" {
+	if p.View.Assumed.NodeOf(c) != "" {
 		return state.Choice{}
 	}
 	choice := p.View.Choose(c, state.Chooser{
-		Sources: sources, Running: p.running, Placed: p.assumeCache.nodeOf, Assumed: p.assumeCache.assumed, Patient: p.arrived.Left(c.UID, p.Grace) > 0,
+		Sources: sources, Running: p.running, Placed: p.View.Assumed.NodeOf, Assumed: p.View.Assumed.On,
+		Patient: p.arrived.Left(c.UID, p.Grace) > 0,
 	})
 	if choice.Node == "" {
 		p.refuse(c, choice.Batch, placement.Summary(choice.Request, choice.Statuses))
+		return state.Choice{}
 	}
-	if choice.Node == "" || !check(choice) {
+	if agreed := check(choice); !agreed {
 		return state.Choice{}
 	}
 	// The scheduler selects a node for the late-binding ones, and will follow these.
 	choice.Unplaced = slices.DeleteFunc(choice.Unplaced, func(other *model.Claim) bool {
 		// A colocated claim may have come since the sources were found; it follows on its own turn.
-		unlocated := other.Source != nil && other.UID != c.UID && !slices.ContainsFunc(sources, func(s placement.Source) bool { return s.Source == *other.Source })
+		unlocated := other.UID != c.UID && !located(other, sources)
 		return !p.View.Immediate(other) || unlocated
 	})
 	for _, other := range choice.Unplaced {
-		p.assumeCache.reserve(other, choice.Node, time.Now())
+		p.View.Assumed.Reserve(other, choice.Node, time.Now())
 	}
-	p.rescan.KickAfter(reservationTime)
+	p.rescan.KickAfter(placement.ReservationTime)
 	return choice
 }
 
@@ -281,25 +320,32 @@ func (p *Placer) assign(ctx context.Context, choice state.Choice) (errs error) {
 		among.Insert(c.UID)
 	}
 	for _, c := range choice.Unplaced {
-		var gang []*model.Claim
-		for _, pod := range p.View.PodsMounting(c.Key()) {
-			gang = append(gang, p.View.Siblings(c, pod)...)
+		assigned, err := p.Writer.Assign(ctx, c, choice.Node, state.Names(p.gangOf(c, choice, among)))
+		if assigned {
+			continue
 		}
-		gang = slices.DeleteFunc(gang, func(sibling *model.Claim) bool { return !among.Has(sibling.UID) })
-		if choice.Request.Thin {
-			// The driver may refuse the last of them, and then none must stay.
-			gang = slices.DeleteFunc(slices.Clone(choice.Unplaced), func(sibling *model.Claim) bool { return sibling.Namespace != c.Namespace })
-		}
-		assigned, err := p.Writer.Assign(ctx, c, choice.Node, state.Names(gang))
-		if !assigned {
-			p.mu.Lock()
-			p.assumeCache.cancel(c.UID)
-			p.mu.Unlock()
-		}
-		if !assigned && err == nil {
+		p.View.Assumed.Cancel(c.UID)
+		if err == nil {
 			p.claims.AddAfter(c.Key(), podArrivalDelay)
 		}
 		errs = errors.Join(errs, err)
 	}
 	return errs
+}
+
+// gangOf returns the claims of a choice that are made all or not at all with c. among has the UIDs of all its claims.
+func (p *Placer) gangOf(c *model.Claim, choice state.Choice, among sets.Set[types.UID]) (gang []*model.Claim) {
+	if choice.Request.Thin {
+		// The driver may refuse the last of them, and then none must stay.
+		return slices.DeleteFunc(slices.Clone(choice.Unplaced), func(sibling *model.Claim) bool { return sibling.Namespace != c.Namespace })
+	}
+	for _, pod := range p.View.PodsMounting(c.Key()) {
+		gang = append(gang, p.View.Siblings(c, pod)...)
+	}
+	return slices.DeleteFunc(gang, func(sibling *model.Claim) bool { return !among.Has(sibling.UID) })
+}
+
+// located reports whether c has no source, or one that is among sources.
+func located(c *model.Claim, sources []placement.Source) bool {
+	return c.Source == nil || slices.ContainsFunc(sources, func(s placement.Source) bool { return s.Source == *c.Source })
 }

@@ -62,3 +62,15 @@ func TestClaimIsPlacedIfItsPodsOtherClaimNeverComes(t *testing.T) {
 		}
 	})
 }
+
+func TestWaitForAPodsOtherClaimHasAnEvent(t *testing.T) {
+	fakecluster.Test(t, func(t *testing.T, c *fakecluster.Cluster) {
+		startWithHalfAPod(c)
+		if c.Pass(warnAfter / 2); c.Said("data", names.WaitingForClaims) {
+			t.Error("it has an event at once")
+		}
+		if c.Pass(warnAfter); !c.Said("data", names.WaitingForClaims) {
+			t.Error("it waits in silence")
+		}
+	})
+}

@@ -91,16 +91,15 @@ func (r *Recoverer) sync(ctx context.Context) (again time.Duration, errs error) 
 			errs = errors.Join(errs, r.handle(ctx, volumes, braked))
 			left = loop.ResyncPeriod
 		}
-		if again == 0 || left < again {
-			again = left
-		}
+		again = loop.Sooner(again, left)
 	}
 	return again, errs
 }
 
 // lost returns, by origin, the PVs whose node is gone and that no node has or could have.
 func (r *Recoverer) lost() map[string][]*model.Volume {
-	lost, ownerOf := r.View.WithoutNode(), r.View.Owners()
+	lost := r.View.WithoutNode()
+	ownerOf := r.View.Owners()
 	for origin, volumes := range lost {
 		lost[origin] = slices.DeleteFunc(volumes, func(pv *model.Volume) bool { return ownerOf(pv).Status != owner.Lost })
 	}
@@ -113,7 +112,10 @@ func leftOver(pv *model.Volume) bool { return pv.StandsFor() != "" && pv.Release
 
 // expendable reports whether a PV's class and policy both allow its removal, or a move has given it up.
 func expendable(pv *model.Volume, class *model.Class) bool {
-	return leftOver(pv) || (class != nil && class.DeletesOnNodeLoss && pv.Deletable && pv.Provisioned && pv.MovedBy() == "" && pv.StandsFor() == "")
+	classAllows := class != nil && class.DeletesOnNodeLoss
+	policyAllows := pv.Deletable && pv.Provisioned
+	inMove := pv.MovedBy() != "" || pv.StandsFor() != ""
+	return leftOver(pv) || (classAllows && policyAllows && !inMove)
 }
 
 // brake reports whether too many nodes with claims to delete are lost for it to be mere hardware failure.
@@ -128,7 +130,8 @@ func (r *Recoverer) brake(lost map[string][]*model.Volume) bool {
 		}
 	}
 	// One node can go by two places, or by two affinities, but hardly by both.
-	count, total := min(places.Len(), affinities.Len()), 0
+	count := min(places.Len(), affinities.Len())
+	total := 0
 	for _, node := range r.View.Nodes.List() {
 		if r.View.Heartbeat(node.Name) != nil || r.View.Registrations.Get(node.Name) != nil {
 			total++
@@ -145,10 +148,11 @@ func (r *Recoverer) brake(lost map[string][]*model.Volume) bool {
 func (r *Recoverer) handle(ctx context.Context, volumes []*model.Volume, braked bool) error {
 	var expendables []*model.Volume
 	for _, pv := range volumes {
+		mayDelete := r.MayDelete || (leftOver(pv) && r.View.Moves)
 		switch {
 		case !expendable(pv, r.View.Class(pv.Class)):
 			r.warnLost(pv)
-		case !r.MayDelete && (!leftOver(pv) || !r.View.Moves):
+		case !mayDelete:
 			r.warnForbidden(pv)
 		case braked && !pv.Released:
 			r.warnTooManyLost(pv)

@@ -5,22 +5,20 @@ import (
 	"errors"
 	"fmt"
 
-	"k8s.io/apimachinery/pkg/types"
-
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
 // remove takes each volume a step further: first its claim goes and then, once
-// Kubernetes has released it, the PV.
+// that is Released, the PV.
 func (r *Recoverer) remove(ctx context.Context, volumes []*model.Volume) (errs error) {
 	// A node that has returned or found the disk may not show in the view yet.
 	live := state.New(r.View.Options)
@@ -53,7 +51,9 @@ func (r *Recoverer) confirm(ctx context.Context, seen *model.Volume, live *state
 	}
 	pv := model.VolumeOf(object)
 	returned := live.Nodes.Get(pv.Creator) != nil || live.Owner(pv).Status != owner.Lost
-	if pv.UID != seen.UID || pv.Class != seen.Class || returned || !expendable(pv, model.ClassOf(class)) || !r.Leading() {
+	samePV := pv.UID == seen.UID && pv.Class == seen.Class
+	confirmed := samePV && !returned && expendable(pv, model.ClassOf(class))
+	if !confirmed || !r.Leading() {
 		return nil, nil
 	}
 	return pv, nil
@@ -64,7 +64,10 @@ func (r *Recoverer) removeClaim(ctx context.Context, pv *model.Volume) error {
 	switch {
 	case c != nil && c.Terminating && c.Snapshotting:
 		// The snapshot will never be taken, and would hold the claim for ever.
-		patch := client.Patch(client.Fields{"metadata": client.Fields{"uid": c.UID, "$deleteFromPrimitiveList/finalizers": []string{names.SnapshotSourceFinalizer}}})
+		patch := client.Patch(client.Fields{"metadata": client.Fields{
+			"uid":                                 c.UID,
+			"$deleteFromPrimitiveList/finalizers": []string{names.SnapshotSourceFinalizer},
+		}})
 		_, err := r.Client.CoreV1().PersistentVolumeClaims(c.Namespace).Patch(ctx, c.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{})
 		return client.Failure(err, "free claim "+c.Key()+" from its snapshot")
 	case c == nil || c.Terminating:

@@ -12,6 +12,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/plan"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
@@ -21,7 +24,7 @@ import (
 // actors each take one step of their ordinary work.
 var actors = []func(*world){
 	(*world).bindVolumes, (*world).bindClaims, (*world).collect, (*world).serveNodes,
-	(*world).runWorkload, (*world).runMovers, (*world).answerRequest, (*world).coordinate,
+	(*world).runWorkload, (*world).runMovers, (*world).admit, (*world).coordinate,
 }
 
 func (w *world) bindVolumes() {
@@ -62,7 +65,9 @@ func (w *world) diskOf(name string) string {
 
 // collect is Kubernetes' garbage collectors and protection controllers.
 func (w *world) collect() {
-	w.records.collect()
+	w.moves.collect()
+	w.configMaps.collect()
+	collectOrphans(w, w.configMaps)
 	w.claims.collect()
 	w.pvs.collect()
 	collectOrphans(w, w.claims)
@@ -77,7 +82,7 @@ func (w *world) collect() {
 
 func collectOrphans[T any, P object[T]](w *world, m *memory[T, P]) {
 	for _, stored := range m.all() {
-		if owner := metav1.GetControllerOf(P(stored)); owner != nil && owner.Kind == "ConfigMap" && w.records.objects[owner.Name] == nil {
+		if owner := metav1.GetControllerOf(P(stored)); owner != nil && owner.Kind == v1alpha1.Kind.Kind && w.moves.objects[owner.Name] == nil {
 			m.drop(stored, metav1.DeleteOptions{})
 		}
 	}
@@ -94,11 +99,12 @@ func (w *world) provision(claim *corev1.PersistentVolumeClaim, node, name string
 		Driver: testDriver, VolumeHandle: fmt.Sprint(node, w.version), VolumeAttributes: map[string]string{names.ProvisionerIdentity: "1-1-" + testDriver + "-" + node},
 	}
 	w.disks[pv.Spec.CSI.VolumeHandle], claim.Spec.VolumeName = torn, name
+	w.ownPVs[pv.Spec.CSI.VolumeHandle] = name
 	w.pvs.put(pv)
 	return pv
 }
 
-// serveNodes is the sidecars. They delete whatever is Released under Delete, with none of the real gate's vetoes.
+// serveNodes is the sidecars. They delete whatever is Released under Delete, with only the real gate's veto for a restored etcd.
 func (w *world) serveNodes() {
 	for _, node := range nodeNames {
 		if w.up(node) {
@@ -118,16 +124,26 @@ func (w *world) serveNodes() {
 	for _, pv := range w.pvs.all() {
 		v := model.VolumeOf(pv)
 		switch {
-		case v.RetiredFrom() != "" && v.Released:
+		case v.RetiredFrom() != "" && v.Released && !w.awaitsNewNode(v):
 			delete(pv.Annotations, names.Retired)
 			pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimDelete
 			w.pvs.put(pv)
-		case v.Released && v.Deletable && w.nodes[v.Creator] != placement.Silent:
+		case v.NeedsDelete() && v.StandsFor() != "" && w.served[v.Handle] == pv.Name:
+			pv.Annotations[names.LastCopy] = "etcd was restored"
+			pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
+			w.pvs.put(pv)
+		case v.NeedsDelete() && w.nodes[v.Creator] != placement.Silent:
 			w.note("reclaim %s", v.Handle)
 			delete(w.disks, v.Handle)
 			delete(w.pvs.objects, pv.Name)
 		}
 	}
+}
+
+// awaitsNewNode reports whether the node that an old volume's claim has moved to is silent.
+func (w *world) awaitsNewNode(old *model.Volume) bool {
+	current := w.pvs.objects[old.StandsFor()]
+	return current != nil && w.nodes[nodeOf(current.Spec.CSI.VolumeHandle)] == placement.Silent
 }
 
 func (w *world) stop(pod *corev1.Pod) {
@@ -139,7 +155,7 @@ func (w *world) stop(pod *corev1.Pod) {
 // runWorkload is a StatefulSet, the scheduler, kubelet and an application that writes all the time.
 func (w *world) runWorkload() {
 	pod, claims := w.pods.objects["db"], w.own()
-	wanted := len(claims) > 0 && !slices.ContainsFunc(claims, func(c *corev1.PersistentVolumeClaim) bool { return c.DeletionTimestamp != nil })
+	wanted := !w.restored && len(claims) > 0 && !slices.ContainsFunc(claims, func(c *corev1.PersistentVolumeClaim) bool { return c.DeletionTimestamp != nil })
 	switch {
 	case pod == nil && wanted:
 		pod = &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "db", OwnerReferences: []metav1.OwnerReference{{Controller: new(true)}}}}
@@ -164,9 +180,17 @@ func (w *world) runWorkload() {
 }
 
 func (w *world) startWorkload(pod *corev1.Pod, claims []*corev1.PersistentVolumeClaim) {
-	if pod.Spec.NodeName == "" {
+	fenced := slices.ContainsFunc(claims, func(c *corev1.PersistentVolumeClaim) bool {
+		pv := w.pvs.objects[c.Spec.VolumeName]
+		return pv == nil || model.VolumeOf(pv).Fenced
+	})
+	schedulerIsBehind := w.stormy && w.chance(4)
+	if pod.Spec.NodeName == "" && (!fenced || schedulerIsBehind) {
 		w.lastNode = nodeOf(cmp.Or(w.diskOf(claims[0].Name), w.lastNode))
 		pod.Spec.NodeName = w.lastNode
+		return
+	}
+	if fenced {
 		return
 	}
 	mounts := map[string]string{}
@@ -178,6 +202,9 @@ func (w *world) startWorkload(pod *corev1.Pod, claims []*corev1.PersistentVolume
 		if mounts[claim.Name] = disk; w.disks[disk] != w.acked[claim.Name] {
 			w.fail("the workload finds write %d in %s, but was told that %d was stored", w.disks[disk], disk, w.acked[claim.Name])
 		}
+	}
+	for _, disk := range mounts {
+		w.served[disk] = w.ownPVs[disk]
 	}
 	w.note("run on %s", pod.Spec.NodeName)
 	w.mounts, pod.Status.Phase = mounts, corev1.PodRunning
@@ -196,8 +223,8 @@ func (w *world) runMovers() {
 			if disk := w.diskOf(name); disk != "" && w.claims.objects[name].DeletionTimestamp == nil && w.secrets.objects[move] != nil {
 				pod.Status = corev1.PodStatus{Phase: corev1.PodRunning, PodIP: string(pod.UID), Message: disk}
 			}
-		case in(pod, corev1.PodRunning) && strings.HasSuffix(pod.Name, send):
-			w.rsync(pod, w.pods.objects[strings.TrimSuffix(pod.Name, send)+receive])
+		case in(pod, corev1.PodRunning) && strings.HasSuffix(pod.Name, "send") && !w.hung:
+			w.rsync(pod, w.pods.objects[strings.TrimSuffix(pod.Name, "send")+"receive"])
 		}
 	}
 }
@@ -226,28 +253,39 @@ func (w *world) rsync(sender, receiver *corev1.Pod) {
 	}
 }
 
-// answerRequest stands in for the controller. In a storm it may start a second move, as two coordinators can.
-func (w *world) answerRequest() {
-	claims := w.own()
-	i := slices.IndexFunc(claims, func(c *corev1.PersistentVolumeClaim) bool { return wantsMove(model.ClaimOf(c)) })
-	if i < 0 || (len(w.records.objects) > 0 && (!w.stormy || !w.chance(30))) {
-		return
+// admit stands in for the queue. In a storm it may start a second move of the claims, as two coordinators can.
+func (w *world) admit() {
+	for _, move := range w.moves.all() {
+		busy := slices.ContainsFunc(w.moves.all(), func(other *v1alpha1.VolumeMove) bool { return other.Status.Phase.UnderWay() })
+		if !move.Status.Phase.Waiting() || (busy && (!w.stormy || !w.chance(30))) {
+			continue
+		}
+		if volumes := w.plan(move.Spec.To); volumes == nil || calledOff(move) != "" {
+			settle(move, v1alpha1.Refused, "")
+		} else {
+			move.Finalizers = []string{names.MoveFinalizer}
+			w.coordinators[0].begin(move, fmt.Sprint("move-", w.version), plan.Plan{To: move.Spec.To, Volumes: volumes})
+			w.note("start %s to %s", move.Status.Try.Name, move.Spec.To)
+		}
+		w.moves.put(move)
 	}
-	to := model.ClaimOf(claims[i]).Move().Request
-	var volumes []*Volume
-	for _, pvc := range claims {
+}
+
+// plan returns nil if the claims cannot move now.
+func (w *world) plan(to string) (volumes []v1alpha1.Volume) {
+	for _, pvc := range w.own() {
 		c, disk := model.ClaimOf(pvc), w.diskOf(pvc.Name)
 		if disk == "" || nodeOf(disk) == to || !w.up(nodeOf(disk)) || !w.up(to) || c.Terminating {
-			return
+			return nil
 		}
-		volumes = append(volumes, &Volume{
-			Claim: c.Subject(), From: nodeOf(disk), Request: c.Move().Request, Asked: wantsMove(c), Original: stored(w.pvs.objects[c.Volume].DeepCopy()),
-		})
+		pv := w.pvs.objects[c.Volume].DeepCopy()
+		if pv.Annotations[names.MovedBy] != "" {
+			return nil
+		}
+		original := &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: pv.Name, UID: pv.UID, Labels: pv.Labels, Annotations: pv.Annotations}, Spec: pv.Spec}
+		volumes = append(volumes, v1alpha1.Volume{Claim: c.Subject(), From: nodeOf(disk), Bytes: model.Bytes(pv.Spec.Capacity.Storage()), Original: original})
 	}
-	record := newRecord(testDriver, to, volumes)
-	record.object.Name = fmt.Sprint("move", w.version) // The real name is random.
-	w.note("start %s to %s", record.Name(), to)
-	w.records.put(record.encode())
+	return volumes
 }
 
 // coordinate has a coordinator look at every move. The other one may be frozen in the middle of a step meanwhile.
@@ -257,21 +295,60 @@ func (w *world) coordinate() {
 	}
 	m := w.coordinators[w.busy]
 	w.busy++
-	for _, seen := range w.records.all() {
-		if object, _ := get(w.t.Context(), w.records, seen.Name); object != nil {
-			if r, _ := m.advance(w.t.Context(), recordOf(object)); r.finished {
-				w.note("%s ended: %s %s", r.Name(), r.Outcome, r.Why)
-				outcomes[r.Outcome]++
-			}
-		}
+	for _, seen := range w.moves.all() {
+		w.look(m, objects{w.moves}, seen.Name)
 	}
-	for _, pv := range w.pvs.all() {
-		if model.VolumeOf(pv).MovedBy() != "" {
-			_ = m.sweep(w.t.Context(), pv.Name) // The next round tries again.
+	for _, seen := range w.records() {
+		w.look(m, records{w.configMaps, testDriver}, seen.Name)
+	}
+	for _, seen := range w.pvs.all() {
+		pv, _ := client.Get(w.t.Context(), w.pvs, seen.Name)
+		if pv != nil && pv.Annotations[names.MovedBy] != "" && !w.hasTry(pv.Annotations[names.MovedBy]) {
+			_ = m.sweep(w.t.Context(), pv) // The next round tries again.
 		}
 	}
 	if w.busy--; w.killed {
 		w.note("kill")
 		w.killed, w.coordinators[w.busy] = false, w.newMachine()
+	}
+}
+
+func (w *world) look(m *machine, l ledger, name string) {
+	move, _ := l.get(w.t.Context(), name)
+	switch {
+	case move == nil || move.Status.Phase.Waiting():
+	case move.Status.Phase.Ended():
+		_ = l.close(w.t.Context(), move) // The next round tries again.
+	case m.advance(w.t.Context(), l, move) == nil:
+		w.note("%s ended: %s %s", name, move.Status.Phase, move.Status.Message)
+		outcomes[move.Status.Phase]++
+	case !w.stormy && move.Status.Deadline != nil && move.Status.Deadline.Time.Before(time.Now()):
+		w.fail("move %s goes on waiting past its deadline: %s", name, move.Status.Message)
+	}
+}
+
+// records returns the ConfigMaps that hold a move.
+func (w *world) records() []*corev1.ConfigMap {
+	return slices.DeleteFunc(w.configMaps.all(), func(c *corev1.ConfigMap) bool { return c.Data[recordKey] == "" })
+}
+
+func (w *world) hasTry(name string) bool {
+	return w.configMaps.objects[name] != nil || slices.ContainsFunc(w.moves.all(), func(move *v1alpha1.VolumeMove) bool { return tryName(move) == name })
+}
+
+func (w *world) openMoves() []*v1alpha1.VolumeMove {
+	return slices.DeleteFunc(w.moves.all(), func(move *v1alpha1.VolumeMove) bool { return move.Status.Phase.Ended() })
+}
+
+// reached reports whether a move is in a phase.
+func (w *world) reached(phase v1alpha1.Phase) bool {
+	return slices.ContainsFunc(w.moves.all(), func(move *v1alpha1.VolumeMove) bool { return move.Status.Phase == phase })
+}
+
+// round has every actor take a step, in a second in all.
+func (w *world) round() {
+	time.Sleep(time.Second)
+	for _, act := range actors {
+		act(w)
 	}
 }

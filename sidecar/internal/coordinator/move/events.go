@@ -6,54 +6,52 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
-func warnRefused(recorder *events.Recorder, c *model.Claim, why string) {
-	if recorder.First(c.Subject(), "move to "+c.Move().Request) {
-		recorder.Warn(c.Subject(), names.MoveRefused, "The volume cannot be moved: %s. It is moved if that changes while the claim still asks for it.", why)
+func subjectOf(move *v1alpha1.VolumeMove) events.Subject {
+	return &corev1.ObjectReference{
+		APIVersion: v1alpha1.Kind.GroupVersion().String(), Kind: v1alpha1.Kind.Kind, Namespace: move.Namespace, Name: move.Name, UID: move.UID,
 	}
 }
 
-func (c *Controller) sayStarted(r *Record) {
-	for _, v := range r.Volumes {
+func (c *Controller) sayStarted(move *v1alpha1.VolumeMove) {
+	for _, v := range move.Status.Try.Volumes {
+		format := "Moving the volume from node %s to node %s (VolumeMove %s). Its pods are evicted once the bulk is copied."
 		if v.Original == nil {
-			c.Events.Normal(v.Claim, names.MoveStarted, "The pod cannot run on node %s, which has the source. The volume is made there, and moved to node %s (%s).", v.From, r.To, r.Name())
-		} else {
-			c.Events.Normal(v.Claim, names.MoveStarted, "Moving the volume from node %s to node %s (%s). Its pods are evicted once the bulk is copied.", v.From, r.To, r.Name())
+			format = "The pod cannot run on node %s, which has the source. The volume is made there, and moved to node %s (VolumeMove %s)."
 		}
+		c.Events.Normal(v.Claim, names.MoveStarted, format, v.From, move.Status.To, move.Name)
 	}
 }
 
-func (c *Controller) warnWaiting(r *run, cause error) {
-	for _, v := range r.Volumes {
-		c.Events.WarnOnce(v.Claim, names.MoveWaiting, "The move to node %s is held up: %v", r.To, cause)
+func (c *Controller) warnWaiting(move *v1alpha1.VolumeMove, volumes []v1alpha1.Volume, cause error) {
+	for _, v := range volumes {
+		c.Events.WarnOnce(v.Claim, names.MoveWaiting, "The move to node %s is held up: %v", move.Status.To, cause)
 	}
 }
 
-func (c *Controller) sayEnded(r *run) {
-	for _, v := range r.Volumes {
-		switch r.Outcome {
-		case model.MoveDone:
-			c.Events.Normal(v.Claim, names.MoveSucceeded, "%s", strings.TrimSpace(fmt.Sprintf("Moved the volume from node %s to node %s. %s", v.From, r.To, r.Why)))
-		case model.MoveFailed:
-			c.Events.Warn(v.Claim, names.MoveFailed, "The move to node %s failed, and has been undone: %s.", r.To, r.Why)
-		case model.MoveQueued:
-			c.Events.Normal(v.Claim, names.MoveCanceled, "The move to node %s has been undone, as %s. It starts again if it is still asked for.", r.To, r.Why)
+func (c *Controller) sayEnded(move *v1alpha1.VolumeMove, volumes []v1alpha1.Volume) {
+	to, why := move.Status.To, move.Status.Message
+	for _, v := range volumes {
+		switch phase := move.Status.Phase; {
+		case phase == v1alpha1.Done:
+			c.Events.Normal(v.Claim, names.MoveSucceeded, "%s", strings.TrimSpace(fmt.Sprintf("Moved the volume from node %s to node %s. %s", v.From, to, why)))
+		case phase == v1alpha1.Failed && v.Next != nil:
+			c.Events.Warn(v.Claim, names.MoveFailed, "%s", why)
+		case phase == v1alpha1.Failed:
+			c.Events.Warn(v.Claim, names.MoveFailed, "The move to node %s failed, and has been undone: %s.", to, why)
+		case phase == v1alpha1.Queued:
+			c.Events.Normal(v.Claim, names.MoveCanceled, "The move to node %s has been undone, as %s. It starts again.", to, why)
 		default:
-			c.Events.Normal(v.Claim, names.MoveCanceled, "The move to node %s has been undone, as %s.", r.To, r.Why)
+			c.Events.Normal(v.Claim, names.MoveCanceled, "The move to node %s has been undone, as %s.", to, why)
 		}
 	}
 }
 
-func (c *Controller) warnDamaged(r *Record) {
-	about := &corev1.ObjectReference{APIVersion: "v1", Kind: "ConfigMap", Namespace: c.Namespace, Name: r.Name(), UID: r.object.UID}
-	c.Events.WarnOnce(about, names.MoveWaiting, "Nothing is changed, as %v. Run the release that wrote it, or remove its finalizer and delete it.", r.damage)
-}
-
-func (r *retirer) warnKeptForSnapshots(pv *model.Volume, snapshots int) {
-	r.Events.WarnOnce(pv.Subject(), names.SourceKept, "Claim %s has moved away from this volume, which is kept for its %s. It is deleted after the last.",
-		pv.RetiredFrom(), model.Count(snapshots, "snapshot"))
+func (c *Controller) warnDamaged(about events.Subject, damage error) {
+	c.Events.WarnOnce(about, names.MoveWaiting,
+		"Nothing is changed in this move, as %v. Run the release that wrote it, or remove its finalizer and delete it.", damage)
 }

@@ -2,6 +2,7 @@ package move
 
 import (
 	"flag"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -14,6 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
@@ -24,7 +27,7 @@ var (
 	seeds     = flag.Uint64("seeds", 1000, "how many seeds the model test runs")
 
 	// outcomes counts how the moves of all seeds have ended.
-	outcomes = map[model.MovePhase]int{}
+	outcomes = map[v1alpha1.Phase]int{}
 )
 
 func TestNoVolumeIsLeakedOrLostInAMove(t *testing.T) {
@@ -46,7 +49,7 @@ func TestNoVolumeIsLeakedOrLostInAMove(t *testing.T) {
 		})
 	}
 	t.Logf("the moves ended: %v", outcomes)
-	for _, outcome := range []model.MovePhase{model.MoveDone, model.MoveFailed, model.MoveCanceled, model.MoveQueued} {
+	for _, outcome := range []v1alpha1.Phase{v1alpha1.Done, v1alpha1.Failed, v1alpha1.Canceled, v1alpha1.Queued} {
 		if *seeds >= 100 && !t.Failed() && outcomes[outcome] == 0 {
 			t.Errorf("no move ended as %s, so the model misses that path", outcome)
 		}
@@ -59,18 +62,90 @@ func TestSourceIsKeptIfTheTargetDiesAtTheCommit(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			w := newWorld(t, 1)
 			source := w.diskOf("data")
-			w.claims.objects["data"].Annotations[names.MoveTo] = "b"
-			for range 100 {
-				for _, act := range actors {
-					time.Sleep(time.Second)
-					act(w)
-				}
-				if records := w.records.all(); len(records) > 0 && recordOf(records[0]).Phase == model.MoveSwitching {
+			w.requestMove("b")
+			for range 1000 {
+				if w.round(); w.reached(v1alpha1.Switching) {
 					w.nodes["b"] = state
 				}
 			}
 			if _, kept := w.disks[source]; !kept || w.up("b") || w.policy != corev1.PersistentVolumeReclaimDelete {
 				w.fail("with the target %s and the policy %s, the volumes are %v", w.nodes["b"], w.policy, w.disks)
+			}
+		})
+	}
+}
+
+func TestNoFaultKeepsAPodDownBesideAHealthySource(t *testing.T) {
+	for name, fault := range map[string]func(*world){
+		"the last pass hangs":     func(w *world) { w.hung = true },
+		"the target falls silent": func(w *world) { w.nodes["b"] = placement.Silent },
+		"the target is deleted":   func(w *world) { w.nodes["b"] = placement.NoNode },
+		"the target's disk is empty": func(w *world) {
+			maps.DeleteFunc(w.disks, func(disk string, _ int) bool { return nodeOf(disk) == "b" })
+		},
+		"moves are turned off": func(w *world) { w.coordinators[0].off = true },
+	} {
+		for _, phase := range []v1alpha1.Phase{v1alpha1.Fencing, v1alpha1.Syncing} {
+			t.Run(fmt.Sprint(name, " in ", phase), func(t *testing.T) {
+				synctest.Test(t, func(*testing.T) {
+					w := newWorld(t, 1)
+					w.runUntil("the pod runs", time.Minute, func() bool { return w.mounts != nil })
+					w.requestMove("b")
+					w.runUntil("the phase begins", time.Minute, func() bool { return w.reached(phase) })
+					fault(w)
+					w.runUntil("the pod is back", 90*time.Second, func() bool {
+						pod := w.pods.objects["db"]
+						undone := w.reached(v1alpha1.Reverting) || len(w.openMoves()) == 0
+						return undone && in(pod, corev1.PodRunning) && pod.DeletionTimestamp == nil && pod.Spec.NodeName == "a"
+					})
+				})
+			})
+		}
+	}
+}
+
+func (w *world) runUntil(what string, limit time.Duration, done func() bool) {
+	for start := time.Now(); !done(); w.round() {
+		if time.Since(start) > limit {
+			w.fail("after %s, it is still not true that %s", limit, what)
+		}
+	}
+}
+
+// The claim may get its old volume back, but the one with its last write must stay as it is.
+func TestNoVolumeIsLeakedOrLostWhenEtcdIsRestored(t *testing.T) {
+	for seed := *firstSeed; seed < *firstSeed+*seeds/4 && !t.Failed(); seed++ {
+		synctest.Test(t, func(t *testing.T) {
+			w := newWorld(t, seed)
+			w.note("seed %d", seed)
+			w.requestMove("b")
+			for range w.dice.IntN(35) {
+				w.round()
+			}
+			restores := []func(){w.moves.backUp(), w.configMaps.backUp(), w.pvs.backUp(), w.claims.backUp(), w.pods.backUp(), w.secrets.backUp()}
+			for range w.dice.IntN(50) {
+				w.round()
+			}
+
+			w.note("restore")
+			for _, restore := range restores {
+				restore()
+			}
+			w.coordinators[0] = w.newMachine()
+			w.restored = true
+			for _, pod := range w.pods.all() {
+				if in(pod, corev1.PodRunning) {
+					pod.Status.Phase = corev1.PodFailed // Kubelet does not start it again.
+				}
+			}
+			w.runUntil("the move has ended", time.Hour, func() bool { return len(w.openMoves()) == 0 })
+			for range 5 {
+				w.round()
+			}
+			for claim, last := range w.acked {
+				if !slices.Contains(slices.Collect(maps.Values(w.disks)), last) {
+					w.fail("write %d of claim %s is on none of %v", last, claim, w.disks)
+				}
 			}
 		})
 	}
@@ -90,11 +165,16 @@ func (w *world) stir() {
 var mishaps = []func(*world){
 	(*world).request, (*world).request, (*world).landLate, (*world).landLate, (*world).landLate,
 	func(w *world) {
-		w.editClaim("cancel", func(c *corev1.PersistentVolumeClaim) { delete(c.Annotations, names.MoveTo) })
+		for _, move := range w.openMoves() {
+			w.note("cancel %s", move.Name)
+			move.Spec.Cancel = true
+			w.moves.put(move)
+		}
 	},
+	(*world).editPVs, (*world).editPVs,
 	func(w *world) {
 		w.editClaim("resize", func(c *corev1.PersistentVolumeClaim) {
-			if pv := w.pvs.objects[c.Spec.VolumeName]; pv != nil && c.Status.Phase == corev1.ClaimBound {
+			if pv := w.pvs.objects[c.Spec.VolumeName]; pv != nil && c.Status.Phase == corev1.ClaimBound && !model.VolumeOf(pv).BeingReplaced() {
 				pv.Spec.Capacity = corev1.ResourceList{corev1.ResourceStorage: *resource.NewQuantity(int64(w.version), resource.BinarySI)}
 				w.pvs.put(pv)
 			}
@@ -121,7 +201,7 @@ var mishaps = []func(*world){
 	func(w *world) {
 		dropAny(w, w.pods, func(pod *corev1.Pod) bool { return pod.Name != "db" })
 	},
-	func(w *world) { dropAny(w, w.records, func(*corev1.ConfigMap) bool { return true }) },
+	func(w *world) { dropAny(w, w.moves, func(*v1alpha1.VolumeMove) bool { return true }) },
 	func(w *world) {
 		dropAny(w, w.claims, func(c *corev1.PersistentVolumeClaim) bool { return w.acked[c.Name] == 0 })
 	},
@@ -141,11 +221,33 @@ func (w *world) editClaim(what string, edit func(*corev1.PersistentVolumeClaim))
 	}
 }
 
-func (w *world) request() {
-	to := nodeNames[w.dice.IntN(len(nodeNames))]
-	w.editClaim("ask for "+to+" on", func(c *corev1.PersistentVolumeClaim) {
-		c.Annotations[names.MoveTo], c.Annotations[names.MoveStatus] = to, ""
-	})
+// editPVs is an owner who labels the claims' PVs, and may have them retained.
+func (w *world) editPVs() {
+	gone := func(c *corev1.PersistentVolumeClaim) bool {
+		pv := w.pvs.objects[c.Spec.VolumeName]
+		return pv == nil || pv.DeletionTimestamp != nil || model.VolumeOf(pv).Detached
+	}
+	if slices.ContainsFunc(w.own(), gone) || len(w.own()) < len(w.acked) {
+		return
+	}
+	if w.chance(3) {
+		w.policy = corev1.PersistentVolumeReclaimRetain
+	}
+	w.note("label the PVs, under %s", w.policy)
+	for _, claim := range w.own() {
+		pv := w.pvs.objects[claim.Spec.VolumeName]
+		w.teams[claim.Name] = fmt.Sprint(w.version)
+		metav1.SetMetaDataLabel(&pv.ObjectMeta, "team", w.teams[claim.Name])
+		pv.Spec.PersistentVolumeReclaimPolicy = w.policy
+		w.pvs.put(pv)
+	}
+}
+
+func (w *world) request() { w.requestMove(nodeNames[w.dice.IntN(len(nodeNames))]) }
+
+func (w *world) requestMove(to string) {
+	w.note("ask for %s", to)
+	w.moves.put(&v1alpha1.VolumeMove{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("wish", w.version)}, Spec: v1alpha1.VolumeMoveSpec{To: to}})
 }
 
 func (w *world) setNode(state placement.NodeState) {
@@ -172,8 +274,17 @@ func dropAny[T any, P object[T]](w *world, m *memory[T, P], match func(*T) bool)
 	}
 }
 
-// check asserts what holds at every instant: each claim has a complete copy, which nothing is about to delete or overwrite.
+// check asserts what holds at every instant: each claim has a complete copy, which nothing is about to delete or overwrite,
+// and each move has a deadline or someone who is to act.
 func (w *world) check() {
+	for _, move := range w.moves.objects {
+		if s := move.Status; s.Phase.UnderWay() && (s.Deadline == nil) == (s.Actor == "") {
+			w.fail("move %s is %s, with deadline %v and actor %q", move.Name, s.Phase, s.Deadline, s.Actor)
+		}
+	}
+	if w.restored {
+		return // Nothing in etcd need lead to the last write any more.
+	}
 	for _, claim := range w.own() {
 		safe := false
 		for disk, content := range w.disks {
@@ -202,13 +313,20 @@ func (w *world) pvsOf(disk string) []*corev1.PersistentVolume {
 // holdsDataOf reports whether a PV or a record leads from a claim to a disk.
 func (w *world) holdsDataOf(disk string, claim *corev1.PersistentVolumeClaim) bool {
 	return slices.ContainsFunc(w.pvsOf(disk), func(pv *corev1.PersistentVolume) bool { return model.VolumeOf(pv).Lineage() == claim.Spec.VolumeName }) ||
-		slices.ContainsFunc(w.records.all(), func(r *corev1.ConfigMap) bool { return strings.Contains(r.Data[recordKey], `"`+disk+`"`) })
+		slices.ContainsFunc(w.records(), func(r *corev1.ConfigMap) bool { return strings.Contains(r.Data[recordKey], `"`+disk+`"`) }) ||
+		slices.ContainsFunc(w.moves.all(), func(move *v1alpha1.VolumeMove) bool { return leadsTo(move, disk) })
+}
+
+func leadsTo(move *v1alpha1.VolumeMove, disk string) bool {
+	return slices.ContainsFunc(volumesOf(move), func(v v1alpha1.Volume) bool {
+		return v.Original.Spec.CSI.VolumeHandle == disk || (v.Next != nil && v.Next.Spec.CSI.VolumeHandle == disk)
+	})
 }
 
 func (w *world) doomed(disk string) bool {
 	return slices.ContainsFunc(w.pvsOf(disk), func(pv *corev1.PersistentVolume) bool {
 		v := model.VolumeOf(pv)
-		return v.RetiredFrom() != "" || (v.Released && v.Deletable)
+		return v.RetiredFrom() != "" || v.NeedsDelete()
 	})
 }
 
@@ -230,18 +348,22 @@ func (w *world) calm() {
 		if w.chance(2) {
 			w.landLate()
 		}
-		if len(w.records.objects)+len(w.late) > 0 {
+		if len(w.openMoves())+len(w.records())+len(w.late) > 0 {
 			quiet = 0
 		}
 		if len(w.story) > 5000 || time.Now().Day() > 1 {
-			w.fail("a move never ends: %.120v", w.records.all()[0].Data)
+			w.fail("a move never ends: %.2000s %.2000s", client.Patch(w.openMoves()), client.Patch(w.records()))
 		}
 	}
 }
 
 // checkTidy asserts that each claim has exactly one volume, and that nothing else is left without a reason.
 func (w *world) checkTidy() {
-	if left := len(w.secrets.objects) + len(w.claims.objects) - len(w.own()); left > 0 || len(w.pods.objects) > 1 {
+	clear(w.moves.objects) // A day passes.
+	for range 8 {
+		w.round()
+	}
+	if left := len(w.secrets.objects) + len(w.configMaps.objects) + len(w.claims.objects) - len(w.own()); left > 0 || len(w.pods.objects) > 1 {
 		w.fail("objects are left: %v %v %v", w.secrets.objects, w.claims.objects, w.pods.objects)
 	}
 	homes := sets.New[string]()
@@ -252,6 +374,9 @@ func (w *world) checkTidy() {
 		}
 		if homes.Insert(nodeOf(disk)); w.pvsOf(disk)[0].Spec.PersistentVolumeReclaimPolicy != w.policy {
 			w.fail("claim %s has lost its reclaim policy", claim.Name)
+		}
+		if w.pvsOf(disk)[0].Labels["team"] != w.teams[claim.Name] {
+			w.fail("the PV of claim %s has lost its label", claim.Name)
 		}
 	}
 	if homes.Len() > 1 {

@@ -8,8 +8,10 @@ import (
 	"maps"
 	"slices"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 )
@@ -48,6 +50,9 @@ func (m *memory[T, P]) put(stored P) {
 	m.w.version++
 	stored.SetResourceVersion(fmt.Sprint(m.w.version))
 	stored.SetUID(cmp.Or(stored.GetUID(), types.UID(fmt.Sprint("uid-", m.w.version))))
+	if created := stored.GetCreationTimestamp(); created.IsZero() {
+		stored.SetCreationTimestamp(metav1.Now())
+	}
 	m.objects[stored.GetName()] = stored
 }
 
@@ -80,8 +85,11 @@ func (m *memory[T, P]) Get(_ context.Context, name string, _ metav1.GetOptions) 
 	return P(m.objects[name]).DeepCopy(), nil
 }
 
-func (m *memory[T, P]) Create(_ context.Context, sent *T, _ metav1.CreateOptions) (*T, error) {
+func (m *memory[T, P]) Create(_ context.Context, sent *T, options metav1.CreateOptions) (*T, error) {
 	next := P(P(sent).DeepCopy())
+	if len(options.DryRun) > 0 {
+		return next, m.w.read()
+	}
 	err := m.w.write("create "+next.GetName(), func() error {
 		if m.objects[next.GetName()] != nil {
 			return apierrors.NewAlreadyExists(anyResource, next.GetName())
@@ -119,4 +127,35 @@ func (m *memory[T, P]) Delete(_ context.Context, name string, options metav1.Del
 			return nil
 		}
 	})
+}
+
+func (m *memory[T, P]) UpdateStatus(ctx context.Context, sent *T, options metav1.UpdateOptions) (*T, error) {
+	return m.Update(ctx, sent, options)
+}
+
+// backUp returns a function that takes the objects back to what they are now.
+func (m *memory[T, P]) backUp() (restore func()) {
+	saved := map[string]*T{}
+	for name, stored := range m.objects {
+		saved[name] = P(stored).DeepCopy()
+	}
+	return func() { m.objects = saved }
+}
+
+// podMemory can also list.
+type podMemory struct {
+	*memory[corev1.Pod, *corev1.Pod]
+}
+
+func (m podMemory) List(_ context.Context, options metav1.ListOptions) (*corev1.PodList, error) {
+	if err := m.w.read(); err != nil {
+		return nil, err
+	}
+	list := &corev1.PodList{}
+	for _, pod := range m.all() {
+		if labels.FormatLabels(pod.Labels) == options.LabelSelector {
+			list.Items = append(list.Items, *pod.DeepCopy())
+		}
+	}
+	return list, nil
 }

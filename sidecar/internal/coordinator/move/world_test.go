@@ -15,10 +15,10 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/internal/mover"
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/transfer"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 )
 
@@ -38,11 +38,12 @@ type world struct {
 	version int
 	story   []string
 
-	records *memory[corev1.ConfigMap, *corev1.ConfigMap]
-	pvs     *memory[corev1.PersistentVolume, *corev1.PersistentVolume]
-	claims  *memory[corev1.PersistentVolumeClaim, *corev1.PersistentVolumeClaim]
-	pods    *memory[corev1.Pod, *corev1.Pod]
-	secrets *memory[corev1.Secret, *corev1.Secret]
+	moves      *memory[v1alpha1.VolumeMove, *v1alpha1.VolumeMove]
+	configMaps *memory[corev1.ConfigMap, *corev1.ConfigMap]
+	pvs        *memory[corev1.PersistentVolume, *corev1.PersistentVolume]
+	claims     *memory[corev1.PersistentVolumeClaim, *corev1.PersistentVolumeClaim]
+	pods       *memory[corev1.Pod, *corev1.Pod]
+	secrets    *memory[corev1.Secret, *corev1.Secret]
 
 	// disks holds the number of the last write on each volume, by its ID. acked is that of each claim's last write.
 	disks, acked map[string]int
@@ -54,6 +55,14 @@ type world struct {
 	nodes        map[string]placement.NodeState
 	heard        map[string]time.Time
 	budgetBlocks bool
+	// teams holds the label that each claim's owner last gave its PV.
+	teams map[string]string
+	// served holds the new volumes that a workload has had, and the names of their own PVs, as their nodes remember them.
+	served map[string]string
+	// ownPVs names the PV that each volume was made for.
+	ownPVs map[string]string
+	// No workload runs once etcd has been restored, and hung movers copy nothing.
+	restored, hung bool
 	// linger is the mean number of steps that the workload takes to stop.
 	linger int
 
@@ -69,9 +78,12 @@ func newWorld(t *testing.T, seed uint64) *world {
 	w := &world{
 		t: t, dice: rand.New(rand.NewPCG(seed, 0)), disks: map[string]int{}, acked: map[string]int{}, lastNode: "a",
 		nodes: map[string]placement.NodeState{}, heard: map[string]time.Time{}, policy: corev1.PersistentVolumeReclaimDelete,
+		teams: map[string]string{}, served: map[string]string{}, ownPVs: map[string]string{},
 	}
 	w.linger = 2 + 10*w.dice.IntN(2)
-	w.records, w.secrets = newMemory[corev1.ConfigMap](w, nil), newMemory[corev1.Secret](w, nil)
+	w.moves = newMemory[v1alpha1.VolumeMove](w, nil)
+	w.configMaps = newMemory[corev1.ConfigMap](w, nil)
+	w.secrets = newMemory[corev1.Secret](w, nil)
 	w.pvs = newMemory(w, func(pv *corev1.PersistentVolume, _ metav1.DeleteOptions) bool {
 		return pv.Status.Phase == corev1.VolumeBound
 	})
@@ -101,11 +113,15 @@ func newWorld(t *testing.T, seed uint64) *world {
 }
 
 func (w *world) newMachine() *machine {
+	noLog := func(context.Context, string) []byte { return nil }
 	return &machine{
-		Settings: Settings{Namespace: ownNamespace, Grace: 30 * time.Second}, cluster: w,
-		records: w.records, pvs: w.pvs, staging: w.claims, pods: w.pods, secrets: w.secrets,
+		cluster: w, namespace: ownNamespace, driver: testDriver, grace: 30 * time.Second,
+		pvs: w.pvs, staging: w.claims, configMaps: w.configMaps,
+		copier: &transfer.Movers{Pods: podMemory{w.pods}, Secrets: w.secrets, ConfigMaps: w.configMaps, Log: noLog},
 	}
 }
+
+func in(pod *corev1.Pod, phase corev1.PodPhase) bool { return pod != nil && pod.Status.Phase == phase }
 
 func (w *world) chance(oneIn int) bool { return w.dice.IntN(oneIn) == 0 }
 
@@ -166,7 +182,7 @@ func (w *world) up(node string) bool { return w.nodes[node] == placement.Serving
 // What follows is the machine's cluster.
 
 func (w *world) PVC(ctx context.Context, ref *corev1.ObjectReference) (*corev1.PersistentVolumeClaim, error) {
-	return get(ctx, w.claims, ref.Name)
+	return client.Get(ctx, w.claims, ref.Name)
 }
 
 func (w *world) Annotate(_ context.Context, ref *corev1.ObjectReference, annotations client.Fields) error {
@@ -181,8 +197,14 @@ func (w *world) Annotate(_ context.Context, ref *corev1.ObjectReference, annotat
 	})
 }
 
-func (w *world) Rebind(_ context.Context, pvc *corev1.PersistentVolumeClaim, _ *corev1.PersistentVolume, _ string) (bool, error) {
-	return pvc.Status.Phase == corev1.ClaimBound, nil
+func (w *world) EditStatus(_ context.Context, ref *corev1.ObjectReference, edit func(*corev1.PersistentVolumeClaim)) error {
+	return w.write("edit the status of "+ref.Name, func() error {
+		if claim := w.claims.objects[ref.Name]; claim != nil {
+			edit(claim)
+			w.claims.put(claim)
+		}
+		return nil
+	})
 }
 
 func (w *world) listPods(match func(*corev1.Pod) bool) (pods []*corev1.Pod, err error) {
@@ -197,12 +219,19 @@ func (w *world) listPods(match func(*corev1.Pod) bool) (pods []*corev1.Pod, err 
 	return pods, nil
 }
 
-func (w *world) Users(_ context.Context, v *Volume) ([]*corev1.Pod, error) {
+func (w *world) Users(_ context.Context, v *v1alpha1.Volume) ([]*corev1.Pod, error) {
 	return w.listPods(func(pod *corev1.Pod) bool { return pod.Spec.NodeName == v.From && model.Mounts(pod, v.Claim.Name) })
 }
 
-func (w *world) Movers(_ context.Context, move string) ([]*corev1.Pod, error) {
-	return w.listPods(func(pod *corev1.Pod) bool { return pod.Labels[names.MovedBy] == move })
+func (w *world) Successors(_ context.Context, _ *corev1.ObjectReference, node string) (ready int, unready string, err error) {
+	pod := w.pods.objects["db"]
+	switch {
+	case pod == nil:
+		return 0, "", nil
+	case in(pod, corev1.PodRunning) && pod.Spec.NodeName == node:
+		return 1, "", nil
+	}
+	return 0, pod.Name, nil
 }
 
 func (w *world) Evict(_ context.Context, sent *corev1.Pod, dryRun bool) error {
@@ -218,9 +247,16 @@ func (w *world) Evict(_ context.Context, sent *corev1.Pod, dryRun bool) error {
 	})
 }
 
-func (*world) Progress(context.Context, *corev1.Pod) mover.Progress { return mover.Progress{} }
-func (*world) Obstacle(context.Context, *Record) (string, error)    { return "", nil }
+func (*world) WhyNotEvict(context.Context, *corev1.Pod) (string, error) { return "", nil }
 
-func (w *world) Node(name string) (placement.NodeState, time.Time) {
-	return w.nodes[name], w.heard[name]
+func (*world) Obstacle(context.Context, string, []v1alpha1.Volume) (string, error) { return "", nil }
+
+func (w *world) Node(name string) nodeStatus {
+	status := nodeStatus{state: w.nodes[name], heard: w.heard[name]}
+	for disk, pv := range w.served {
+		if nodeOf(disk) == name {
+			status.InService = append(status.InService, pv)
+		}
+	}
+	return status
 }

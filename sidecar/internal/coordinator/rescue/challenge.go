@@ -55,9 +55,10 @@ func (r *Rescuer) spare(node string) time.Duration {
 		return left
 	}
 	r.Events.WarnOnce(events.Node(node), names.HeartbeatMissing,
-		"The sidecar on this node runs, but its heartbeats do not arrive. The node keeps its claims, but is given no Immediate ones. %s", state.UnheardAdvice(r.View.LeaseNamespace))
+		"The sidecar on this node runs, but its heartbeats do not arrive. The node keeps its claims, but is given no Immediate ones. %s",
+		state.UnheardAdvice(r.View.LeaseNamespace))
 	if overdue, next := r.overdue(node); len(overdue) == 0 {
-		return sooner(next, loop.ResyncPeriod)
+		return loop.Sooner(next, loop.ResyncPeriod)
 	}
 	return max(r.Grace<<min(ch.round, 4)/2-time.Since(ch.answeredAt), 0)
 }

@@ -11,18 +11,19 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
-func (r *Rescuer) stillGone(node string) func(context.Context) (bool, error) {
-	return func(ctx context.Context) (bool, error) {
-		if len(validation.IsDNS1123Subdomain(node)) > 0 {
-			return true, nil // Anyone can write the annotation, and this is no node's name.
-		}
-		_, err := r.Client.CoreV1().Nodes().Get(ctx, node, metav1.GetOptions{})
-		return notFound(err)
+// A proof confirms a node's failure with live reads.
+type proof func(ctx context.Context, node string) (bool, error)
+
+func (r *Rescuer) stillGone(ctx context.Context, node string) (bool, error) {
+	if len(validation.IsDNS1123Subdomain(node)) > 0 {
+		return true, nil // Anyone can write the annotation, and this is no node's name.
 	}
+	_, err := r.Client.CoreV1().Nodes().Get(ctx, node, metav1.GetOptions{})
+	return notFound(err)
 }
 
-func (r *Rescuer) stillSilent(h *model.Heartbeat) func(context.Context) (bool, error) {
-	return func(ctx context.Context) (bool, error) {
+func (r *Rescuer) stillSilent(h *model.Heartbeat) proof {
+	return func(ctx context.Context, _ string) (bool, error) {
 		lease, err := r.Client.CoordinationV1().Leases(r.View.LeaseNamespace).Get(ctx, h.Name, metav1.GetOptions{})
 		if err != nil {
 			_, err = notFound(err)
@@ -32,24 +33,20 @@ func (r *Rescuer) stillSilent(h *model.Heartbeat) func(context.Context) (bool, e
 	}
 }
 
-func (r *Rescuer) stillUnheard(node string) func(context.Context) (bool, error) {
-	return func(ctx context.Context) (bool, error) {
-		_, err := r.Client.CoordinationV1().Leases(r.View.LeaseNamespace).Get(ctx, names.HeartbeatLease(r.View.Driver, node), metav1.GetOptions{})
-		return notFound(err)
-	}
+func (r *Rescuer) stillUnheard(ctx context.Context, node string) (bool, error) {
+	_, err := r.Client.CoordinationV1().Leases(r.View.LeaseNamespace).Get(ctx, names.HeartbeatLease(r.View.Driver, node), metav1.GetOptions{})
+	return notFound(err)
 }
 
-func (r *Rescuer) stillDriverless(node string) func(context.Context) (bool, error) {
-	return func(ctx context.Context) (bool, error) {
-		if absent, err := r.stillUnheard(node)(ctx); !absent {
-			return false, err
-		}
-		csiNode, err := r.Client.StorageV1().CSINodes().Get(ctx, node, metav1.GetOptions{})
-		if err != nil {
-			return notFound(err)
-		}
-		return model.RegistrationOf(r.View.Driver)(csiNode) == nil, nil
+func (r *Rescuer) stillDriverless(ctx context.Context, node string) (bool, error) {
+	if absent, err := r.stillUnheard(ctx, node); !absent {
+		return false, err
 	}
+	csiNode, err := r.Client.StorageV1().CSINodes().Get(ctx, node, metav1.GetOptions{})
+	if err != nil {
+		return notFound(err)
+	}
+	return model.RegistrationOf(r.View.Driver)(csiNode) == nil, nil
 }
 
 // notFound separates an answer that something is absent from a failure to answer.

@@ -79,7 +79,8 @@ func (r *Rescuer) Run(ctx context.Context) { r.nodes.Run(ctx) }
 func (r *Rescuer) inherit() {
 	for _, node := range r.View.AwaitingOn.Terms() {
 		for _, c := range r.View.AwaitingOn.Get(node) {
-			if written := time.Unix(c.Written, 0); c.Written > 0 && r.View.NodeState(node) == placement.NoDriver {
+			if c.Written > 0 && r.View.NodeState(node) == placement.NoDriver {
+				written := time.Unix(c.Written, 0)
 				r.waiting.Set(c.UID, time.Now().Add(-r.View.Age(written, written)))
 			}
 		}
@@ -99,7 +100,7 @@ func (r *Rescuer) suspects() []string {
 }
 
 func (r *Rescuer) claimChanged(old, current *model.Claim) {
-	if old != nil && (current == nil || current.Selected != old.Selected || !current.Pending()) {
+	if old != nil && !stillWaits(old, current) {
 		r.waiting.Delete(old.UID)
 	}
 	if current == nil {
@@ -110,6 +111,11 @@ func (r *Rescuer) claimChanged(old, current *model.Claim) {
 	}
 }
 
+// stillWaits reports whether a claim is pending on the same node after a change.
+func stillWaits(old, current *model.Claim) bool {
+	return current != nil && current.Selected == old.Selected && current.Pending()
+}
+
 // A failure is why a node cannot answer.
 type failure struct {
 	reason names.Reason
@@ -117,17 +123,16 @@ type failure struct {
 	// stranded are the claims to take from the node, and withdraw says to take its labels and capacity too.
 	stranded []*model.Claim
 	withdraw bool
-	// prove confirms it with live reads.
-	prove func(context.Context) (bool, error)
+	prove    proof
 }
 
 func (r *Rescuer) sync(ctx context.Context, node string) (time.Duration, error) {
-	nodeState, h := r.View.NodeState(node), r.View.Heartbeat(node)
+	nodeState := r.View.NodeState(node)
+	h := r.View.Heartbeat(node)
 	if nodeState != placement.NoDriver {
 		r.unserved.Delete(node)
 	}
 	ch, _ := r.challenges.Get(node)
-	down := failure{reason: names.SidecarDown, stranded: r.View.AwaitingOn.Get(node), withdraw: true}
 	switch {
 	case nodeState == placement.NoNode:
 		r.challenges.Delete(node)
@@ -138,46 +143,65 @@ func (r *Rescuer) sync(ctx context.Context, node string) (time.Duration, error) 
 		r.challenges.Delete(node)
 		return 0, nil
 	case h == nil:
-		down.cause, down.prove = fmt.Sprintf("The sidecar on node %s has sent no heartbeat, and does not answer", node), r.stillUnheard(node)
-		return r.evacuate(ctx, node, down)
+		return r.evacuate(ctx, node, r.down(node, "has sent no heartbeat, and does not answer", r.stillUnheard))
 	}
+	return r.syncHeard(ctx, h, nodeState)
+}
 
-	left, cause := h.LeaseDuration-r.Watched(r.View.LastHeard(h)), fmt.Sprintf("has sent no heartbeat for %s", h.LeaseDuration)
+// syncHeard times a node that has sent a heartbeat.
+func (r *Rescuer) syncHeard(ctx context.Context, h *model.Heartbeat, nodeState placement.NodeState) (time.Duration, error) {
+	left := h.LeaseDuration - r.Watched(r.View.LastHeard(h))
+	symptom := fmt.Sprintf("has sent no heartbeat for %s", h.LeaseDuration)
 	if nodeState == placement.Stopped {
-		left, cause = r.Grace-r.Watched(h.Seen), fmt.Sprintf("stopped and did not return within %s", r.Grace)
+		left = r.Grace - r.Watched(h.Seen)
+		symptom = fmt.Sprintf("stopped and did not return within %s", r.Grace)
 	}
 	if left > 0 {
-		r.challenges.Delete(node)
+		r.challenges.Delete(h.Node)
 		return left, nil
 	}
 	if r.handedBack(h) {
-		r.challenges.Delete(node)
+		r.challenges.Delete(h.Node)
 		return 0, r.forget(ctx, h)
 	}
-	down.cause, down.prove = fmt.Sprintf("The sidecar on node %s %s", node, cause), r.stillSilent(h)
-	return r.evacuate(ctx, node, down)
+	return r.evacuate(ctx, h.Node, r.down(h.Node, symptom, r.stillSilent(h)))
+}
+
+func (r *Rescuer) down(node, symptom string, prove proof) failure {
+	return failure{
+		reason:   names.SidecarDown,
+		cause:    fmt.Sprintf("The sidecar on node %s %s", node, symptom),
+		stranded: r.View.AwaitingOn.Get(node),
+		withdraw: true,
+		prove:    prove,
+	}
 }
 
 func (r *Rescuer) gone(node string) failure {
-	f := failure{reason: names.NodeGone, cause: fmt.Sprintf("Node %s does not exist", node), prove: r.stillGone(node), stranded: r.View.AwaitingOn.Get(node), withdraw: true}
+	cause := fmt.Sprintf("Node %s does not exist", node)
 	if node == state.Blank {
-		f.cause = "The selected-node annotation is empty"
+		cause = "The selected-node annotation is empty"
 	}
-	return f
+	return failure{reason: names.NodeGone, cause: cause, stranded: r.View.AwaitingOn.Get(node), withdraw: true, prove: r.stillGone}
 }
 
 // syncDriverless gives each claim, and any label that the node was born with, its own grace.
 func (r *Rescuer) syncDriverless(ctx context.Context, name string) (time.Duration, error) {
-	f := failure{reason: names.NoDriver, cause: fmt.Sprintf("Driver %s has not started on node %s within %s", r.View.Driver, name, r.Grace), prove: r.stillDriverless(name)}
 	overdue, next := r.overdue(name)
-	f.stranded = overdue
+	f := failure{
+		reason:   names.NoDriver,
+		cause:    fmt.Sprintf("Driver %s has not started on node %s within %s", r.View.Driver, name, r.Grace),
+		stranded: overdue,
+		prove:    r.stillDriverless,
+	}
 	// Under the startup taint, a label is a promise that an autoscaler made.
 	if node := r.View.Nodes.Get(name); node != nil && !node.Starting(r.View.Driver) && r.advertises(name) {
 		left := r.unserved.Left(name, r.Grace)
-		f.withdraw, next = left <= 0, sooner(next, left)
+		f.withdraw = left <= 0
+		next = loop.Sooner(next, left)
 	}
 	again, err := r.evacuate(ctx, name, f)
-	return sooner(again, next), err
+	return loop.Sooner(again, next), err
 }
 
 // overdue returns the claims that have waited on a node for the grace, and when the next will have.
@@ -185,19 +209,12 @@ func (r *Rescuer) overdue(node string) (claims []*model.Claim, next time.Duratio
 	for _, c := range r.View.AwaitingOn.Get(node) {
 		since := r.waiting.Update(c.UID, func(since time.Time, _ bool) time.Time { return cmp.Or(since, time.Now()) })
 		left := r.Grace - r.Watched(since)
-		if next = sooner(next, left); left <= 0 {
+		next = loop.Sooner(next, left)
+		if left <= 0 {
 			claims = append(claims, c)
 		}
 	}
 	return claims, next
-}
-
-// sooner returns the shorter of two waits. One that is not positive stands for none.
-func sooner(a, b time.Duration) time.Duration {
-	if a <= 0 || (b > 0 && b < a) {
-		return max(b, 0)
-	}
-	return a
 }
 
 // evacuate withdraws what a node advertises and, unless its sidecar puts that back, reschedules its claims.
@@ -211,7 +228,8 @@ func (r *Rescuer) evacuate(ctx context.Context, node string, f failure) (again t
 	if len(f.stranded) == 0 && !withdraw && !unanswered {
 		return 0, nil
 	}
-	if proven, err := f.prove(ctx); err != nil || !proven || !r.Leading() {
+	proven, err := f.prove(ctx, node)
+	if err != nil || !proven || !r.Leading() {
 		return 0, err // If the view is behind, its catching up brings the node back here.
 	}
 	if withdraw {
@@ -220,30 +238,43 @@ func (r *Rescuer) evacuate(ctx context.Context, node string, f failure) (again t
 	if ch, _ := r.challenges.Get(node); time.Since(ch.sent) < answerTime && f.reason != names.NodeGone {
 		return answerTime - time.Since(ch.sent), errs
 	}
-	for _, c := range f.stranded {
-		released, err := r.Writer.Reschedule(ctx, c)
-		if released {
-			r.Metrics.Rescued(f.reason)
-			r.Events.Warn(c.Subject(), f.reason, "%s. The claim is released so that another node can be chosen.%s", f.cause, r.advice(ctx, c, f))
-		}
-		errs = errors.Join(errs, err)
-	}
+	errs = errors.Join(errs, r.reschedule(ctx, f))
 	if r.View.Heartbeat(node) == nil && errs == nil {
 		r.challenges.Delete(node) // It may be another provisioner's from here on.
 	}
 	return 0, errs
 }
 
+func (r *Rescuer) reschedule(ctx context.Context, f failure) (errs error) {
+	for _, c := range f.stranded {
+		rescheduled, err := r.Writer.Reschedule(ctx, c)
+		if rescheduled {
+			r.Metrics.Rescued(f.reason)
+			advice := r.advice(ctx, c, f)
+			r.Events.Warn(c.Subject(), f.reason, "%s. The claim is released so that another node can be chosen.%s", f.cause, advice)
+		}
+		errs = errors.Join(errs, err)
+	}
+	return errs
+}
+
 // advice says what to turn on if nothing keeps the scheduler from choosing the node again.
-func (r *Rescuer) advice(ctx context.Context, c *model.Claim, p failure) string {
+func (r *Rescuer) advice(ctx context.Context, c *model.Claim, f failure) string {
 	class := r.View.Class(c.Class)
-	if p.reason == names.NodeGone || class == nil || class.Guarded() {
+	if f.reason == names.NodeGone || class == nil || class.Guarded() {
 		return ""
 	}
-	driver, err := r.Client.StorageV1().CSIDrivers().Get(ctx, r.View.Driver, metav1.GetOptions{})
-	// If we may not read the CSIDriver, published capacity is the next best sign.
-	if (err == nil && ptr.Deref(driver.Spec.StorageCapacity, false)) || (apierrors.IsForbidden(err) && len(r.View.CapacitiesBy.Terms()) > 0) {
+	if r.tracksCapacity(ctx) {
 		return ""
 	}
 	return class.RepeatWarning()
+}
+
+// tracksCapacity reports whether the scheduler is known to read the driver's capacity.
+func (r *Rescuer) tracksCapacity(ctx context.Context) bool {
+	driver, err := r.Client.StorageV1().CSIDrivers().Get(ctx, r.View.Driver, metav1.GetOptions{})
+	if apierrors.IsForbidden(err) {
+		return !r.View.CapacitiesBy.Empty() // Published capacity is the next best sign.
+	}
+	return err == nil && ptr.Deref(driver.Spec.StorageCapacity, false)
 }

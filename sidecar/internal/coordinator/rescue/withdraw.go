@@ -6,8 +6,6 @@ import (
 	"slices"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
@@ -40,8 +38,8 @@ func (r *Rescuer) withdraw(ctx context.Context, name string) (errs error) {
 	}
 	defer func() { r.challenges.Set(name, ch) }()
 	if labels := r.labelsOn(node); len(labels) > 0 {
-		patch := client.Patch(client.Fields{"metadata": client.Fields{"resourceVersion": node.ResourceVersion, "labels": labels}})
-		_, err := r.Client.CoreV1().Nodes().Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
+		metadata := client.Fields{"resourceVersion": node.ResourceVersion, "labels": labels}
+		err := client.Merge(ctx, r.Client.CoreV1().Nodes(), name, client.Fields{"metadata": metadata})
 		if err == nil {
 			ch.nodeVersion = node.ResourceVersion
 		}
@@ -55,7 +53,7 @@ func (r *Rescuer) withdraw(ctx context.Context, name string) (errs error) {
 }
 
 // handedBack reports whether another provisioner has published capacity for a
-// node since its last heartbeat, as after a rollback.
+// node since its last heartbeat, as on the way back to external-provisioner.
 func (r *Rescuer) handedBack(h *model.Heartbeat) bool {
 	return r.View.Registrations.Get(h.Node) != nil &&
 		slices.ContainsFunc(r.View.CapacitiesBy.Get(names.ManagedBy(h.Node)), func(c *model.Capacity) bool {

@@ -1,6 +1,7 @@
 package route
 
 import (
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
@@ -16,9 +17,16 @@ func (r *Router) warnSourceUnreachable(c *model.Claim, source model.Source, node
 		source, node, obstacle, names.SourcePlacement, names.Move)
 }
 
-func (r *Router) warnHelperReleased(c *model.Claim) {
+func (r *Router) warnHelperRescheduled(c *model.Claim) {
 	r.Events.Warn(c.Subject(), names.HelperReleased,
 		"The populator's claim for this one was released from node %s. This one is released too, so that another node can be chosen.", c.Selected)
+}
+
+func (r *Router) noteWaitingForClaims(c *model.Claim) {
+	if r.Events.First(c.Subject(), "waits for claims on "+c.Selected) {
+		r.Events.Normal(c.Subject(), names.WaitingForClaims,
+			"Waiting for node %s to be selected for the other claims of the same pod, so that all are made together. The wait ends after about %s.", c.Selected, siblingTimeout)
+	}
 }
 
 func (r *Router) warnPodIncomplete(c *model.Claim) {
@@ -28,4 +36,8 @@ func (r *Router) warnPodIncomplete(c *model.Claim) {
 
 func (r *Router) warnCopiesCannotGrow(c *model.Claim) {
 	r.Events.WarnOnce(c.Subject(), names.VolumeResizeFailed, "A volume on every node cannot be expanded. Create a larger claim in its place.")
+}
+
+func (r *Router) warnHeld(c *model.Claim, hold *state.Hold) {
+	r.Events.WarnOnce(c.Subject(), names.WaitingForOldVolume, "No new volume is made. The claim waits for %s. %s", hold.For, hold.Advice)
 }

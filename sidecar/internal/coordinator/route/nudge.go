@@ -20,7 +20,7 @@ func (r *Router) newNudger() *nudge.Nudger {
 
 // lostNode reports whether a change took a claim from its node. A late-binding claim
 // is handed to its driver only once it has a node, so one that is first seen
-// without was released earlier.
+// without was rescheduled earlier.
 func (r *Router) lostNode(old, current *model.Claim) bool {
 	if current == nil || current.Provisioner != r.View.Driver || !current.Pending() {
 		return false
@@ -28,12 +28,15 @@ func (r *Router) lostNode(old, current *model.Claim) bool {
 	if old == nil {
 		return current.Selected == ""
 	}
-	return (old.Selected != "" && old.Selected != current.Selected) || (old.BlankSelection && !current.BlankSelection)
+	leftNode := old.Selected != "" && old.Selected != current.Selected
+	blankRemoved := old.BlankSelection && !current.BlankSelection
+	return leftNode || blankRemoved
 }
 
 func (r *Router) podStatus(c *model.Claim) nudge.Status {
 	pods := r.View.PodsOf(c)
-	unseenPod := !r.View.SeePods && c.Pending() && c.Selected == "" && !r.View.Immediate(c)
+	awaitsScheduler := c.Pending() && c.Selected == "" && !r.View.Immediate(c)
+	unseenPod := awaitsScheduler && !r.View.SeePods
 	nudgedFirst := func(other *model.Claim) bool { return other.Name < c.Name && r.nudger.Follows(other) }
 	switch {
 	case len(pods) == 0 && !unseenPod:

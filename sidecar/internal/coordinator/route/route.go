@@ -44,10 +44,13 @@ type Router struct {
 	running *state.RunningPods
 
 	incomplete, podless, unmodified loop.Timers[types.UID]
-	// moves slows down a tug of war with a populator that keeps resetting a claim's node.
-	moves *loop.Damper
-	// helperLeft holds, for a populator's target, the node that its helper was released from.
+	// reassignments slows down a tug of war with a populator that keeps resetting a claim's node.
+	reassignments *loop.Damper
+	// helperLeft holds, for a populator's target, the node that its helper was rescheduled from.
 	helperLeft loop.Map[types.UID, string]
+	// doubts checks the node of a target that a claim of another namespace has left.
+	doubts  *loop.Loop[doubt]
+	doubted loop.Timers[doubt]
 }
 
 const (
@@ -59,8 +62,9 @@ const (
 
 // New returns a router that follows o.View.
 func New(o Options) *Router {
-	r := &Router{Options: o, moves: loop.NewDamper(1, 4*time.Minute), running: o.View.FollowRunningPods(o.Sources.Core)}
+	r := &Router{Options: o, reassignments: loop.NewDamper(1, 4*time.Minute), running: o.View.FollowRunningPods(o.Sources.Core)}
 	r.claims = loop.New(r.syncClaim, loop.Options{Name: "route_claims", Workers: 16})
+	r.doubts = loop.New(r.syncDoubt, loop.Options{})
 	r.nudger = r.newNudger()
 	r.rescan = loop.NewTask(r.queueInNeed, loop.Options{})
 	r.inNeed = o.View.Claims.IndexBy(func(c *model.Claim) string { return state.When(c.Needs != 0, all) })
@@ -88,27 +92,13 @@ func New(o Options) *Router {
 
 // Run routes until ctx ends.
 func (r *Router) Run(ctx context.Context) {
-	loop.All(ctx, r.claims.Run, r.rescan.Run, r.nudger.Run)
+	loop.All(ctx, r.claims.Run, r.doubts.Run, r.rescan.Run, r.nudger.Run)
 }
 
 func (r *Router) claimChanged(old, current *model.Claim) {
-	if old != nil && (current == nil || !current.Pending() || current.UID != old.UID) {
-		r.incomplete.Delete(old.UID)
-		r.podless.Delete(old.UID)
-		r.helperLeft.Delete(old.UID)
-	}
-	if old != nil && (current == nil || !current.Needs.Overlaps(model.Modify)) {
-		r.unmodified.Delete(old.UID)
-	}
-	if old != nil && old.Selected != "" && current != nil && current.Pending() && current.Selected == "" {
-		if target := r.View.Target(current); target != nil {
-			r.helperLeft.Set(target.UID, old.Selected)
-			r.claims.Add(target.Key())
-		}
-	}
-	// Moves are counted as they are seen, so that the coordinator and its standby keep one pace.
-	if old != nil && current != nil && old.Selected != "" && old.Selected != current.Selected && current.Route == names.Route(current.Selected) && current.Route != "" {
-		r.moves.Count(current.UID)
+	if old != nil {
+		r.forgetSettled(old, current)
+		r.noteReselection(old, current)
 	}
 	if r.lostNode(old, current) {
 		r.nudger.Follow(current)
@@ -116,20 +106,39 @@ func (r *Router) claimChanged(old, current *model.Claim) {
 	if current != nil && r.concerns(current) {
 		r.claims.Add(current.Key())
 	}
-	// A claim's gang may have become complete, or have fallen apart.
-	if old != nil && old.Pending() {
-		for _, name := range old.Gang {
-			r.queueIfSelected(r.View.Claims.Get(cache.Key(old.Namespace, name)))
-		}
-		schedulerAtWork := old.Selected == "" && current != nil && current.Selected != ""
+	if old != nil && bearsOnSiblings(old, current) {
+		r.wakeGang(old)
 		for _, pod := range r.View.PodsOf(old) {
-			for _, sibling := range r.View.Mounted(pod) {
-				if schedulerAtWork && sibling.Selected == current.Selected {
-					r.incomplete.Delete(sibling.UID)
-				}
-				r.queueIfSelected(sibling)
-			}
+			r.wakeSiblings(pod, old, current)
 		}
+	}
+}
+
+// forgetSettled drops what is remembered of waits that a change has ended.
+func (r *Router) forgetSettled(old, current *model.Claim) {
+	if !old.StillPendingAs(current) {
+		r.incomplete.Delete(old.UID)
+		r.podless.Delete(old.UID)
+		r.helperLeft.Delete(old.UID)
+	}
+	if current == nil || !current.Needs.Overlaps(model.Modify) {
+		r.unmodified.Delete(old.UID)
+	}
+}
+
+// noteReselection acts on a change that has taken a claim from its node.
+func (r *Router) noteReselection(old, current *model.Claim) {
+	if current == nil || old.Selected == "" || old.Selected == current.Selected {
+		return
+	}
+	rescheduled := current.Pending() && current.Selected == ""
+	if target := r.View.Target(current); rescheduled && target != nil {
+		r.helperRescheduled(target, old)
+	}
+	// Reassignments are counted as they are seen, so that the coordinator and its standby keep one pace.
+	reassigned := current.Route != "" && current.Route == names.Route(current.Selected)
+	if reassigned {
+		r.reassignments.Count(current.UID)
 	}
 }
 
@@ -148,7 +157,8 @@ func (r *Router) concerns(c *model.Claim) bool {
 	if c.Volume == "" {
 		return c.Provisioner == r.View.Driver || c.Route != ""
 	}
-	return c.Needs != 0 || (c.Route != "" && c.Route != names.Route(c.Selected))
+	misrouted := c.Route != "" && c.Route != names.Route(c.Selected)
+	return c.Needs != 0 || misrouted
 }
 
 func (r *Router) queueIfSelected(c *model.Claim) {

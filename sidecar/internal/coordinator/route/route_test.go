@@ -87,7 +87,7 @@ func TestBoundClaimIsRoutedOnlyForWhatItsNodeServes(t *testing.T) {
 	}
 }
 
-func TestMoveThatWasCutShortIsFinished(t *testing.T) {
+func TestReassignmentThatWasCutShortIsFinished(t *testing.T) {
 	fakecluster.Test(t, func(t *testing.T, c *fakecluster.Cluster) {
 		origin, pv := fakecluster.Bound("origin", "a")
 		moved, clone := fakecluster.Pending("moved", "a"), fakecluster.Pending("clone", "b")

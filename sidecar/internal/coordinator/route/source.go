@@ -15,7 +15,7 @@ import (
 // blockedRecheck is the pace for a claim whose source's node cannot take it.
 const blockedRecheck = 5 * time.Second
 
-// followSource moves a gang to the node that holds its source. It reports held
+// followSource assigns a gang to the node that holds its source. It reports held
 // if c must not be routed to the node that is selected now.
 func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model.Claim, pods []*model.Pod) (again time.Duration, held bool, err error) {
 	sources, err := r.View.Sources(ctx, r.Sources, gang)
@@ -35,19 +35,13 @@ func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model
 	if r.View.Moves && slices.ContainsFunc(gang, func(member *model.Claim) bool { return member.Move().Status.Phase.UnderWay() }) {
 		return blockedRecheck, true, r.askForMove(ctx, c, sources)
 	}
-	for _, member := range gang {
-		// Gated pods, pods with a nodeName and a populator's target's pods are in no gang, but need the volume too.
-		for _, pod := range r.View.Users(member) {
-			if !pod.Schedulable() || !slices.Contains(pod.Claims, member.Name) {
-				pods = append(pods, pod)
-			}
-		}
-	}
+	pods = append(pods, r.ganglessPods(gang)...)
 	obstacle, err := r.obstacle(ctx, source.Node, r.View.Request(gang, pods, sources))
 	if err != nil {
 		return 0, true, err
 	}
-	if obstacle.Reason != placement.None && !obstacle.Reason.AboutStorage() && r.View.MayLeaveSources(gang) {
+	podCannotFollow := obstacle.Reason != placement.None && !obstacle.Reason.AboutStorage()
+	if podCannotFollow && r.View.MayLeaveSources(gang) {
 		return blockedRecheck, true, r.askForMove(ctx, c, sources)
 	}
 	if obstacle.Reason != placement.None {
@@ -56,18 +50,40 @@ func (r *Router) followSource(ctx context.Context, c *model.Claim, gang []*model
 		}
 		return blockedRecheck, true, nil
 	}
-	again, err = r.move(ctx, c, gang, source)
+	again, err = r.assignToSource(ctx, c, gang, source)
 	return again, true, err
 }
 
-// leftBehind returns c's gang and its pod, if some of the gang have been moved and the write to c did not land.
+// ganglessPods returns the other pods that need a gang's volumes: gated ones, those with a nodeName, and those of a populator's target.
+func (r *Router) ganglessPods(gang []*model.Claim) (pods []*model.Pod) {
+	for _, member := range gang {
+		for _, pod := range r.View.Users(member) {
+			if !pod.Schedulable() || !slices.Contains(pod.Claims, member.Name) {
+				pods = append(pods, pod)
+			}
+		}
+	}
+	return pods
+}
+
+// catchUp is followSource for a claim that its gang has left behind.
+func (r *Router) catchUp(ctx context.Context, c *model.Claim) (again time.Duration, held bool, err error) {
+	gang, pods := r.leftBehind(c)
+	if gang == nil {
+		return 0, false, nil
+	}
+	return r.followSource(ctx, c, gang, pods)
+}
+
+// leftBehind returns c's gang and its pod, if some of the gang have been reassigned and the write to c did not land.
 func (r *Router) leftBehind(c *model.Claim) (gang []*model.Claim, pods []*model.Pod) {
 	for _, pod := range r.View.PodsOf(c) {
 		gang := r.View.Siblings(c, pod)
-		moved := func(sibling *model.Claim) bool {
+		reassigned := func(sibling *model.Claim) bool {
 			return sibling.Selected != c.Selected && slices.Contains(sibling.Gang, c.Name)
 		}
-		if slices.ContainsFunc(gang, moved) && !slices.ContainsFunc(gang, func(sibling *model.Claim) bool { return sibling.Selected == "" }) {
+		unselected := func(sibling *model.Claim) bool { return sibling.Selected == "" }
+		if slices.ContainsFunc(gang, reassigned) && !slices.ContainsFunc(gang, unselected) {
 			return gang, []*model.Pod{pod}
 		}
 	}
@@ -76,7 +92,9 @@ func (r *Router) leftBehind(c *model.Claim) (gang []*model.Claim, pods []*model.
 
 // askForMove has a clone or restore made at its source and moved to its selected node, if the two differ.
 func (r *Router) askForMove(ctx context.Context, c *model.Claim, sources []placement.Source) error {
-	away := slices.ContainsFunc(sources, func(s placement.Source) bool { return c.Source != nil && s.Source == *c.Source && s.Node != c.Selected })
+	away := slices.ContainsFunc(sources, func(s placement.Source) bool {
+		return c.Source != nil && s.Source == *c.Source && s.Node != c.Selected
+	})
 	if !away || c.Move().Status.To == c.Selected {
 		return r.setRoute(ctx, c, "")
 	}
@@ -91,19 +109,20 @@ func (r *Router) obstacle(ctx context.Context, name string, request placement.Re
 		return placement.Status{Reason: placement.Unserved, Subject: string(placement.NoNode)}, nil
 	}
 	status := placement.Filter(request, r.View.Candidate(node))
-	if status.Reason == placement.None {
-		var err error
-		if request.Neighbours, err = r.View.RunningNeighbours(ctx, r.running, request.Pods, name); err != nil {
-			return status, err
-		}
-		status = placement.Filter(request, r.View.Candidate(node))
+	if status.Reason != placement.None {
+		return status, nil
 	}
-	return status, nil
+	neighbours, err := r.View.RunningNeighbours(ctx, r.running, request.Pods, name)
+	if err != nil {
+		return status, err
+	}
+	request.Neighbours = neighbours
+	return placement.Filter(request, r.View.Candidate(node)), nil
 }
 
-// move moves the whole gang, lest a sibling be made on the node that its source has left.
-func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, source placement.Source) (time.Duration, error) {
-	if err := r.moves.Check(c.UID); err != nil {
+// assignToSource takes the whole gang, lest a sibling be made on the node that its source has left.
+func (r *Router) assignToSource(ctx context.Context, c *model.Claim, gang []*model.Claim, source placement.Source) (time.Duration, error) {
+	if err := r.reassignments.Check(c.UID); err != nil {
 		return 0, err
 	}
 	members := state.Names(gang)
@@ -112,14 +131,16 @@ func (r *Router) move(ctx context.Context, c *model.Claim, gang []*model.Claim, 
 		if member.Selected == source.Node {
 			continue
 		}
-		moved, err := r.Writer.Move(ctx, member, source.Source, source.Node, members)
+		assigned, err := r.Writer.AssignToSource(ctx, member, source.Source, source.Node, members)
 		if loop.Postponed(err) > 0 {
 			postponed = err // The standby's waits for all of them run side by side.
 		} else if err != nil {
 			return 0, err
 		}
-		if target := r.View.Target(member); moved && target != nil && target.Selected == member.Selected {
-			if _, err := r.Writer.Move(ctx, target, source.Source, source.Node, nil); err != nil {
+		target := r.View.Target(member)
+		follows := target != nil && target.Namespace == member.Namespace && target.Selected == member.Selected
+		if assigned && follows {
+			if _, err := r.Writer.AssignToSource(ctx, target, source.Source, source.Node, nil); err != nil {
 				return 0, err
 			}
 		}

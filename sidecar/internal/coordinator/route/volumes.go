@@ -6,13 +6,13 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
-
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -40,6 +40,8 @@ type VolumeRouter struct {
 	inNeed, unrouted    *cache.Index[model.Volume]
 	// finalizerRate paces the routing that nobody is waiting for.
 	finalizerRate *rate.Limiter
+	// wasBound holds, by name, the PVs that no provisioner wrote and that were seen to lose their claim, until they are marked so.
+	wasBound loop.Map[string, types.UID]
 }
 
 // NewVolumeRouter returns a router that follows o.View.
@@ -76,8 +78,18 @@ func (r *VolumeRouter) due() (due []string) {
 	return due
 }
 
-func (r *VolumeRouter) volumeChanged(_, pv *model.Volume) {
-	if pv != nil && pv.Driver == r.View.Driver && (r.needsNode(pv) || pv.EveryNode || (pv.Route != "" && pv.Route != names.Route(pv.Creator))) {
+func (r *VolumeRouter) volumeChanged(old, pv *model.Volume) {
+	if pv == nil || pv.Driver != r.View.Driver {
+		return
+	}
+	wasBound := old != nil && old.UID == pv.UID && old.Bound
+	lostClaim := wasBound && pv.Released && !pv.BeingReplaced()
+	if lostClaim && !pv.Original {
+		r.wasBound.Set(pv.Name, pv.UID)
+		r.volumes.Add(pv.Name)
+	}
+	mayBeMisrouted := pv.Route != "" && pv.Route != names.Route(pv.Creator)
+	if r.needsNode(pv) || pv.EveryNode || mayBeMisrouted {
 		r.volumes.Add(pv.Name)
 	}
 }
@@ -85,10 +97,6 @@ func (r *VolumeRouter) volumeChanged(_, pv *model.Volume) {
 func (r *VolumeRouter) heartbeatChanged(old, _ *model.Heartbeat) {
 	if old == nil {
 		r.rescan.KickAfter(gather)
-		return
-	}
-	for _, name := range old.DeletableCopies {
-		r.volumes.Add(name)
 	}
 }
 
@@ -102,33 +110,47 @@ func (r *VolumeRouter) queueInNeed(context.Context) (time.Duration, error) {
 // needsNode reports whether a PV's node has something to do about it now. Other PVs
 // of external-provisioner's are labelled by and by, so that an upgrade is no storm of writes.
 func (r *VolumeRouter) needsNode(pv *model.Volume) bool {
-	return pv.Driver == r.View.Driver && (pv.NeedsDelete() || pv.NeedsFinalizerRemoved() || pv.NeedsFinalizer())
+	if pv.Driver != r.View.Driver {
+		return false
+	}
+	return pv.NeedsDelete() || pv.NeedsFinalizerRemoved() || pv.NeedsFinalizer()
 }
 
 func (r *VolumeRouter) syncVolume(ctx context.Context, name string) (time.Duration, error) {
 	pv := r.View.Volumes.Get(name)
 	if pv == nil || pv.Driver != r.View.Driver {
+		r.wasBound.Delete(name)
 		return 0, nil
 	}
+	if uid, _ := r.wasBound.Get(name); uid == pv.UID && !pv.Original {
+		return 0, r.Writer.MarkBound(ctx, pv) // Its node may never have seen it bound. The change brings it back here.
+	}
+	r.wasBound.Delete(name)
 	if pv.EveryNode {
 		return 0, r.syncEveryNodeVolume(ctx, pv)
 	}
 	if pv.Route == "" && !r.needsNode(pv) {
 		return 0, nil
 	}
+	return r.routeToOwner(ctx, pv)
+}
 
+func (r *VolumeRouter) routeToOwner(ctx context.Context, pv *model.Volume) (time.Duration, error) {
 	held := r.View.Owner(pv)
 	home := held.Node
 	// A node that has only just gone may return, and package lostnode speaks once it has not.
-	if awaited := held.Status == owner.Lost && r.View.Nodes.Get(pv.Creator) == nil; home == "" && pv.NeedsDelete() && !awaited {
+	awaited := held.Status == owner.Lost && r.View.Nodes.Get(pv.Creator) == nil
+	if home == "" && pv.NeedsDelete() && !awaited {
 		findings.AnnounceUnowned(r.Events, pv, held)
 	}
 	if !r.View.Routable(home) || pv.Route == names.Route(home) {
 		return 0, nil
 	}
 	// Old releases of external-provisioner left every PV without its finalizer.
-	if pv.Route == "" && pv.NeedsFinalizer() && !r.finalizerRate.Allow() {
-		return time.Second + rand.N(time.Duration(r.inNeed.Count(all))*time.Second+1), nil
+	if pv.Route == "" && pv.NeedsFinalizer() {
+		if allowed := r.finalizerRate.Allow(); !allowed {
+			return time.Second + rand.N(time.Duration(r.inNeed.Count(all))*time.Second+1), nil
+		}
 	}
 	_, err := r.Writer.RouteVolume(ctx, pv, names.Route(home))
 	return 0, err
@@ -146,18 +168,20 @@ func (r *VolumeRouter) backfill(ctx context.Context) (time.Duration, error) {
 		r.backlog = r.unrouted.Get(all)
 	}
 	ownerOf := r.View.Owners()
-	for written := 0; len(r.backlog) > 0 && written < backfillRate; r.backlog = r.backlog[1:] {
+	for written := 0; len(r.backlog) > 0 && written < backfillRate; {
 		pv := r.View.Volumes.Get(r.backlog[0].Name)
+		r.backlog = r.backlog[1:] // First, as one that is refused must not hold up the rest.
 		if pv == nil || pv.Route != "" {
 			continue
 		}
-		if h := r.View.Heartbeat(ownerOf(pv).Node); h != nil && h.Journal != nil && !h.Unrouted {
-			if _, err := r.Writer.RouteVolume(ctx, pv, names.Route(h.Node)); err != nil {
-				r.backlog = r.backlog[1:] // One that is refused must not hold up the rest.
-				return 0, err
-			}
-			written++
+		h := r.View.Heartbeat(ownerOf(pv).Node)
+		if h == nil || h.Unrouted {
+			continue
 		}
+		if _, err := r.Writer.RouteVolume(ctx, pv, names.Route(h.Node)); err != nil {
+			return 0, err
+		}
+		written++
 	}
 	if len(r.backlog) > 0 {
 		return time.Second, nil
@@ -166,15 +190,13 @@ func (r *VolumeRouter) backfill(ctx context.Context) (time.Duration, error) {
 	return 2 * loop.ResyncPeriod, nil
 }
 
-// syncEveryNodeVolume keeps the PV visible to all nodes. After a switch to
-// Retain it keeps the finalizer until each of them knows, as one that missed the
-// switch would take the PV's removal for leave to delete its copy.
+// syncEveryNodeVolume keeps the PV visible to all nodes, and removes its finalizer after a switch to Retain.
 func (r *VolumeRouter) syncEveryNodeVolume(ctx context.Context, pv *model.Volume) error {
 	if pv.Route != names.RouteToAll {
 		_, err := r.Writer.RouteVolume(ctx, pv, names.RouteToAll)
 		return err
 	}
-	if pv.NeedsFinalizerRemoved() && !r.View.WouldDeleteCopy(pv.Name) {
+	if pv.NeedsFinalizerRemoved() {
 		return r.Live.SetFinalizer(ctx, pv, false)
 	}
 	return nil

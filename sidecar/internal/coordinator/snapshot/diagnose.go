@@ -4,9 +4,8 @@ import (
 	"cmp"
 	"fmt"
 
-	"k8s.io/utils/ptr"
-
 	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -35,8 +34,9 @@ func Diagnose(v *state.View, content *model.Content, pv *model.Volume) Finding {
 	if pv != nil {
 		held = v.Owner(pv)
 	}
+	imported := content.Node == "" && pv == nil
 	switch {
-	case len(validation.IsValidLabelValue(held.Node)) > 0:
+	case !fitsLabel(held.Node):
 		return Finding{
 			Cause:  fmt.Sprintf("Its volume is on node %s, whose name is too long for the label that csi-snapshotter selects by.", held.Node),
 			Advice: "Keep volumes that need snapshots on nodes whose names have at most 63 characters.",
@@ -44,10 +44,13 @@ func Diagnose(v *state.View, content *model.Content, pv *model.Volume) Finding {
 	case held.Node != "":
 		return Finding{Node: held.Node}
 	case held.Status == owner.Displaced:
-		return Finding{Cause: fmt.Sprintf("Its volume is on node %s, but its PV points elsewhere.", held.Candidates[0]), Advice: "Run: " + owner.AdoptCommand(held.Candidates[0])}
+		return Finding{
+			Cause:  fmt.Sprintf("Its volume is on node %s, but its PV points elsewhere.", held.Candidates[0]),
+			Advice: "Run: " + owner.AdoptCommand(held.Candidates[0]),
+		}
 	case held.Status == owner.EveryNode:
 		return Finding{Cause: "Its volume has an independent copy on every node.", Advice: "To choose the copy, run: " + byHand}
-	case content.Node == "" && pv == nil && v.Nodes.Get(content.NotedNode) != nil && len(validation.IsValidLabelValue(content.NotedNode)) == 0:
+	case imported && v.Nodes.Get(content.NotedNode) != nil && fitsLabel(content.NotedNode):
 		return Finding{Node: content.NotedNode}
 	case content.Node != "" || (pv != nil && pv.Creator != ""):
 		return Finding{
@@ -58,6 +61,8 @@ func Diagnose(v *state.View, content *model.Content, pv *model.Volume) Finding {
 	}
 	return Finding{Cause: "Nothing says which node has it, or its volume.", Advice: "Run: " + byHand}
 }
+
+func fitsLabel(node string) bool { return len(validation.IsValidLabelValue(node)) == 0 }
 
 // Untaken is the finding for a content that has been sent to its node, and that nothing there has answered.
 func Untaken(node string) Finding {

@@ -5,16 +5,15 @@ package snapshot
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"time"
-
-	"k8s.io/utils/ptr"
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	snapshotclient "github.com/kubernetes-csi/external-snapshotter/client/v8/clientset/versioned/typed/volumesnapshot/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
@@ -47,6 +46,8 @@ type Router struct {
 	queue            *loop.Loop[string]
 	// inUse receives a value when a claim shows that snapshots are being taken.
 	inUse chan struct{}
+	// noAPI says that the cluster had no snapshot API at the last look.
+	noAPI atomic.Bool
 
 	// volumes holds the name of the PV that each content was taken of, or "" if it has none.
 	volumes         loop.Map[string, string]
@@ -69,38 +70,54 @@ func New(o Options) *Router {
 	r.queue.Resync(func() []string { return r.contents.Keys(r.unserved) })
 
 	r.contents.OnEach(func(c *model.Content) { r.queue.Add(c.Name) })
-	o.View.Nodes.OnChange(func(old, current *model.Node) {
-		if old == nil {
-			r.absent.Delete(current.Name)
-		} else if current == nil {
-			for _, c := range r.onNode.Get(old.Name) {
-				r.queue.Add(c.Name)
-			}
-		}
-	})
-	o.View.Claims.OnChange(func(old, current *model.Claim) {
-		if current != nil && current.Snapshotting && (old == nil || !old.Snapshotting) {
-			select {
-			case r.inUse <- struct{}{}:
-			default:
-			}
-		}
-	})
+	o.View.Nodes.OnChange(r.nodeChanged)
+	o.View.Claims.OnChange(r.claimChanged)
 	return r
 }
 
-// Run routes until ctx ends. The snapshot API may be installed, or removed, at any time.
-func (r *Router) Run(ctx context.Context) {
-	loop.All(ctx, r.queue.Run, func(ctx context.Context) {
-		for r.awaitAPI(ctx) {
-			installed, stop := context.WithCancel(ctx)
-			loop.All(installed, r.contents.Run, func(ctx context.Context) {
-				defer stop()
-				for loop.Pause(ctx, loop.ResyncPeriod) && !apierrors.IsNotFound(r.contents.Trouble(0)) { //nolint:revive // The condition is all.
-				}
-			})
+func (r *Router) nodeChanged(old, current *model.Node) {
+	switch {
+	case old == nil:
+		r.absent.Delete(current.Name)
+	case current == nil:
+		for _, c := range r.onNode.Get(old.Name) {
+			r.queue.Add(c.Name)
 		}
-	})
+	}
+}
+
+func (r *Router) claimChanged(old, current *model.Claim) {
+	was := old != nil && old.Snapshotting
+	is := current != nil && current.Snapshotting
+	if is && !was {
+		select {
+		case r.inUse <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// Run routes until ctx ends. The snapshot API may be installed, or removed, at any time.
+func (r *Router) Run(ctx context.Context) { loop.All(ctx, r.queue.Run, r.followContents) }
+
+// followContents runs the cache of contents whenever the cluster has the snapshot API.
+func (r *Router) followContents(ctx context.Context) {
+	for r.awaitAPI(ctx) {
+		installed, stop := context.WithCancel(ctx)
+		loop.All(installed, r.contents.Run, func(ctx context.Context) {
+			defer stop()
+			r.awaitRemoval(ctx)
+		})
+	}
+}
+
+// awaitRemoval returns once the snapshot API is gone, or ctx ends.
+func (r *Router) awaitRemoval(ctx context.Context) {
+	for loop.Pause(ctx, loop.ResyncPeriod) {
+		if apierrors.IsNotFound(r.contents.Trouble(0)) {
+			return
+		}
+	}
 }
 
 // apiRecheck keeps a cluster without snapshots nearly free of requests. The first snapshot cuts it short.
@@ -110,6 +127,7 @@ const apiRecheck = 5 * time.Minute
 func (r *Router) awaitAPI(ctx context.Context) bool {
 	for ctx.Err() == nil {
 		_, err := r.Sources.Snapshots.VolumeSnapshotContents().List(ctx, metav1.ListOptions{Limit: 1})
+		r.noAPI.Store(apierrors.IsNotFound(err))
 		if !apierrors.IsNotFound(err) {
 			return true // The cache deals with any other error.
 		}
@@ -133,7 +151,8 @@ func (r *Router) sync(ctx context.Context, name string) (time.Duration, error) {
 		r.untaken.Delete(name)
 		return 0, nil
 	}
-	if !r.unserved(c) && c.NotedNode == c.Node && (c.Class != "" || c.VolumeHandle == "") {
+	fullyMarked := c.NotedNode == c.Node && (c.Class != "" || c.VolumeHandle == "")
+	if fullyMarked && !r.unserved(c) {
 		r.untaken.Delete(name)
 		return 0, nil
 	}
@@ -148,8 +167,13 @@ func (r *Router) sync(ctx context.Context, name string) (time.Duration, error) {
 	if marks := r.marks(c, found.Node, pv); len(marks) > 0 {
 		return 0, r.patch(ctx, c, marks)
 	}
+	return r.announce(ctx, c, found)
+}
+
+// announce says what keeps a content that has all its marks from being served, and writes it off if its node is lost.
+func (r *Router) announce(ctx context.Context, c *model.Content, found Finding) (time.Duration, error) {
 	if found.Cause == "" && !c.Answered {
-		if left := r.untaken.Left(name, r.Grace); left > 0 {
+		if left := r.untaken.Left(c.Name, r.Grace); left > 0 {
 			return left, nil
 		}
 		found = Untaken(c.Node)
@@ -205,7 +229,7 @@ func (r *Router) patch(ctx context.Context, c *model.Content, metadata client.Fi
 	r.repeats.Count(c.Name)
 	klog.FromContext(ctx).V(2).Info("Marking a snapshot", "content", c.Name, "marks", metadata)
 	metadata["resourceVersion"] = c.ResourceVersion
-	_, err := r.Sources.Snapshots.VolumeSnapshotContents().Patch(ctx, c.Name, types.MergePatchType, client.Patch(client.Fields{"metadata": metadata}), metav1.PatchOptions{})
+	err := client.Merge(ctx, r.Sources.Snapshots.VolumeSnapshotContents(), c.Name, client.Fields{"metadata": metadata})
 	if client.Rejected(err) {
 		r.Events.WarnOnce(c.Subject(), names.SnapshotUnserved, "The API server refuses the write to content %s that sends it to its node: %v", c.Name, err)
 	}
@@ -215,7 +239,9 @@ func (r *Router) patch(ctx context.Context, c *model.Content, metadata client.Fi
 // writeOff lets a content that has been deleted go without its lost node, if the class of its volume allows the same for claims.
 func (r *Router) writeOff(ctx context.Context, c *model.Content) (time.Duration, error) {
 	left := r.absent.Left(c.Node, r.LostGrace)
-	if class := r.View.Class(c.Class); !c.AwaitsDeletion() || class == nil || !class.DeletesOnNodeLoss || r.diskReported(c.Node) {
+	class := r.View.Class(c.Class)
+	classAllows := class != nil && class.DeletesOnNodeLoss
+	if !c.AwaitsDeletion() || !classAllows || r.diskReported(c.Node) {
 		return 0, nil
 	}
 	if left > 0 || !r.Leading() {
@@ -227,7 +253,8 @@ func (r *Router) writeOff(ctx context.Context, c *model.Content) (time.Duration,
 		}
 	}
 	klog.FromContext(ctx).Info("Letting a deleted snapshot go, as its node is lost", "content", c.Name, "node", c.Node)
-	return 0, r.patch(ctx, c, client.Fields{"finalizers": slices.DeleteFunc(slices.Clone(c.Finalizers), func(f string) bool { return f == names.ContentFinalizer })})
+	others := slices.DeleteFunc(slices.Clone(c.Finalizers), func(f string) bool { return f == names.ContentFinalizer })
+	return 0, r.patch(ctx, c, client.Fields{"finalizers": others})
 }
 
 // diskReported reports whether a live node has volumes that were once on the named one.

@@ -19,7 +19,10 @@ const (
 // nil if ctx ends first. limit is how long a cache may be in trouble. A slow process is better than none, so
 // lack of CPU counts only while replaceable says so.
 func AwaitUnfit(ctx context.Context, caches cache.Set, limit time.Duration, replaceable func() bool) error {
-	for start, checks := time.Now(), 1; loop.Pause(ctx, checkEvery); checks++ {
+	start := time.Now()
+	checks := 0
+	for loop.Pause(ctx, checkEvery) {
+		checks++
 		if err := caches.Trouble(limit); err != nil {
 			return err
 		}
@@ -30,7 +33,8 @@ func AwaitUnfit(ctx context.Context, caches cache.Set, limit time.Duration, repl
 		if due := int(took / checkEvery); checks < due/3 && replaceable() {
 			return fmt.Errorf("is starved of CPU: in %s it got round to %d of %d checks", took.Round(time.Second), checks, due)
 		}
-		start, checks = time.Now(), 0
+		start = time.Now()
+		checks = 0
 	}
 	return nil
 }

@@ -16,7 +16,7 @@ import (
 
 type rig struct {
 	*fakecluster.Cluster
-	gate      *Gate
+	throttle  *Throttle
 	promoted  chan struct{}
 	takeOvers atomic.Int32
 	claims    int
@@ -24,7 +24,7 @@ type rig struct {
 
 func start(c *fakecluster.Cluster) *rig {
 	r := &rig{Cluster: c, promoted: make(chan struct{})}
-	r.gate = New(Options{View: c.View, Promoted: r.promoted, TakeOver: func(time.Duration) { r.takeOvers.Add(1) }})
+	r.throttle = New(Options{View: c.View, Promoted: r.promoted, TakeOver: func(time.Duration) { r.takeOvers.Add(1) }})
 	c.Add(fakecluster.Class(nil))
 	c.Start(func(context.Context) {})
 	return r
@@ -52,15 +52,15 @@ func TestGateOpensAfterASecondUnlessTheCoordinatorIsBusy(t *testing.T) {
 		fakecluster.Test(t, func(t *testing.T, c *fakecluster.Cluster) {
 			r := start(c)
 			claim := r.claim()
-			if wait := loop.Postponed(r.gate.Admit(claim)); wait != delay {
+			if wait := loop.Postponed(r.throttle.Admit(claim)); wait != delay {
 				t.Fatalf("the first attempt waits %s", wait)
 			}
 			c.Pass(delay / 2)
 			r.coordinatorRoutes(t, routed)
-			if c.Pass(delay / 2); (r.gate.Admit(claim) == nil) != open {
-				t.Errorf("with %d claims routed meanwhile, the gate says %v", routed, r.gate.Admit(claim))
+			if c.Pass(delay / 2); (r.throttle.Admit(claim) == nil) != open {
+				t.Errorf("with %d claims routed meanwhile, the throttle says %v", routed, r.throttle.Admit(claim))
 			}
-			if close(r.promoted); r.gate.Admit(r.claim()) != nil {
+			if close(r.promoted); r.throttle.Admit(r.claim()) != nil {
 				t.Error("it holds the coordinator back")
 			}
 		})
@@ -71,10 +71,10 @@ func TestStandbyTakesOverOnlyFromACoordinatorThatRoutesNothing(t *testing.T) {
 	for routed, want := range map[int]int32{0: 1, 1: 0} {
 		fakecluster.Test(t, func(t *testing.T, c *fakecluster.Cluster) {
 			r := start(c)
-			r.gate.Landed()
+			r.throttle.Landed()
 			c.Pass(takeOverAfter)
 			r.coordinatorRoutes(t, routed)
-			if r.gate.Landed(); r.takeOvers.Load() != want {
+			if r.throttle.Landed(); r.takeOvers.Load() != want {
 				t.Errorf("with %d claims routed, it took over %d times", routed, r.takeOvers.Load())
 			}
 		})

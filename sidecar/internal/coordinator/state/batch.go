@@ -32,7 +32,7 @@ func (v *View) Batch(c *model.Claim, byOwner bool, placed func(*model.Claim) str
 	for _, other := range colocated {
 		if node := cmp.Or(placed(other), v.NodeOf(other)); node != "" {
 			among.Insert(node)
-		} else if v.wants(other) && other.Selected == "" && other.Unsupported == "" {
+		} else if v.placeable(other) {
 			b.Unplaced = append(b.Unplaced, other)
 		}
 	}
@@ -41,8 +41,14 @@ func (v *View) Batch(c *model.Claim, byOwner bool, placed func(*model.Claim) str
 	} else {
 		b.Unplaced = []*model.Claim{c}
 	}
-	b.Colocated, b.Among = len(colocated), sets.List(among)
+	b.Colocated = len(colocated)
+	b.Among = sets.List(among)
 	return b
+}
+
+func (v *View) placeable(c *model.Claim) bool {
+	needsNode := v.wants(c) && c.Selected == "" && c.Unsupported == ""
+	return needsNode && v.oldVolumeHold(c) == nil
 }
 
 // A Choice is a node for a batch, or the reasons why there is none.
@@ -70,46 +76,75 @@ type Chooser struct {
 // A shared owner is only a preference. It may be a VM with its disks, but also an
 // operator with its replicas' claims, which need not fit on one node or be allowed to.
 func (v *View) Choose(c *model.Claim, with Chooser) Choice {
-	nodes := v.Nodes.List()
-	slices.SortFunc(nodes, func(a, b *model.Node) int { return cmp.Compare(a.Name, b.Name) })
-	candidates := make([]placement.Candidate, len(nodes))
-	for i, node := range nodes {
-		candidates[i] = v.Candidate(node)
-		candidates[i].Assumed = with.Assumed(node.Name)
-	}
-
-	wide, narrow := v.Batch(c, true, with.Placed), v.Batch(c, false, with.Placed)
+	candidates := v.candidates(with.Assumed)
+	wide := v.Batch(c, true, with.Placed)
+	narrow := v.Batch(c, false, with.Placed)
 	var neighbours []placement.Neighbour
 	if len(wide.Pods) > 0 {
 		neighbours = v.Neighbours(with.Running, with.Placed)
 	}
 	try := func(b Batch) Choice {
-		choice := Choice{Batch: b, Request: v.Request(b.Unplaced, b.Pods, sourcesOf(b.Unplaced, with.Sources))}
-		choice.Request.Among, choice.Request.Neighbours = b.Among, neighbours
-		choice.Node, choice.Statuses = placement.Choose(choice.Request, candidates)
-		return choice
+		request := v.Request(b.Unplaced, b.Pods, sourcesOf(b.Unplaced, with.Sources))
+		request.Among = b.Among
+		request.Neighbours = neighbours
+		return Choice{Batch: b, Request: request}.madeFrom(candidates)
 	}
 	if wide.Colocated > narrow.Colocated && !placement.Repel(wide.Pods) {
-		if choice := try(wide); choice.Node != "" || (with.Patient && choice.outOfService()) {
+		choice := try(wide)
+		if choice.Node != "" || (with.Patient && choice.outOfService()) {
 			return choice
 		}
 	}
 	choice := try(narrow)
-	if choice.Node == "" && len(choice.Request.Needs) > 1 {
-		thin := choice
+	if choice.Node != "" {
+		return choice
+	}
+	return v.relax(choice, candidates)
+}
+
+// SortedNodes returns every node, by name.
+func (v *View) SortedNodes() []*model.Node {
+	nodes := v.Nodes.List()
+	slices.SortFunc(nodes, func(a, b *model.Node) int { return cmp.Compare(a.Name, b.Name) })
+	return nodes
+}
+
+// candidates returns every node, sorted by name.
+func (v *View) candidates(assumed func(node string) placement.Assumed) []placement.Candidate {
+	nodes := v.SortedNodes()
+	candidates := make([]placement.Candidate, len(nodes))
+	for i, node := range nodes {
+		candidates[i] = v.Candidate(node)
+		candidates[i].Assumed = assumed(node.Name)
+	}
+	return candidates
+}
+
+// relax asks for less, for a batch that fits nowhere: first for room for each claim alone, and then for a node
+// away from its sources. If neither helps, it returns the failed choice with its reasons.
+func (v *View) relax(failed Choice, candidates []placement.Candidate) Choice {
+	if len(failed.Request.Needs) > 1 {
+		thin := failed
 		thin.Request.Thin = true
-		if thin.Node, thin.Statuses = placement.Choose(thin.Request, candidates); thin.Node != "" {
-			return thin
+		if choice := thin.madeFrom(candidates); choice.Node != "" {
+			return choice
 		}
 	}
-	if choice.Node == "" && len(choice.Request.Sources) > 0 && len(choice.Pods) > 0 && v.MayLeaveSources(choice.Unplaced) {
-		away := choice
+	confined := len(failed.Request.Sources) > 0 && len(failed.Pods) > 0
+	if confined && v.MayLeaveSources(failed.Unplaced) && !failed.sourceOutOfService() {
+		away := failed
 		away.Request.Sources = nil
-		if away.Node, away.Statuses = placement.Choose(away.Request, candidates); away.Node != "" && !choice.sourceOutOfService() {
-			return away
+		if choice := away.madeFrom(candidates); choice.Node != "" {
+			return choice
 		}
 	}
-	return choice
+	return failed
+}
+
+// madeFrom returns the choice with the answer to its request.
+func (c Choice) madeFrom(candidates []placement.Candidate) Choice {
+	c.Node, c.Statuses = placement.Choose(c.Request, candidates)
+	return c
 }
 
 // outOfService reports whether a node that the batch is colocated with may take it in a moment.

@@ -3,6 +3,7 @@ package state
 import (
 	"slices"
 
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
@@ -43,14 +44,18 @@ func (v *View) Immediate(c *model.Claim) bool {
 // Siblings returns the claims of a pod that are made in the same round as c, with c.
 // Immediate claims come before the others, and a clone comes after its source.
 func (v *View) Siblings(c *model.Claim, pod *model.Pod) []*model.Claim {
-	siblings := slices.DeleteFunc(v.Mounted(pod), func(sibling *model.Claim) bool {
-		return !v.wants(sibling) || v.Immediate(sibling) != v.Immediate(c)
-	})
-	siblings = firstRound(siblings)
+	siblings := v.NextRound(pod, v.Immediate(c))
 	if !slices.ContainsFunc(siblings, func(sibling *model.Claim) bool { return sibling.UID == c.UID }) {
 		return []*model.Claim{c}
 	}
 	return siblings
+}
+
+// NextRound returns the claims of a pod that are made together next, of those that are Immediate or of the others.
+func (v *View) NextRound(pod *model.Pod, immediate bool) []*model.Claim {
+	return firstRound(slices.DeleteFunc(v.Mounted(pod), func(c *model.Claim) bool {
+		return !v.wants(c) || v.Immediate(c) != immediate
+	}))
 }
 
 // firstRound returns the pending claims that are not clones of one another.
@@ -79,26 +84,30 @@ func Names(gang []*model.Claim) []string {
 // colocatedWith returns the driver's ordinary claims that share a node with c, through any
 // chain of pods, groups and, if byOwner, owners, with c first. It also returns their pods.
 func (v *View) colocatedWith(c *model.Claim, byOwner bool) (claims []*model.Claim, pods []*model.Pod) {
-	seen := sets.New[string]()
-	fresh := func(id string) bool {
-		defer seen.Insert(id)
-		return !seen.Has(id)
-	}
+	claims = []*model.Claim{c}
+	seenClaims := sets.New(c.Key())
+	seenTies := sets.New[string]()
+	seenPods := sets.New[types.UID]()
 	join := func(others []*model.Claim) {
 		for _, other := range others {
-			if v.local(other) && fresh("claim "+other.Key()) {
+			// Anyone can name a claim like a populator's helper. So it follows the claims of its target's pod, but does not take them along.
+			mayJoin := other.Namespace == c.Namespace || v.NodeOf(other) != ""
+			if mayJoin && v.local(other) && !seenClaims.Has(other.Key()) {
+				seenClaims.Insert(other.Key())
 				claims = append(claims, other)
 			}
 		}
 	}
-	claims = append(claims, c)
-	fresh("claim " + c.Key())
-	for i := 0; i < len(claims); i++ {
-		if term := colocationKey(claims[i]); term != "" && (byOwner || claims[i].Group != "") && fresh("tie "+term) {
-			join(v.claimsColocated.Get(term))
+	for i := 0; i < len(claims); i++ { // It grows as claims join.
+		tie := colocationKey(claims[i])
+		tied := tie != "" && (byOwner || claims[i].Group != "")
+		if tied && !seenTies.Has(tie) {
+			seenTies.Insert(tie)
+			join(v.claimsColocated.Get(tie))
 		}
 		for _, pod := range v.Users(claims[i]) {
-			if fresh("pod " + string(pod.UID)) {
+			if !seenPods.Has(pod.UID) {
+				seenPods.Insert(pod.UID)
 				pods = append(pods, pod)
 				join(v.Mounted(pod))
 			}
@@ -107,9 +116,30 @@ func (v *View) colocatedWith(c *model.Claim, byOwner bool) (claims []*model.Clai
 	return claims, pods
 }
 
+// HasHelperOn reports whether any claim that passes for c's helper selects a node.
+func (v *View) HasHelperOn(c *model.Claim, node string) bool {
+	return slices.ContainsFunc(v.helpers.Get(string(c.UID)), func(helper *model.Claim) bool { return helper.Selected == node })
+}
+
 // Group returns the claims that are annotated with c's group, if it has one.
 func (v *View) Group(c *model.Claim) []*model.Claim {
 	return v.claimsColocated.Get(When(c.Group != "", colocationKey(c)))
+}
+
+// Owned returns the claims that have c's owner, unless c has a group.
+func (v *View) Owned(c *model.Claim) []*model.Claim {
+	return v.claimsColocated.Get(When(c.Group == "", colocationKey(c)))
+}
+
+// DriverOf returns the CSI driver that has or will make a claim's volume, or "".
+func (v *View) DriverOf(c *model.Claim) string {
+	if pv := v.Volumes.Get(c.Volume); pv != nil {
+		return pv.Driver
+	}
+	if class := v.Classes.Get(c.Class); class != nil {
+		return class.Provisioner
+	}
+	return ""
 }
 
 // Movable reports whether the coordinator and the claim's class both allow a move.
@@ -147,24 +177,41 @@ func (v *View) Request(claims []*model.Claim, pods []*model.Pod, sources []place
 	r := placement.Request{Pods: pods, Sources: sources}
 	for _, c := range claims {
 		if class := v.Class(c.Class); class != nil {
-			r.Needs, r.FailedOn = append(r.Needs, placement.Need{Class: class, Bytes: c.Bytes}), append(r.FailedOn, c.FailedOn...)
+			r.Needs = append(r.Needs, placement.Need{Class: class, Bytes: c.Bytes})
+			r.FailedOn = append(r.FailedOn, c.FailedOn...)
 		}
 	}
 	for _, pod := range pods {
 		for _, c := range v.Mounted(pod) {
-			pv, class := v.Volumes.Get(c.Volume), v.Classes.Get(c.Class)
-			switch {
-			case pv != nil && pv.Affinity != "":
-				r.Volumes = append(r.Volumes, placement.Volume{Name: pv.Name, Admits: v.Admitter(pv.Affinity)})
-			case !c.Pending() || class == nil || class.Provisioner == v.Driver || c.EveryNode:
-			case v.Nodes.Get(c.Selected) != nil:
-				r.Volumes = append(r.Volumes, placement.Volume{Name: c.Name, Admits: func(node *model.Node) bool { return node.Name == c.Selected }})
-			case v.AlsoServes(class.Provisioner):
-				r.Others = append(r.Others, class)
-			}
+			v.confine(&r, c)
 		}
 	}
 	return r
+}
+
+// confine adds to a request what a claim of one of its pods asks of the node, by its PV or as another driver's.
+func (v *View) confine(r *placement.Request, c *model.Claim) {
+	pv := v.Volumes.Get(c.Volume)
+	// Until a move has made the PV again, nobody knows on which of its two nodes that will be.
+	if c.Volume != "" && c.Move().Status.Phase.UnderWay() && (pv == nil || pv.BeingReplaced()) {
+		r.Volumes = append(r.Volumes, placement.Volume{Name: c.Volume, Admits: func(*model.Node) bool { return false }})
+		return
+	}
+	if pv != nil && pv.Affinity != "" {
+		r.Volumes = append(r.Volumes, placement.Volume{Name: pv.Name, Admits: v.Admitter(pv.Affinity)})
+		return
+	}
+	class := v.Classes.Get(c.Class)
+	ofOtherDriver := class != nil && class.Provisioner != v.Driver
+	if !ofOtherDriver || !c.Pending() || c.EveryNode {
+		return
+	}
+	switch {
+	case v.Nodes.Get(c.Selected) != nil:
+		r.Volumes = append(r.Volumes, placement.Volume{Name: c.Name, Admits: func(node *model.Node) bool { return node.Name == c.Selected }})
+	case v.AlsoServes(class.Provisioner):
+		r.Others = append(r.Others, class)
+	}
 }
 
 // AlsoServes reports whether csi-node-provisioner runs for another driver.

@@ -129,6 +129,9 @@ func (v *View) destination(pod *model.Pod, placed func(*model.Claim) string) str
 	if pod.Node != "" {
 		return pod.Node
 	}
+	if node := v.Assumed.Destination(pod); node != "" {
+		return node
+	}
 	for _, c := range v.Mounted(pod) {
 		if node := cmp.Or(placed(c), v.NodeOf(c)); node != "" && v.local(c) {
 			return node

@@ -80,7 +80,10 @@ func (v *View) LabelsOn(node *model.Node) client.Fields {
 // Twin returns the first by name of the other nodes whose driver reports the same topology as h's, or "".
 func (v *View) Twin(h *model.Heartbeat) (first string) {
 	for _, other := range v.inSegment.Get(h.Segment.String()) {
-		if other.Node != h.Node && (first == "" || other.Node < first) && v.Nodes.Get(other.Node) != nil {
+		if other.Node == h.Node || v.Nodes.Get(other.Node) == nil {
+			continue
+		}
+		if first == "" || other.Node < first {
 			first = other.Node
 		}
 	}

@@ -21,7 +21,9 @@ import (
 func (v *View) Sources(ctx context.Context, client datasource.Client, claims []*model.Claim) (sources []placement.Source, err error) {
 	seen := sets.New[model.Source]()
 	for _, c := range claims {
-		if class := v.Class(c.Class); c.Source == nil || class == nil || class.CopiesBetweenNodes || seen.Has(*c.Source) {
+		class := v.Class(c.Class)
+		confined := c.Source != nil && class != nil && !class.CopiesBetweenNodes
+		if !confined || seen.Has(*c.Source) {
 			continue
 		}
 		seen.Insert(*c.Source)
@@ -70,14 +72,20 @@ func (v *View) locateSnapshot(ctx context.Context, client datasource.Client, sou
 		return look.node, look.err
 	}
 	look = snapshotLook{first: cmp.Or(look.first, time.Now())}
-	var data datasource.Data
-	if data, look.err = client.Find(ctx, source); look.err == nil {
-		if data.PV == nil && data.Snapshot.Node == "" {
-			data.PV = v.OnlyVolumeWith(data.Snapshot.VolumeHandle)
-		}
-		look.node, look.err = v.where(data)
-	}
+	look.node, look.err = v.readSnapshot(ctx, client, source)
 	look.until = time.Now().Add(min(max(time.Since(look.first)/4, time.Second), loop.ResyncPeriod))
 	v.snapshots.Set(source, look, 2*loop.ResyncPeriod)
 	return look.node, look.err
+}
+
+// readSnapshot finds a snapshot's node with live reads.
+func (v *View) readSnapshot(ctx context.Context, client datasource.Client, source model.Source) (string, error) {
+	data, err := client.Find(ctx, source)
+	if err != nil {
+		return "", err
+	}
+	if data.PV == nil && data.Snapshot.Node == "" {
+		data.PV = v.OnlyVolumeWith(data.Snapshot.VolumeHandle)
+	}
+	return v.where(data)
 }

@@ -8,16 +8,16 @@ import (
 	"strings"
 	"time"
 
-	utilcache "k8s.io/apimachinery/pkg/util/cache"
-
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	utilcache "k8s.io/apimachinery/pkg/util/cache"
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 )
 
 // Options say what a View covers.
@@ -50,6 +50,9 @@ type View struct {
 	Registrations *cache.Cache[model.Registration]
 	Capacities    *cache.Cache[model.Capacity]
 
+	// Assumed is what has been sent to nodes, and does not show in their reports yet.
+	Assumed placement.AssumeCache
+
 	// AwaitingOn finds the claims that wait for a volume from a node, or from Nowhere.
 	AwaitingOn *cache.Index[model.Claim]
 	// unbound finds, under Nowhere, the claims of any driver that are not bound.
@@ -65,10 +68,11 @@ type View struct {
 	nodesReady                  *cache.Index[model.Node]
 	podsOf, untried, setAside   *cache.Index[model.Pod]
 	heartbeatOf, inSegment      *cache.Index[model.Heartbeat]
-	copying, holding            *cache.Index[model.Heartbeat]
+	copying                     *cache.Index[model.Heartbeat]
 	reporting, overflowing      *cache.Index[model.Heartbeat]
 	// snapshots holds the latest look at each snapshot that a claim restores.
 	snapshots *utilcache.Expiring
+	oldVolumes
 }
 
 // Terms of AwaitingOn that are not node names.
@@ -93,6 +97,7 @@ func New(o Options) *View {
 	v.Registrations = cache.New(storage.CSINodes(), cache.Selector{}, model.RegistrationOf(o.Driver))
 	v.Capacities = cache.New(storage.CSIStorageCapacities(o.CapacityNamespace), ofDriver(names.CapacityDriver), model.CapacityOf)
 	v.index()
+	v.indexOldVolumes()
 	return v
 }
 
@@ -147,9 +152,8 @@ func (v *View) index() {
 	v.podsOf = v.Pods.Index((*model.Pod).ClaimKeys)
 	v.heartbeatOf = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Node })
 	v.inSegment = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Segment.String() })
-	v.reporting = v.Heartbeats.Index(func(h *model.Heartbeat) []string { return h.UnmatchedIDs() })
+	v.reporting = v.Heartbeats.Index(func(h *model.Heartbeat) []string { return h.CurrentIDs() })
 	v.overflowing = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return When(Overflows(h), Nowhere) })
-	v.holding = v.Heartbeats.Index(func(h *model.Heartbeat) []string { return h.DeletableCopies })
 	v.copying = v.Heartbeats.Index(func(h *model.Heartbeat) (terms []string) {
 		for _, source := range h.Sources {
 			terms = append(terms, source.String())
@@ -248,13 +252,10 @@ func (v *View) SourceInUse(source model.Source) bool {
 	return v.claimsFrom.Count(source.String()) > 0 || v.BeingCopied(source)
 }
 
-// BeingCopied reports whether a live node is making a copy of source.
+// BeingCopied reports whether a live node is filling a volume from source.
 func (v *View) BeingCopied(source model.Source) bool {
 	return slices.ContainsFunc(v.copying.Get(source.String()), func(h *model.Heartbeat) bool { return v.LifeLeft(h) > 0 })
 }
-
-// WouldDeleteCopy reports whether some node still takes an every-node PV's policy to be Delete.
-func (v *View) WouldDeleteCopy(pv string) bool { return v.holding.Count(pv) > 0 }
 
 // LastHeard returns when a sidecar last showed that it lives.
 func (v *View) LastHeard(h *model.Heartbeat) time.Time {

@@ -38,10 +38,13 @@ func (v *View) Owners() func(*model.Volume) owner.Owner {
 		at := place{pv.Creator, pv.Affinity}
 		a, found := known[at]
 		if !found || pv.EveryNode {
-			if a.Owner = v.OwnerByPV(pv); pv.EveryNode || (a.Status == owner.Held && !a.Inherited) {
+			a.Owner = v.OwnerByPV(pv)
+			withCreator := a.Status == owner.Held && !a.Inherited
+			if pv.EveryNode || withCreator {
 				return a.Owner
 			}
-			if a.probable = v.probablyOn(pv); known == nil {
+			a.probable = v.probablyOn(pv)
+			if known == nil {
 				known = map[place]answer{}
 			}
 			known[at] = a
@@ -72,9 +75,10 @@ func (v *View) OwnerByPV(pv *model.Volume) owner.Owner {
 // among them some from the same place as pv's. A disk moves with all that is on it.
 func (v *View) probablyOn(pv *model.Volume) (nodes []string) {
 	for _, h := range v.overflowing.Get(Nowhere) {
-		unmatchedIDs := sets.New(h.UnmatchedIDs()...)
-		if (h.Unclaimed != nil && slices.Contains(h.Unclaimed.Nodes, pv.Creator)) ||
-			slices.ContainsFunc(v.VolumesAt.Get(v.Origin(pv)), func(other *model.Volume) bool { return unmatchedIDs.Has(other.Handle) }) {
+		unmatchedIDs := sets.New(h.CurrentIDs()...)
+		reported := func(other *model.Volume) bool { return unmatchedIDs.Has(other.Handle) }
+		wasCreator := h.Unclaimed != nil && slices.Contains(h.Unclaimed.Nodes, pv.Creator)
+		if wasCreator || slices.ContainsFunc(v.VolumesAt.Get(v.Origin(pv)), reported) {
 			nodes = append(nodes, h.Node)
 		}
 	}
@@ -83,12 +87,15 @@ func (v *View) probablyOn(pv *model.Volume) (nodes []string) {
 
 // Overflows reports whether a node has stray volumes that its heartbeat does not list.
 func Overflows(h *model.Heartbeat) bool {
-	return (h.Audit != nil && h.Audit.Partial && len(h.Audit.Unmatched) > 0) || (h.Unclaimed != nil && h.Unclaimed.Count > len(h.Unclaimed.IDs))
+	auditCut := h.Audit != nil && h.Audit.Partial && len(h.Audit.Unmatched) > 0
+	unclaimedCut := h.Unclaimed != nil && h.Unclaimed.Count > len(h.Unclaimed.IDs)
+	return auditCut || unclaimedCut
 }
 
 // WithoutNode returns, by origin, the PVs that no node holds because theirs does not exist.
 func (v *View) WithoutNode() map[string][]*model.Volume {
-	withoutNode, ownerOf := map[string][]*model.Volume{}, v.Owners()
+	withoutNode := map[string][]*model.Volume{}
+	ownerOf := v.Owners()
 	for _, origin := range v.VolumesAt.Terms() {
 		if v.Nodes.Get(origin) != nil {
 			continue
@@ -104,15 +111,19 @@ func (v *View) WithoutNode() map[string][]*model.Volume {
 
 // Findings completes what a node reports with the PVs that are not routed to it.
 func (v *View) Findings(h *model.Heartbeat) (found findings.Findings) {
-	audit, ownerOf := ptr.Deref(h.Audit, model.Audit{Partial: true}), v.Owners()
+	audit := ptr.Deref(h.Audit, model.Audit{Partial: true})
+	ownerOf := v.Owners()
 	for _, name := range audit.Missing {
 		if pv := v.Volumes.Get(name); pv != nil {
 			found.Missing = append(found.Missing, pv)
 		}
 	}
 	unmatchedIDs := sets.New(h.UnmatchedIDs()...)
+	// A full audit lists the volume of each PV that the node does not see as unmatched.
+	fullAudit := !h.Unrouted && !audit.Partial
 	for _, pv := range v.VolumesAt.Get(h.Node) {
-		if pv.Route == "" && !h.Unrouted && !audit.Partial && !pv.Released && !unmatchedIDs.Has(pv.Handle) && ownerOf(pv).Node == h.Node {
+		shouldBeListed := fullAudit && pv.Route == "" && !pv.Released
+		if shouldBeListed && !unmatchedIDs.Has(pv.Handle) && ownerOf(pv).Node == h.Node {
 			found.Missing = append(found.Missing, pv)
 		}
 	}
@@ -131,8 +142,10 @@ func (v *View) Findings(h *model.Heartbeat) (found findings.Findings) {
 func (v *View) mayBeOn(h *model.Heartbeat) []*model.Volume {
 	pvs := v.withoutOrigin.Get(Nowhere)
 	for _, origin := range v.VolumesAt.Terms() {
-		other, some := v.Heartbeat(origin), v.VolumesAt.Any(origin)
-		if other == nil || maps.Equal(other.Segment, h.Segment) || (some != nil && v.OwnerByPV(some).Node != origin) {
+		other := v.Heartbeat(origin)
+		some := v.VolumesAt.Any(origin)
+		mayBeSamePlace := other == nil || maps.Equal(other.Segment, h.Segment)
+		if mayBeSamePlace || (some != nil && v.OwnerByPV(some).Node != origin) {
 			pvs = append(pvs, v.VolumesAt.Get(origin)...)
 		}
 	}

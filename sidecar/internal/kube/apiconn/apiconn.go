@@ -75,7 +75,8 @@ type Clock struct{ ahead atomic.Int64 }
 // Age returns bounds on how long ago the API server took a write, given the time that it noted and the time
 // that the writer did. Either pair of clocks may be wrong, so the bounds hold if only one of them is right.
 func (c *Clock) Age(noted, stamped time.Time) (least, most time.Duration) {
-	byServer, byWriter := time.Now().Add(time.Duration(c.ahead.Load())).Sub(noted), time.Since(stamped)
+	byServer := time.Now().Add(time.Duration(c.ahead.Load())).Sub(noted)
+	byWriter := time.Since(stamped)
 	if noted.IsZero() {
 		return 0, byServer
 	}

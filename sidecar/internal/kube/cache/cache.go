@@ -1,4 +1,4 @@
-// Package cache keeps a live, trimmed copy of some API objects.
+// Package cache keeps some API objects, trimmed and up to date.
 //
 // It is client-go's reflector with a typed store. A shared informer would do,
 // but it cannot drop objects, holds a whole list in memory on servers that do
@@ -24,7 +24,7 @@ type Cache[T any] struct {
 
 	// Stagger, if it is set before Run, says how long to wait before each list but the first.
 	Stagger func() time.Duration
-	source  *source[T]
+	feed    *feed[T]
 
 	// delivering keeps changes in order, and handlers from being added in the middle of one.
 	delivering sync.Mutex
@@ -145,6 +145,13 @@ func (i *Index[T]) Count(term string) int {
 	return len(i.byTerm[term])
 }
 
+// Empty reports whether no value has a term.
+func (i *Index[T]) Empty() bool {
+	i.cache.mu.RLock()
+	defer i.cache.mu.RUnlock()
+	return len(i.byTerm) == 0
+}
+
 // Terms returns every term that some value has.
 func (i *Index[T]) Terms() []string {
 	i.cache.mu.RLock()
@@ -155,7 +162,8 @@ func (i *Index[T]) Terms() []string {
 func (i *Index[T]) replace(old, current *T) {
 	if old != nil {
 		for _, term := range i.termOf(old) {
-			if delete(i.byTerm[term], old); len(i.byTerm[term]) == 0 {
+			delete(i.byTerm[term], old)
+			if len(i.byTerm[term]) == 0 {
 				delete(i.byTerm, term)
 			}
 		}

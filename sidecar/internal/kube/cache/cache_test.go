@@ -10,12 +10,10 @@ import (
 	"testing/synctest"
 	"time"
 
-	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
-
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 )
 
@@ -127,5 +125,31 @@ func TestLateHandlersAndIndexesSeeWhatIsThere(t *testing.T) {
 	m.OnEach(func(*string) { added++ })
 	if indexed := m.IndexBy(func(name *string) string { return (*name)[:1] }).Count("a"); added != 2 || indexed != 2 {
 		t.Errorf("%d added, and %d indexed", added, indexed)
+	}
+}
+
+// An expiring server has a second page that is always too late. It keeps the requests.
+type expiring struct {
+	pages
+	requests []metav1.ListOptions
+}
+
+func (e *expiring) List(ctx context.Context, o metav1.ListOptions) (*corev1.NodeList, error) {
+	e.requests = append(e.requests, o)
+	if o.Continue != "" {
+		return nil, apierrors.NewResourceExpired("too late")
+	}
+	return e.pages.List(ctx, o)
+}
+
+func TestListIsNeverAskedForInOnePiece(t *testing.T) {
+	server := &expiring{pages: pages{"apple", "banana"}}
+	m := New(server, Selector{Labels: "a=b"}, Whole[corev1.Node])
+	if _, err := m.feed.list(t.Context(), metav1.ListOptions{ResourceVersion: "0"}); !apierrors.IsResourceExpired(err) {
+		t.Errorf("the list ended with %v", err)
+	}
+	want := []metav1.ListOptions{{LabelSelector: "a=b", Limit: pageSize}, {LabelSelector: "a=b", Limit: pageSize, Continue: "1"}}
+	if !slices.Equal(server.requests, want) {
+		t.Errorf("it asked for %+v", server.requests)
 	}
 }

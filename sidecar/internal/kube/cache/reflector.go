@@ -1,7 +1,6 @@
 package cache
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -49,7 +48,7 @@ func Whole[O any, P object[O]](obj P) *O {
 func New[T, O any, P object[O], L runtime.Object](client Client[L], selector Selector, trim func(P) *T) *Cache[T] {
 	m := &Cache[T]{items: map[string]*T{}, synced: make(chan struct{})}
 	m.markSynced = sync.OnceFunc(func() { close(m.synced) })
-	m.source = &source[T]{
+	m.feed = &feed[T]{
 		cache: m, selector: selector, example: P(new(O)), watch: client.Watch,
 		page: func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) { return client.List(ctx, o) },
 	}
@@ -58,7 +57,7 @@ func New[T, O any, P object[O], L runtime.Object](client Client[L], selector Sel
 			return trimmed
 		}
 		typed := obj.(P)
-		m.source.health.progressed()
+		m.feed.health.progressed()
 		return &entry[T]{key: toolscache.MetaObjectToName(typed).String(), value: trim(typed)}
 	}}
 	return m
@@ -66,9 +65,9 @@ func New[T, O any, P object[O], L runtime.Object](client Client[L], selector Sel
 
 // Run follows the API server until ctx ends.
 func (m *Cache[T]) Run(ctx context.Context) {
-	source := &toolscache.ListWatch{ListWithContextFunc: m.source.list, WatchFuncWithContext: m.source.follow}
-	toolscache.NewReflectorWithOptions(source, m.source.example, m.storeAdapter, toolscache.ReflectorOptions{
-		Name:            m.source.kind(),
+	feed := &toolscache.ListWatch{ListWithContextFunc: m.feed.list, WatchFuncWithContext: m.feed.follow}
+	toolscache.NewReflectorWithOptions(feed, m.feed.example, m.storeAdapter, toolscache.ReflectorOptions{
+		Name:            m.feed.kind(),
 		MinWatchTimeout: 30 * time.Minute, // Long watches keep an idle node's request rate down.
 		Backoff:         &wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Cap: 2 * time.Second, Steps: 3, Jitter: 1},
 	}).RunWithContext(ctx)
@@ -76,15 +75,15 @@ func (m *Cache[T]) Run(ctx context.Context) {
 
 // Trouble says why the cache has not been able to follow the API server for longer than limit, or returns nil.
 func (m *Cache[T]) Trouble(limit time.Duration) error {
-	if err := m.source.health.trouble(limit); err != nil {
-		return fmt.Errorf("cannot list or watch %s objects: %w", m.source.kind(), err)
+	if err := m.feed.health.trouble(limit); err != nil {
+		return fmt.Errorf("cannot list or watch %s objects: %w", m.feed.kind(), err)
 	}
 	return nil
 }
 
 // Load fills the cache once, in place of Run.
 func (m *Cache[T]) Load(ctx context.Context) error {
-	list, err := m.source.list(ctx, metav1.ListOptions{})
+	list, err := m.feed.list(ctx, metav1.ListOptions{})
 	if err != nil {
 		return err
 	}
@@ -122,11 +121,13 @@ func (s Set) Run(ctx context.Context) {
 }
 
 // Trouble returns that of the first cache that has any.
-func (s Set) Trouble(limit time.Duration) (err error) {
+func (s Set) Trouble(limit time.Duration) error {
 	for _, m := range s {
-		err = cmp.Or(err, m.Trouble(limit))
+		if err := m.Trouble(limit); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
 // WaitSynced blocks until every cache is synced or ctx ends.
@@ -191,7 +192,7 @@ func (f storeAdapter[T]) Replace(objects []any, _ string) error {
 	for key := range gone {
 		f.cache.put(key, nil)
 	}
-	f.cache.source.listed()
+	f.cache.feed.listed()
 	f.cache.markSynced()
 	return nil
 }

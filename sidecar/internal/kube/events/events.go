@@ -73,7 +73,8 @@ func (r *Recorder) Warn(about Subject, reason names.Reason, format string, args 
 
 // WarnOnce records a lasting condition. The same message is not repeated for a while.
 func (r *Recorder) WarnOnce(about Subject, reason names.Reason, format string, args ...any) {
-	if message := fmt.Sprintf(format, args...); r.First(about, message) {
+	message := fmt.Sprintf(format, args...)
+	if r.First(about, message) {
 		r.record(about, corev1.EventTypeWarning, reason, message)
 	}
 }

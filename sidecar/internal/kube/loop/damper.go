@@ -48,7 +48,8 @@ func (d *Damper) Check(step any) error {
 // Count notes that the step was taken.
 func (d *Damper) Count(step any) {
 	t := d.tally(step)
-	if t.times++; t.times >= d.free {
+	t.times++
+	if t.times >= d.free {
 		t.next = time.Now().Add(min(time.Second<<min(t.times-d.free, 16), d.longest))
 	}
 	d.counts.Set(step, t, 2*d.longest)

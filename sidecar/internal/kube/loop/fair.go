@@ -33,8 +33,10 @@ func (q *fairQueue[K]) Push(key K) {
 func (q *fairQueue[K]) Pop() K {
 	namespace := q.turns[0]
 	keys := q.queues[namespace]
-	if q.turns = q.turns[1:]; len(keys) > 1 {
-		q.queues[namespace], q.turns = keys[1:], append(q.turns, namespace)
+	q.turns = q.turns[1:]
+	if len(keys) > 1 {
+		q.queues[namespace] = keys[1:]
+		q.turns = append(q.turns, namespace)
 	} else {
 		delete(q.queues, namespace)
 	}

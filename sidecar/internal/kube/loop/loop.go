@@ -15,6 +15,14 @@ import (
 // long; an error asks for one after a growing delay. A Sync never sleeps.
 type Sync[K comparable] func(ctx context.Context, key K) (again time.Duration, err error)
 
+// Sooner returns the shorter of two waits. One that is not positive stands for none.
+func Sooner(a, b time.Duration) time.Duration {
+	if a <= 0 || (b > 0 && b < a) {
+		return max(b, 0)
+	}
+	return a
+}
+
 // Options tune a Loop. The zero value is one worker that retries within seconds.
 type Options struct {
 	// Name labels the workqueue metrics. A loop without one has none.
@@ -71,15 +79,21 @@ func (l *Loop[K]) Run(ctx context.Context) {
 	var workers sync.WaitGroup
 	workers.Go(func() { l.resync(ctx) })
 	for range l.workers {
-		workers.Go(func() {
-			for key, stop := l.queue.Get(); !stop; key, stop = l.queue.Get() {
-				l.handle(ctx, key)
-			}
-		})
+		workers.Go(func() { l.work(ctx) })
 	}
 	<-ctx.Done()
 	l.queue.ShutDown()
 	workers.Wait()
+}
+
+func (l *Loop[K]) work(ctx context.Context) {
+	for {
+		key, stop := l.queue.Get()
+		if stop {
+			return
+		}
+		l.handle(ctx, key)
+	}
 }
 
 func (l *Loop[K]) handle(ctx context.Context, key K) {

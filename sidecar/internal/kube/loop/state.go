@@ -1,6 +1,7 @@
 package loop
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -64,12 +65,7 @@ type Timers[K comparable] struct{ Map[K, time.Time] }
 
 // Left starts key's timer unless it runs, and returns what is left of grace.
 func (t *Timers[K]) Left(key K, grace time.Duration) time.Duration {
-	started := t.Update(key, func(started time.Time, running bool) time.Time {
-		if running {
-			return started
-		}
-		return time.Now()
-	})
+	started := t.Update(key, func(started time.Time, _ bool) time.Time { return cmp.Or(started, time.Now()) })
 	return grace - time.Since(started)
 }
 

@@ -12,6 +12,8 @@ import (
 	authorizationv1 "k8s.io/api/authorization/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	typed "k8s.io/client-go/kubernetes/typed/authorization/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 )
 
 // A Feature is something that needs permissions.
@@ -45,7 +47,7 @@ var (
 	}}
 	Coordinate = &Feature{"coordinating", []rule{
 		{verbs: "get list watch update", resource: "persistentvolumeclaims"},
-		{verbs: "list watch patch", resource: "persistentvolumes"},
+		{verbs: "get list watch patch", resource: "persistentvolumes"},
 		{verbs: "get list watch", resource: "nodes"},
 		{verbs: "list watch", group: storage, resource: "storageclasses"},
 		{verbs: "get list watch", group: storage, resource: "csinodes"},
@@ -72,7 +74,8 @@ var (
 		{verbs: "get", group: snapshot, resource: "volumesnapshots"},
 		{verbs: "list watch patch", group: snapshot, resource: "volumesnapshotcontents"},
 	}}
-	Move = &Feature{"moving volumes", []rule{
+	// EndMoves is enough to bring a move to its end, and SeeMoves for one that is a VolumeMove.
+	EndMoves = &Feature{"ending moves", []rule{
 		{verbs: "get create update delete", resource: "persistentvolumes"},
 		{verbs: "patch", resource: "persistentvolumeclaims"},
 		{verbs: "patch", resource: "persistentvolumeclaims/status"},
@@ -85,12 +88,33 @@ var (
 		{verbs: "get", resource: "pods/log", namespaced: true},
 		{verbs: "create delete", resource: "secrets", namespaced: true},
 	}}
+	SeeMoves = &Feature{"VolumeMoves", []rule{
+		{verbs: "get list watch create update patch delete", group: v1alpha1.Resource.Group, resource: v1alpha1.Resource.Resource, namespaced: true},
+		{verbs: "update", group: v1alpha1.Resource.Group, resource: v1alpha1.Resource.Resource + "/status", namespaced: true},
+	}}
+	Move = &Feature{"moving volumes", slices.Concat(EndMoves.rules, SeeMoves.rules, []rule{
+		{verbs: "list", group: "apps", resource: "statefulsets"},
+		{verbs: "list", group: "apps", resource: "deployments"},
+		{verbs: "get", group: "batch", resource: "jobs"},
+	})}
 	Recover = &Feature{"recovery from lost nodes", []rule{
 		{verbs: "delete", resource: "persistentvolumeclaims"},
 		{verbs: "get delete", resource: "persistentvolumes"},
 		{verbs: "delete", resource: "pods"},
 	}}
 )
+
+// risks says what can happen to data while a feature is off.
+var risks = map[*Feature]string{LabelNodes: "autoscalers may remove nodes that have volumes"}
+
+// lack says which rules would turn f on.
+func (f *Feature) lack(rules []string) string {
+	sentence := fmt.Sprintf("off: %s; to turn it on, allow %s", f.name, strings.Join(rules, "; "))
+	if risk := risks[f]; risk != "" {
+		sentence += "; until then, " + risk
+	}
+	return sentence
+}
 
 // A Grant says which of the reviewed features are allowed.
 type Grant struct {
@@ -114,42 +138,61 @@ func (g Grant) Lacking() []string {
 
 // review asks the API server about each feature. Namespaced rules are checked in namespace(feature).
 func review(ctx context.Context, api typed.SelfSubjectAccessReviewsGetter, namespace func(*Feature) string, features ...*Feature) (Grant, error) {
-	grant, answers := Grant{lacks: map[*Feature]string{}}, map[authorizationv1.ResourceAttributes]bool{}
+	grant := Grant{lacks: map[*Feature]string{}}
+	a := asker{api: api, answers: map[authorizationv1.ResourceAttributes]bool{}}
 	for _, feature := range features {
 		var lacking []string
 		for _, rule := range feature.rules {
 			ask, where := rule.in(namespace(feature))
-			var denied []string
-			for ask.Verb = range strings.FieldsSeq(rule.verbs) {
-				if _, asked := answers[ask]; !asked {
-					question := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &ask}}
-					answer, err := api.SelfSubjectAccessReviews().Create(ctx, question, metav1.CreateOptions{})
-					if err != nil {
-						return Grant{}, fmt.Errorf("review permissions for %s: %w", feature.name, err)
-					}
-					answers[ask] = answer.Status.Allowed
-				}
-				if !answers[ask] {
-					denied = append(denied, ask.Verb)
-				}
+			denied, err := a.denied(ctx, ask, rule.verbs)
+			if err != nil {
+				return Grant{}, fmt.Errorf("review permissions for %s: %w", feature.name, err)
 			}
 			if len(denied) > 0 {
 				lacking = append(lacking, strings.Join(denied, ", ")+" on "+where)
 			}
 		}
-		if grant.lacks[feature] = ""; len(lacking) > 0 {
-			grant.lacks[feature] = fmt.Sprintf("off: %s; to turn it on, allow %s", feature.name, strings.Join(lacking, "; "))
+		grant.lacks[feature] = ""
+		if len(lacking) > 0 {
+			grant.lacks[feature] = feature.lack(lacking)
 		}
 	}
 	return grant, nil
 }
 
+// An asker puts each question to the API server only once.
+type asker struct {
+	api     typed.SelfSubjectAccessReviewsGetter
+	answers map[authorizationv1.ResourceAttributes]bool
+}
+
+// denied returns those of the verbs that are not allowed on a resource.
+func (a asker) denied(ctx context.Context, ask authorizationv1.ResourceAttributes, verbs string) (denied []string, err error) {
+	for verb := range strings.FieldsSeq(verbs) {
+		ask.Verb = verb
+		if _, asked := a.answers[ask]; !asked {
+			question := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &ask}}
+			answer, err := a.api.SelfSubjectAccessReviews().Create(ctx, question, metav1.CreateOptions{})
+			if err != nil {
+				return nil, err
+			}
+			a.answers[ask] = answer.Status.Allowed
+		}
+		if !a.answers[ask] {
+			denied = append(denied, verb)
+		}
+	}
+	return denied, nil
+}
+
 // in returns what the rule is about, for the API server and in words.
 func (r rule) in(namespace string) (ask authorizationv1.ResourceAttributes, where string) {
-	ask.Group, where = r.group, strings.TrimSuffix(r.resource+"."+r.group, ".")
+	ask.Group = r.group
+	where = strings.TrimSuffix(r.resource+"."+r.group, ".")
 	ask.Resource, ask.Subresource, _ = strings.Cut(r.resource, "/")
 	if r.namespaced {
-		ask.Namespace, where = namespace, where+" in namespace "+namespace
+		ask.Namespace = namespace
+		where += " in namespace " + namespace
 	}
 	return ask, where
 }

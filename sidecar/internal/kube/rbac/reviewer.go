@@ -3,6 +3,7 @@ package rbac
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -18,6 +19,8 @@ import (
 type Reviewer struct {
 	API       typed.SelfSubjectAccessReviewsGetter
 	Namespace func(*Feature) string
+	// HasMoveAPI reports whether the CRD of VolumeMoves is installed.
+	HasMoveAPI func() (bool, error)
 	// Essential is what the process cannot do without.
 	Essential *Feature
 	Optional  []*Feature
@@ -49,11 +52,12 @@ func (r *Reviewer) Await(ctx context.Context, warn func(lack string)) (grant Gra
 }
 
 // AwaitChange returns true once the permissions differ from grant, and false if ctx ends. It asks
-// after a request has been forbidden, and for as long as something that was allowed is not.
+// after a request has been forbidden, for as long as something that was allowed is not, and while a CRD is missing.
 func (r *Reviewer) AwaitChange(ctx context.Context, grant Grant) bool {
 	const longestPause = time.Minute // Admission forbids requests too, and may go on doing so.
 	for pause := time.Second; ; pause = min(2*pause, longestPause) {
-		if quiet := time.Now(); len(r.revoked(grant)) == 0 {
+		if len(r.revoked(grant)) == 0 && grant.Lack(Move) != noMoveAPI {
+			quiet := time.Now()
 			select {
 			case <-r.Forbidden:
 			case <-ctx.Done():
@@ -71,9 +75,39 @@ func (r *Reviewer) AwaitChange(ctx context.Context, grant Grant) bool {
 	}
 }
 
+const noMoveAPI = "off: moving volumes; to turn it on, install the VolumeMove CRD from deploy/crds"
+
+// Review asks about some features once.
+func (r *Reviewer) Review(ctx context.Context, features ...*Feature) (Grant, error) {
+	grant, err := review(ctx, r.API, r.Namespace, features...)
+	if err != nil {
+		return Grant{}, err
+	}
+	for _, f := range []*Feature{Move, SeeMoves} {
+		if !grant.Allows(f) {
+			continue
+		}
+		installed, err := r.HasMoveAPI()
+		if err != nil {
+			return Grant{}, fmt.Errorf("look for the VolumeMove CRD: %w", err)
+		}
+		if !installed {
+			grant.lacks[f] = noMoveAPI
+		}
+	}
+	return grant, nil
+}
+
 func (r *Reviewer) review(ctx context.Context) (Grant, error) {
-	grant, err := review(ctx, r.API, r.Namespace, append([]*Feature{r.Essential}, r.Optional...)...)
-	r.everAllowed = r.everAllowed.Union(sets.New(slices.DeleteFunc(slices.Collect(maps.Keys(grant.lacks)), func(f *Feature) bool { return !grant.Allows(f) })...))
+	grant, err := r.Review(ctx, append([]*Feature{r.Essential}, r.Optional...)...)
+	if r.everAllowed == nil {
+		r.everAllowed = sets.New[*Feature]()
+	}
+	for f := range grant.lacks {
+		if grant.Allows(f) {
+			r.everAllowed.Insert(f)
+		}
+	}
 	return grant, err
 }
 

@@ -79,21 +79,28 @@ func (r classState) isNews() bool {
 }
 
 func (r classState) uncapped() classState {
-	r.refusedSize, r.unread = 0, false
+	r.refusedSize = 0
+	r.unread = false
 	return r
 }
 
 func (r classState) after(s sample, now time.Time, grace time.Duration) classState {
 	if s.failingSince.IsZero() {
-		r.space, r.failingSince = s.space, time.Time{}
-	} else if r.failingSince = cmp.Or(r.failingSince, s.failingSince); now.Sub(r.failingSince) >= grace {
-		r.space = model.FreeSpace{Free: new(int64(0))}
+		r.space = s.space
+		r.failingSince = time.Time{}
+	} else {
+		r.failingSince = cmp.Or(r.failingSince, s.failingSince)
+		if now.Sub(r.failingSince) >= grace {
+			r.space = model.FreeSpace{Free: new(int64(0))}
+		}
 	}
 	if !now.Before(r.backoffEnd) {
 		r = r.uncapped()
 	}
 	// A figure that already rules the size out needs no lowering, if anyone reads it.
-	if limit, known := r.space.Limit(); s.refused > 0 && (!known || limit >= s.refused || !s.tracked) {
+	limit, known := r.space.Limit()
+	ruledOut := known && limit < s.refused && s.tracked
+	if s.refused > 0 && !ruledOut {
 		r = r.capped(s.refused, now)
 		r.unread = r.unread || !s.tracked
 	}
@@ -107,7 +114,8 @@ func (r classState) capped(size int64, now time.Time) classState {
 		return r
 	}
 	r.backoff = state.NextBackoff(firstBackoff, r.backoff, now.Sub(r.backoffEnd))
-	r.refusedSize, r.backoffEnd = size, now.Add(r.backoff)
+	r.refusedSize = size
+	r.backoffEnd = now.Add(r.backoff)
 	return r
 }
 
@@ -120,12 +128,15 @@ func (r classState) labelled(now time.Time) classState {
 	}
 	switch {
 	case r.backingOff, r.unread: // The label may be all that the scheduler reads.
-		r.hasCapacity, r.decided = false, true
+		r.hasCapacity = false
 	case !r.emptySince.IsZero():
-		r.hasCapacity, r.decided = r.hasCapacity && now.Sub(r.emptySince) < emptyHoldDown, true
+		r.hasCapacity = r.hasCapacity && now.Sub(r.emptySince) < emptyHoldDown
 	case known || r.failingSince.IsZero():
-		r.hasCapacity, r.decided = true, true
+		r.hasCapacity = true
+	default:
+		return r // The driver has given no figure yet.
 	}
+	r.decided = true
 	return r
 }
 

@@ -28,12 +28,14 @@ func FindOwners(ctx context.Context, api metadata.Interface, namespace, pod stri
 		case level == 0:
 			owner.UID = object.UID
 		case controller == nil:
-			return nil, fmt.Errorf("%w: %s %s/%s has no controller, so the highest level is %d", ErrNoOwner, owner.Kind, namespace, owner.Name, step)
+			return nil, fmt.Errorf("%w: %s %s/%s has no controller, so the highest level is %d",
+				ErrNoOwner, owner.Kind, namespace, owner.Name, step)
 		default:
 			owner = *controller
 		}
 	}
-	owner.Controller, owner.BlockOwnerDeletion = new(true), nil
+	owner.Controller = new(true)
+	owner.BlockOwnerDeletion = nil
 	return []metav1.OwnerReference{owner}, nil
 }
 

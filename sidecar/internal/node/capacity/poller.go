@@ -93,10 +93,8 @@ func (m *Poller) HasCapacity(class string) (hasCapacity, known bool) {
 // Spaces returns what to advertise for every class that has been measured.
 func (m *Poller) Spaces() map[string]model.FreeSpace {
 	spaces := map[string]model.FreeSpace{}
-	for _, class := range m.states.Keys() {
-		if space, measured := m.Space(class); measured {
-			spaces[class] = space
-		}
+	for class, r := range m.states.Clone() {
+		spaces[class] = r.advertised()
 	}
 	return spaces
 }
@@ -110,19 +108,6 @@ func (m *Poller) Freed() {
 		m.states.Update(class, func(r classState, _ bool) classState { return r.uncapped() })
 	}
 	m.Changed()
-}
-
-// Refused lowers what a class advertises to below size, which the driver has
-// just had no capacity for. A claim that is refused again shows that the scheduler
-// does not go by capacity, so then the class label goes too.
-func (m *Poller) Refused(ctx context.Context, class string, size int64, again bool) {
-	m.classes.AddAfter(class, m.measure(ctx, class, refusal{size, again}))
-	m.Changed()
-}
-
-// Measure brings a class up to date before it returns.
-func (m *Poller) Measure(ctx context.Context, class string) {
-	m.classes.AddAfter(class, m.measure(ctx, class, refusal{}))
 }
 
 // Available asks the driver what there is to offer in a class now. Its limits are nil if it does not say.
@@ -143,7 +128,7 @@ func (m *Poller) queueAll() {
 }
 
 func (m *Poller) pacedRefresh(context.Context, string) (time.Duration, error) {
-	if !m.pace.Allow() {
+	if allowed := m.pace.Allow(); !allowed {
 		return time.Duration((1-m.pace.Tokens())*float64(refreshEvery)) + time.Millisecond, nil
 	}
 	m.queueAll()
@@ -157,7 +142,8 @@ func (m *Poller) sync(ctx context.Context, class string) (time.Duration, error) 
 // measure updates a class's state, and returns when to do so again.
 func (m *Poller) measure(ctx context.Context, name string, refused refusal) (again time.Duration) {
 	defer m.locks.Lock(name)()
-	class, urgent := m.Local.Class(name), true
+	class := m.Local.Class(name)
+	urgent := true
 	defer func() {
 		for _, listen := range m.listeners {
 			listen(name, urgent)
@@ -172,11 +158,15 @@ func (m *Poller) measure(ctx context.Context, name string, refused refusal) (aga
 	if ctx.Err() != nil {
 		return 0
 	}
-	sample.refused, sample.tracked = refused.size, (m.Published(class) && !refused.again) || class.Immediate()
+	sample.refused = refused.size
+	sample.tracked = (m.Published(class) && !refused.again) || class.Immediate()
 	sample.backingOff = m.Local.Backoff.Cause(name) != ""
 	r := m.states.Update(name, func(last classState, found bool) classState {
 		next := last.after(sample, time.Now(), m.Grace)
-		if urgent = !found || next.refusedSize != last.refusedSize || next.backingOff != last.backingOff || (class.Immediate() && next.isNews()); urgent {
+		limitsChanged := next.refusedSize != last.refusedSize || next.backingOff != last.backingOff
+		news := class.Immediate() && next.isNews()
+		urgent = !found || limitsChanged || news
+		if urgent {
 			next.announced, _ = next.space.Limit()
 		}
 		return next

@@ -85,12 +85,6 @@ func NewPublisher(o PublisherOptions) *Publisher {
 // Run publishes until ctx ends. The objects stay, for the next run to adopt.
 func (p *Publisher) Run(ctx context.Context) { p.classes.Run(ctx) }
 
-// Publish brings a class's object up to date before it returns.
-func (p *Publisher) Publish(ctx context.Context, class string) error {
-	_, err := p.sync(ctx, class)
-	return err
-}
-
 // Complete reports whether every class that should have an object has one.
 func (p *Publisher) Complete() bool { return p.current() == p.goal() }
 
@@ -112,7 +106,8 @@ func (p *Publisher) current() int {
 func (p *Publisher) sync(ctx context.Context, name string) (again time.Duration, err error) {
 	defer p.locks.Lock(name)()
 	existing, again := p.existing(name)
-	class, node := p.Local.Class(name), p.Local.Node()
+	class := p.Local.Class(name)
+	node := p.Local.Node()
 	if class == nil || node == nil || !p.Poller.Published(class) {
 		return again, p.delete(ctx, existing)
 	}
@@ -122,15 +117,22 @@ func (p *Publisher) sync(ctx context.Context, name string) (again time.Duration,
 	}
 
 	// An object's topology cannot be changed, so one with another is replaced.
-	want := &object{ObjectMeta: metav1.ObjectMeta{GenerateName: "csisc-", Labels: p.labels}, StorageClassName: name, NodeTopology: p.selector(node)}
+	want := &object{
+		ObjectMeta:       metav1.ObjectMeta{GenerateName: "csisc-", Labels: p.labels},
+		StorageClassName: name,
+		NodeTopology:     p.selector(node),
+	}
 	var have *object
-	if i := slices.IndexFunc(existing, func(c *object) bool { return equality.Semantic.DeepEqual(c.NodeTopology, want.NodeTopology) }); i >= 0 {
-		have, want = existing[i], existing[i].DeepCopy()
+	sameTopology := func(c *object) bool { return equality.Semantic.DeepEqual(c.NodeTopology, want.NodeTopology) }
+	if i := slices.IndexFunc(existing, sameTopology); i >= 0 {
+		have = existing[i]
+		want = have.DeepCopy()
 		existing = slices.Delete(existing, i, i+1)
 	}
 	metav1.SetMetaDataAnnotation(&want.ObjectMeta, names.Publisher, node.Name)
 	want.OwnerReferences = p.Owners
-	want.Capacity, want.MaximumVolumeSize = quantity(space.Free), quantity(space.Largest)
+	want.Capacity = quantity(space.Free)
+	want.MaximumVolumeSize = quantity(space.Largest)
 	if !equality.Semantic.DeepEqual(have, want) {
 		if err := p.save(ctx, want); err != nil {
 			return 0, err
@@ -145,7 +147,8 @@ func (p *Publisher) existing(class string) (objects []*object, again time.Durati
 	objects = p.byClass.Get(class)
 	if last, found := p.written.Get(class); found {
 		arrived := slices.ContainsFunc(objects, func(c *object) bool { return c.ResourceVersion == last.ResourceVersion })
-		if again = watchLag - time.Since(last.at); arrived || again <= 0 {
+		again = watchLag - time.Since(last.at)
+		if arrived || again <= 0 {
 			p.written.Delete(class)
 			again = 0
 		} else {
@@ -174,7 +177,8 @@ func (p *Publisher) save(ctx context.Context, c *object) (err error) {
 		if err := p.creates.Check(class); err != nil {
 			return err
 		}
-		if c, err = p.API.Create(ctx, c, metav1.CreateOptions{}); err == nil {
+		c, err = p.API.Create(ctx, c, metav1.CreateOptions{})
+		if err == nil {
 			p.creates.Count(class)
 		}
 	} else {

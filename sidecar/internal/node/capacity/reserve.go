@@ -30,7 +30,8 @@ func ParseReserve(text string) (Reserve, error) {
 	}
 	size, err := resource.ParseQuantity(cmp.Or(text, "0"))
 	// Kubernetes reads "500m" as half a byte, which nobody means.
-	if err != nil || size.Sign() < 0 || strings.HasSuffix(text, "m") || (size.Sign() > 0 && size.CmpInt64(1) < 0) {
+	fractional := strings.HasSuffix(text, "m") || (size.Sign() > 0 && size.CmpInt64(1) < 0)
+	if err != nil || size.Sign() < 0 || fractional {
 		return Reserve{}, errors.New("it must be a size such as 10Gi or 500M, or a percentage such as 5%")
 	}
 	return Reserve{bytes: model.Bytes(&size)}, nil

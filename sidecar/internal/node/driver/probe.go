@@ -54,7 +54,8 @@ func awaitLoss(ctx context.Context, driver prober, interval, grace, latency time
 
 	ticker := time.NewTicker(interval)
 	defer ticker.Stop()
-	for answered := time.Now(); ; {
+	answered := time.Now()
+	for {
 		patience := max(grace, 3*interval, interval+2*latency)
 		select {
 		case <-ctx.Done():
@@ -65,7 +66,8 @@ func awaitLoss(ctx context.Context, driver prober, interval, grace, latency time
 			return answered, fmt.Errorf("no probe was answered for %s", patience)
 		case result := <-results:
 			if result.err == nil {
-				answered, latency = time.Now(), result.took
+				answered = time.Now()
+				latency = result.took
 			} else if csiclient.SymptomOf(result.err) != csiclient.Slow {
 				return time.Now(), result.err
 			}

@@ -22,7 +22,11 @@ func (k *Keeper) warnIDMismatch(claim events.Subject, got, want string) {
 }
 
 func (k *Keeper) warnCopyFailed(claim events.Subject, err error) {
-	k.Events.Warn(claim, names.CopyFailed, "Node %s has no copy of this volume: %v. Other nodes are not held up, and this one will try again.", k.Local.NodeName, err)
+	if first := k.Events.First(claim, "no copy"); !first {
+		return
+	}
+	k.Events.Warn(claim, names.CopyFailed,
+		"Node %s has no copy of this volume: %v. Other nodes are not held up, and this one will try again.", k.Local.NodeName, err)
 }
 
 func (k *Keeper) warnDeleteFailed(pv *state.Volume, err error) {
@@ -30,10 +34,13 @@ func (k *Keeper) warnDeleteFailed(pv *state.Volume, err error) {
 }
 
 func (k *Keeper) warnKeptInDoubt(record journal.Entry) {
-	k.Events.Warn(events.Node(k.Local.NodeName), names.VolumeKept, "The copy of %s, made for claim %s, is kept: this node did not see its PV go, "+
-		"and cannot rule out that its policy was Retain by then. If nobody wants the data, delete it with the driver's tools.", record.Name(), record.ClaimKey())
+	k.Events.Warn(events.Node(k.Local.NodeName), names.VolumeKept,
+		"The copy of %s, made for claim %s, is kept: this node did not see its PV go, "+
+			"and cannot rule out that its policy was Retain by then. If nobody wants the data, delete it with the driver's tools.",
+		record.Name(), record.ClaimKey())
 }
 
 func (k *Keeper) sayRetained(record journal.Entry) {
-	k.Events.Normal(events.Node(k.Local.NodeName), names.VolumeKept, "The copy of %s, made for claim %s, is kept under the Retain policy.", record.Name(), record.ClaimKey())
+	k.Events.Normal(events.Node(k.Local.NodeName), names.VolumeKept,
+		"The copy of %s, made for claim %s, is kept under the Retain policy.", record.Name(), record.ClaimKey())
 }

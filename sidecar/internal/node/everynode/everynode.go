@@ -55,32 +55,39 @@ func New(o Options) *Keeper {
 	k := &Keeper{Options: o}
 	k.volumes = loop.New(k.sync, loop.Options{Workers: 2, RetryStart: o.RetryStart, RetryMax: min(o.RetryMax, o.Poll)})
 	k.volumes.Resync(k.known)
-	o.Local.Claims.OnEach(func(c *state.Claim) {
-		if k.wantsCopy(c) {
-			k.volumes.Add(o.Local.Planner.Name(c.UID))
-		}
-	})
-	o.Local.Volumes.OnEach(func(pv *state.Volume) {
-		if pv.EveryNode {
-			k.policies.Set(pv.Name, pv.Object.Spec.PersistentVolumeReclaimPolicy)
-			if pv.Bound {
-				k.genuine.Set(pv.Name, pv.UID)
-			}
-			k.volumes.Add(pv.Name)
-		}
-	})
+	o.Local.Claims.OnEach(k.claimChanged)
+	o.Local.Volumes.OnEach(k.volumeChanged)
 	o.Local.Volumes.OnDeleted(k.noteEnding)
 	o.Local.OnNodeChange(k.queueAll)
 	o.Local.OnOwnClass(func(string) { k.queueAll() })
-	o.Local.Driver.OnChange(func() {
-		for _, name := range k.checked.Keys() {
-			k.checked.Delete(name) // A restart is when volumes vanish, and when drivers get fixed.
-			k.mismatched.Delete(name)
-		}
-		k.queueAll()
-	})
+	o.Local.Driver.OnChange(k.driverChanged)
 	k.queueAll()
 	return k
+}
+
+func (k *Keeper) claimChanged(c *state.Claim) {
+	if k.wantsCopy(c) {
+		k.volumes.Add(k.Local.Planner.Name(c.UID))
+	}
+}
+
+func (k *Keeper) volumeChanged(pv *state.Volume) {
+	if !pv.EveryNode {
+		return
+	}
+	k.policies.Set(pv.Name, pv.Object.Spec.PersistentVolumeReclaimPolicy)
+	if pv.Bound {
+		k.genuine.Set(pv.Name, pv.UID)
+	}
+	k.volumes.Add(pv.Name)
+}
+
+func (k *Keeper) driverChanged() {
+	for _, name := range k.checked.Keys() {
+		k.checked.Delete(name) // A restart is when volumes vanish, and when drivers get fixed.
+		k.mismatched.Delete(name)
+	}
+	k.queueAll()
 }
 
 // Run keeps the copies until ctx ends.

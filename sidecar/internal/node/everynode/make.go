@@ -43,7 +43,9 @@ func (k *Keeper) found(ctx context.Context, c *state.Claim) (time.Duration, erro
 func (k *Keeper) join(ctx context.Context, pv *state.Volume) (time.Duration, error) {
 	_, held := k.Journal.Get(pv.Name)
 	class := k.Local.Class(pv.Class)
-	if mismatched, _ := k.mismatched.Get(pv.Name); !held && (mismatched || (class != nil && !k.eligible(class))) {
+	mismatched, _ := k.mismatched.Get(pv.Name)
+	ineligible := class != nil && !k.eligible(class)
+	if !held && (mismatched || ineligible) {
 		return 0, nil
 	}
 	ref := pv.Object.Spec.ClaimRef
@@ -76,12 +78,15 @@ var errUnwanted = errors.New("the claim has changed")
 
 // make has the driver make the copy, at most once per poll. The entry that it
 // returns is Made if the copy exists.
-func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, newPlan func() (volume.Plan, error)) (journal.Entry, time.Duration, error) {
+func (k *Keeper) make(
+	ctx context.Context, name string, claim events.Subject, newPlan func() (volume.Plan, error),
+) (journal.Entry, time.Duration, error) {
 	record, held := k.Journal.Get(name)
 	if last, _ := k.checked.Get(name); time.Since(last) < k.Poll {
 		return record, k.Poll - time.Since(last), nil
 	}
-	plan, err := record.Plan, error(nil)
+	var err error
+	plan := record.Plan
 	if !held {
 		plan, err = newPlan()
 	}
@@ -91,9 +96,9 @@ func (k *Keeper) make(ctx context.Context, name string, claim events.Subject, ne
 	switch {
 	case errors.Is(err, errUnwanted):
 		return journal.Entry{}, 0, nil
-	case err != nil && k.Events.First(claim, "no copy"):
+	case err != nil:
 		k.warnCopyFailed(claim, err)
-	case err == nil && !held:
+	case !held:
 		k.Changed()
 	}
 	if err != nil && !errors.Is(err, journal.ErrNoCapacity) {

@@ -17,7 +17,7 @@ const (
 	witnessWait    = 10 * time.Second
 )
 
-// reclaim deletes this node's copy of a released PV, and then the PV. The other
+// reclaim deletes this node's copy of a Released PV, and then the PV. The other
 // nodes do not need it: they see it go, or hear of that from this one.
 func (k *Keeper) reclaim(ctx context.Context, seen *state.Volume) error {
 	switch result, err := k.reconcile(ctx, seen.Name); {
@@ -58,7 +58,8 @@ func (k *Keeper) reconcile(ctx context.Context, name string) (journal.Result, er
 
 // noteEnding notes the last state of a PV. One that only lost its label was not terminating.
 func (k *Keeper) noteEnding(last *state.Volume) {
-	if last.EveryNode && last.Terminating && last.Released && last.Deletable && last.ClaimUID != "" {
+	reclaimed := last.Terminating && last.Released && last.Deletable
+	if last.EveryNode && reclaimed && last.ClaimUID != "" {
 		k.endings.Set(last.Name, last.Object)
 	}
 }
@@ -84,13 +85,16 @@ func (k *Keeper) ending(ctx context.Context, e journal.Entry) (journal.Testimony
 		return journal.Pending, nil // The watch is about to tell.
 	}
 	reports, err := k.Reports(ctx)
-	switch {
-	case err != nil:
+	if err != nil {
 		return journal.Pending, err
-	case slices.ContainsFunc(reports, func(r model.Report) bool { return slices.Contains(r.DeletedCopies, e.Claim().UID) }):
+	}
+	if slices.ContainsFunc(reports, func(r model.Report) bool { return slices.Contains(r.DeletedCopies, e.Claim().UID) }) {
 		return journal.Reclaimed, nil
-	case e.Deletable() && k.unexplained.Left(e.Name(), witnessWait) > 0:
-		return journal.Pending, nil
+	}
+	if e.Deletable() {
+		if left := k.unexplained.Left(e.Name(), witnessWait); left > 0 {
+			return journal.Pending, nil
+		}
 	}
 	return journal.Unwitnessed, nil
 }

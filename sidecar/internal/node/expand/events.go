@@ -19,9 +19,11 @@ func (e *Expander) sayResized(c *state.Claim) {
 }
 
 func (e *Expander) warnInfeasible(c *state.Claim, size int64, cause error) {
-	e.Events.Warn(c.Subject(), names.VolumeResizeFailed, "Volume %s cannot grow to %s: %v. Lower the request to try another size.", c.Volume, model.Size(size), cause)
+	e.Events.Warn(c.Subject(), names.VolumeResizeFailed,
+		"Volume %s cannot grow to %s: %v. Lower the request to try another size.", c.Volume, model.Size(size), cause)
 }
 
 func (e *Expander) warnFailed(c *state.Claim, size int64, cause error) {
-	e.Events.Warn(c.Subject(), names.VolumeResizeFailed, "Volume %s did not grow to %s: %v. It will be tried again.", c.Volume, model.Size(size), cause)
+	e.Events.Warn(c.Subject(), names.VolumeResizeFailed,
+		"Volume %s did not grow to %s: %v. It will be tried again.", c.Volume, model.Size(size), cause)
 }

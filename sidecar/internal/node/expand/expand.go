@@ -77,8 +77,13 @@ func (e *Expander) claimChanged(old, current *state.Claim) {
 	if old != nil && (current == nil || !current.NeedsResize()) {
 		e.refusals.Delete(old.UID)
 	}
+	if current == nil {
+		return
+	}
 	// Our own writes must not cut a retry's delay short; kubelet's may clear the way.
-	if old == nil || current == nil || !old.NeedsResize() || old.Bytes != current.Bytes || (withKubelet(old.Object) && !withKubelet(current.Object)) {
+	newRequest := old == nil || !old.NeedsResize() || old.Bytes != current.Bytes
+	handedBack := old != nil && withKubelet(old.Object) && !withKubelet(current.Object)
+	if newRequest || handedBack {
 		e.queue(current)
 	}
 }
@@ -172,7 +177,8 @@ func (e *Expander) expand(ctx context.Context, pv *corev1.PersistentVolume, s st
 	if err != nil {
 		return 0, false, err
 	}
-	if size = cmp.Or(reply.GetCapacityBytes(), s.size); size < s.size {
+	size = cmp.Or(reply.GetCapacityBytes(), s.size)
+	if size < s.size {
 		return 0, false, fmt.Errorf("the driver grew the volume to %d bytes, but %d were asked for", size, s.size)
 	}
 	// To a repeated call, a driver may answer that there is nothing left to do.
@@ -181,7 +187,9 @@ func (e *Expander) expand(ctx context.Context, pv *corev1.PersistentVolume, s st
 
 func (e *Expander) failed(ctx context.Context, c *state.Claim, size int64, cause error) (time.Duration, error) {
 	outcome := csiclient.OutcomeOf(cause)
-	if outcome == csiclient.Invalid || outcome == csiclient.Missing || errors.Is(cause, errCannotExpand) || errors.Is(cause, errTooLarge) {
+	refusedByDriver := outcome == csiclient.Invalid || outcome == csiclient.Missing
+	refusedByUs := errors.Is(cause, errCannotExpand) || errors.Is(cause, errTooLarge)
+	if refusedByDriver || refusedByUs {
 		e.refusals.Set(c.UID, refusal{size, time.Now().Add(e.RetryMax)})
 		e.warnInfeasible(c, size, cause)
 		return e.RetryMax, e.markFailed(ctx, c, cause, true)

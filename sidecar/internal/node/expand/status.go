@@ -26,13 +26,15 @@ func progress(pvc *corev1.PersistentVolumeClaim) corev1.ClaimResourceStatus {
 }
 
 func withKubelet(pvc *corev1.PersistentVolumeClaim) bool {
-	return progress(pvc) == corev1.PersistentVolumeClaimNodeResizePending || progress(pvc) == corev1.PersistentVolumeClaimNodeResizeInProgress ||
+	state := progress(pvc)
+	return state == corev1.PersistentVolumeClaimNodeResizePending || state == corev1.PersistentVolumeClaimNodeResizeInProgress ||
 		onlyCondition(pvc, corev1.PersistentVolumeClaimFileSystemResizePending)
 }
 
 // onlyCondition reports whether a condition is all that tells of a resize. Before 1.32, Kubernetes does not store its progress.
 func onlyCondition(pvc *corev1.PersistentVolumeClaim, kind corev1.PersistentVolumeClaimConditionType) bool {
-	return progress(pvc) == "" && slices.ContainsFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool { return c.Type == kind })
+	ofKind := func(c corev1.PersistentVolumeClaimCondition) bool { return c.Type == kind }
+	return progress(pvc) == "" && slices.ContainsFunc(pvc.Status.Conditions, ofKind)
 }
 
 // A situation is what decides the next step, besides the claim.
@@ -46,11 +48,13 @@ type situation struct {
 // nextStep returns the size to grow to, if it is our turn. Quota charges for that
 // size, so it is never below what the driver has allocated.
 func nextStep(pvc *corev1.PersistentVolumeClaim, now situation) (s step, due bool) {
-	asked, allocated := model.Bytes(pvc.Spec.Resources.Requests.Storage()), model.Bytes(pvc.Status.AllocatedResources.Storage())
+	asked := model.Bytes(pvc.Spec.Resources.Requests.Storage())
+	allocated := model.Bytes(pvc.Status.AllocatedResources.Storage())
+	canBeLowered := asked < allocated && now.grown <= 0
 	switch state := progress(pvc); {
 	case withKubelet(pvc):
 		return step{}, false
-	case state == corev1.PersistentVolumeClaimNodeResizeInfeasible && allocated > 0 && (asked >= allocated || now.grown > 0):
+	case state == corev1.PersistentVolumeClaimNodeResizeInfeasible && allocated > 0 && !canBeLowered:
 		return step{size: allocated, resumed: true}, true // Kubelet has to finish this size before any other.
 	case state == corev1.PersistentVolumeClaimControllerResizeInProgress && allocated > 0 && allocated != now.refused:
 		return step{size: allocated, resumed: true}, true

@@ -23,7 +23,8 @@ func WipingHook(pod *corev1.Pod, stateDir string) string {
 			continue
 		}
 		for _, removed := range removedBy(strings.Join(c.Lifecycle.PreStop.Exec.Command, " ")) {
-			if removed = hostPath(pod, c, removed); removed != "" && slices.ContainsFunc(onHost, func(dir string) bool { return within(dir, removed) }) {
+			removed = hostPath(pod, c, removed)
+			if removed != "" && slices.ContainsFunc(onHost, func(dir string) bool { return within(dir, removed) }) {
 				return c.Name
 			}
 		}
@@ -49,8 +50,12 @@ func hostPath(pod *corev1.Pod, c corev1.Container, inside string) (found string)
 	for _, mount := range c.VolumeMounts {
 		at := path.Clean(mount.MountPath)
 		i := slices.IndexFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == mount.Name })
-		if i >= 0 && pod.Spec.Volumes[i].HostPath != nil && within(inside, at) && len(at) > len(deepest) {
-			deepest, found = at, path.Join(pod.Spec.Volumes[i].HostPath.Path, mount.SubPath, strings.TrimPrefix(inside, at))
+		if i < 0 || pod.Spec.Volumes[i].HostPath == nil {
+			continue
+		}
+		if within(inside, at) && len(at) > len(deepest) {
+			deepest = at
+			found = path.Join(pod.Spec.Volumes[i].HostPath.Path, mount.SubPath, strings.TrimPrefix(inside, at))
 		}
 	}
 	return found

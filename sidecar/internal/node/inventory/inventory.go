@@ -1,18 +1,23 @@
-// Package inventory has a node remember its volumes, notice when it has lost that
-// memory, and tell which of them have no PV.
+// Package inventory is a node's account of what its disk has. A Keeper remembers the node's volumes, notices when
+// that memory is lost, and tells which of them have no PV. An Auditor checks the driver's list against the PVs.
 package inventory
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
 const (
@@ -20,9 +25,11 @@ const (
 	recheck = 10 * time.Minute
 	// gather lets changes in quick succession share a new summary.
 	gather = time.Second
-	// A heartbeat stays small: it has this many missing PVs, and this many unclaimed IDs and former names.
-	maxMissing   = 256
+	// A heartbeat stays small: it has maxUnclaimed unclaimed IDs and former names, and maxReported of each other finding.
 	maxUnclaimed = 16
+	maxReported  = 256
+	// maxHints is ten times the pods that the largest nodes run.
+	maxHints = 5000
 )
 
 // Options are a Keeper's dependencies.
@@ -33,7 +40,9 @@ type Options struct {
 	Disk *journal.Disk
 	// LastReport is the node's heartbeat from before this start, or nil.
 	LastReport *model.Report
-	Events     *events.Recorder
+	// Pod is the sidecar's own, or empty.
+	Pod    string
+	Events *events.Recorder
 	// Changed is called when there is something new to report. It must not block.
 	Changed func()
 }
@@ -49,8 +58,15 @@ type Keeper struct {
 	// missing holds the PVs whose volumes the driver lacks.
 	missing loop.Map[string, bool]
 
-	unclaimed atomic.Pointer[model.Unclaimed]
-	page      atomic.Pointer[model.Listing]
+	// inService holds the PVs of moves whose volume has since been the claim's own.
+	inService loop.Map[string, bool]
+
+	// vouches holds, by the name of a claim's PV, the UIDs that the node has vouched for.
+	vouches loop.Map[string, []string]
+
+	// strays is nil until the first summary.
+	strays atomic.Pointer[strays]
+	page   atomic.Pointer[model.Listing]
 	// loss says how the state directory was lost, if it was. wiped says that it may well be again.
 	loss  atomic.Pointer[string]
 	wiped atomic.Bool
@@ -67,22 +83,33 @@ func New(o Options) *Keeper {
 	k.listing = loop.NewTask(k.answer, loop.Options{})
 	k.guard = loop.NewTask(k.checkDisk, loop.Options{})
 
-	o.Local.Volumes.OnEach(func(pv *state.Volume) {
-		k.volumes.Add(pv.Name)
-		for _, heir := range o.Local.PVsOf(pv.Handle) {
-			k.volumes.Add(heir.Name)
-		}
-		if pv.MovedBy() != "" {
-			k.Changed() // A move waits to hear from its target before it gives up the source.
-		}
-	})
+	o.Local.Volumes.OnEach(k.volumeChanged)
 	o.Journal.OnChange(func(r journal.Record) { k.volumes.AddAfter(r.Name(), gather) })
-	o.Local.Self.OnEach(func(*model.Node) { k.listing.Kick() })
-	o.Local.Driver.OnChange(func() {
-		k.driver.forget()
-		k.queueAll()
-	})
+	o.Local.Self.OnChange(k.nodeChanged)
+	o.Local.Driver.OnChange(k.driverChanged)
 	return k
+}
+
+func (k *Keeper) volumeChanged(pv *state.Volume) {
+	k.volumes.Add(pv.Name)
+	for _, heir := range k.Local.PVsOf(pv.Handle) {
+		k.volumes.Add(heir.Name)
+	}
+	if pv.MovedBy() != "" {
+		k.Changed() // A move waits to hear from its target before it gives up the old volume.
+	}
+}
+
+func (k *Keeper) nodeChanged(old, current *model.Node) {
+	k.listing.Kick()
+	if current != nil && (old == nil || old.UID != current.UID) {
+		k.queueAll()
+	}
+}
+
+func (k *Keeper) driverChanged() {
+	k.driver.forget()
+	k.queueAll()
 }
 
 // Run keeps the inventory until ctx ends.
@@ -101,33 +128,58 @@ func (k *Keeper) queueAll() {
 
 // Report adds what the keeper knows to a heartbeat.
 func (k *Keeper) Report(r *model.Report) {
-	r.Journal, r.Unclaimed, r.Listing = &k.run, k.unclaimed.Load(), k.page.Load()
+	strays := k.currentStrays()
+	r.Unclaimed = strays.unclaimed
+	r.Rebuilt = strays.rebuilt
+	r.Superseded = strays.superseded
+	r.Journal = k.run
+	r.Listing = k.page.Load()
 	r.DeletedCopies = k.Journal.Inventory.Witnessed()
+	r.InService = slices.Sorted(slices.Values(k.inService.Keys()))
+	r.Vouches = k.vouched()
+	if strays.problem != "" {
+		r.Problems = append(slices.Clip(r.Problems), strays.problem)
+	}
 	if loss := k.loss.Load(); loss != nil {
 		r.Problems = append(slices.Clip(r.Problems), *loss)
 	}
-	if missing := slices.Sorted(slices.Values(k.missing.Keys())); r.Audit == nil && len(missing) > 0 {
-		r.Audit = &model.Audit{Partial: true, Missing: missing[:min(len(missing), maxMissing)]}
+	if missing := k.missing.Keys(); len(missing) > 0 {
+		audit := ptr.Deref(r.Audit, model.Audit{Partial: true})
+		audit.Missing = atMost(maxReported, sets.List(sets.New(missing...).Insert(audit.Missing...)))
+		r.Audit = &audit
 	}
 }
 
 func (k *Keeper) sync(ctx context.Context, name string) (time.Duration, error) {
+	again, err := k.remember(ctx, name)
+	vouchErr := k.vouch(ctx, name) // A vouch is withdrawn whatever else fails.
+	return again, errors.Join(err, vouchErr)
+}
+
+// remember brings what the node remembers of a PV up to date.
+func (k *Keeper) remember(ctx context.Context, name string) (time.Duration, error) {
 	pv := k.Local.Volumes.Get(name)
 	known, remembered := k.Journal.Inventory.Get(name)
+	outdated := pv != nil && k.Journal.Inventory.InService(pv.Object)
+	k.flag(&k.inService, name, outdated)
+	if outdated || (pv != nil && pv.BeingReplaced()) {
+		return 0, nil // It is from the past, or is being replaced, and says nothing of whose the volume is.
+	}
 	if pv == nil || (pv.Released && pv.Deletable) {
 		if remembered {
 			k.summary.KickAfter(gather)
 		}
-		k.setMissing(name, false)
+		k.flag(&k.missing, name, false)
 		return 0, nil
 	}
-	if remembered && !pv.Bound && !known.Continues(pv.Object) {
-		return 0, nil // It may be a leftover from a backup, and the gate must be able to tell.
+	// It may have come from a backup, and the gate must be able to tell.
+	unproven := !pv.Bound && (!remembered || !known.Continues(pv.Object))
+	if unproven && (remembered || pv.Deletable) {
+		return 0, nil
 	}
 	if here, err := k.isHere(ctx, pv); err != nil || !here {
 		return recheck, err
 	}
-
 	unlock, free := k.Local.Locks.TryLock(name)
 	if !free {
 		return gather, nil
@@ -136,8 +188,11 @@ func (k *Keeper) sync(ctx context.Context, name string) (time.Duration, error) {
 	if k.Local.Volumes.Get(name) != pv {
 		return 0, nil // Its volume may have been deleted meanwhile. The change brings it back here.
 	}
-	if k.unclaimed.Load() != nil {
+	if k.currentStrays().any() {
 		k.summary.KickAfter(gather)
+	}
+	if node := k.Local.Node(); node != nil && pv.Released {
+		return 0, k.Journal.Inventory.RememberReleased(node, pv.Object)
 	}
 	return 0, k.Journal.Inventory.Remember(k.Local.NodeName, pv.Object)
 }
@@ -148,34 +203,56 @@ func (k *Keeper) isHere(ctx context.Context, pv *state.Volume) (bool, error) {
 	if record, open := k.Journal.Get(pv.Name); open || pv.EveryNode {
 		return open && pv.EveryNode && record.VolumeID == pv.Handle, nil
 	}
-	if holds, err := k.Local.Holds(ctx, pv.Volume); err != nil || !holds {
+	if !owner.MayHold(pv.Volume, k.Local.Here()) {
+		return false, nil
+	}
+	held, err := k.Local.Owner(ctx, pv.Volume)
+	if err != nil || held.Node != k.Local.NodeName {
 		return false, err
 	}
 	namesakes := k.Journal.Inventory.NamesOf(pv.Handle)
 	if slices.Contains(namesakes, pv.Name) {
 		return true, nil
 	}
-	// A PV takes over an ID that has none only if an admin wrote it, or a move did.
+	if held.Disputed {
+		return false, nil
+	}
+	if free, err := k.takeOverID(pv, namesakes); err != nil || !free {
+		return false, err
+	}
+	present, err := k.driver.has(ctx, pv.Object)
+	missing := err == nil && !present && !pv.Released
+	k.flag(&k.missing, pv.Name, missing)
+	return present, err
+}
+
+// takeOverID forgets the other names of a PV's volume ID, and reports whether it could forget them all.
+// A PV takes over an ID that has none only if an admin wrote it, or a move did.
+func (k *Keeper) takeOverID(pv *state.Volume, namesakes []string) (bool, error) {
 	kin := k.Journal.Inventory.Kin(pv.Handle, pv.Lineage())
 	for _, other := range namesakes {
-		if (pv.Creator != "" && !slices.Contains(kin, other)) || k.Local.Volumes.Get(other) != nil {
+		entitled := pv.Creator == "" || slices.Contains(kin, other)
+		if !entitled || k.Local.Volumes.Get(other) != nil {
 			return false, nil
 		}
 		if err := k.Journal.Inventory.Forget(other); err != nil {
 			return false, err
 		}
 	}
-	present, err := k.driver.has(ctx, pv.Object)
-	k.setMissing(pv.Name, err == nil && !present && !pv.Released)
-	return present, err
+	return true, nil
 }
 
-func (k *Keeper) setMissing(name string, missing bool) {
-	if was, _ := k.missing.Get(name); was == missing {
+// flag puts a PV's name in a set that the heartbeat reports, or takes it out.
+func (k *Keeper) flag(set *loop.Map[string, bool], name string, on bool) {
+	if was, _ := set.Get(name); was == on {
 		return
 	}
-	if k.missing.Delete(name); missing {
-		k.missing.Set(name, true)
+	if on {
+		set.Set(name, true)
+	} else {
+		set.Delete(name)
 	}
 	k.Changed()
 }
+
+func atMost[T any](limit int, list []T) []T { return list[:min(len(list), limit)] }

@@ -25,14 +25,17 @@ func (k *Keeper) checkStart() {
 		return
 	}
 	wiped := k.Journal.Lost(k.LastReport)
-	served := slices.ContainsFunc(k.Local.Volumes.List(), func(pv *state.Volume) bool { return pv.Route != "" && pv.Creator == k.Local.NodeName })
+	served := slices.ContainsFunc(k.Local.Volumes.List(), func(pv *state.Volume) bool {
+		return pv.Route != "" && pv.Creator == k.Local.NodeName
+	})
 	if wiped || (k.Journal.Found.New && served) {
 		k.wiped.Store(wiped)
 		k.lost("The node's state was lost: its state directory was empty at the last start, so a volume that was being made may have leaked. " +
 			"If the node was re-imaged, its volumes may be gone too. " + wipeRemedy)
 	}
 	if unreadable := k.Journal.Inventory.Unreadable(); len(unreadable) > 0 {
-		k.Events.Warn(events.Node(k.Local.NodeName), names.JournalDamaged, "%s, the first of %d. A volume whose PV exists is remembered afresh.", unreadable[0], len(unreadable))
+		k.Events.Warn(events.Node(k.Local.NodeName), names.JournalDamaged,
+			"%s, the first of %d. A volume whose PV exists is remembered afresh.", unreadable[0], len(unreadable))
 	}
 }
 

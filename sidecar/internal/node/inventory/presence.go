@@ -38,7 +38,8 @@ func (p *presence) list(ctx context.Context) (sets.Set[string], error) {
 		return nil, errDriverAway
 	}
 	p.mu.Lock()
-	ids, fresh := p.ids, time.Since(p.listed) < gather
+	ids := p.ids
+	fresh := time.Since(p.listed) < gather
 	p.mu.Unlock()
 	if !driver.Can.List || (ids != nil && fresh) {
 		return ids, nil
@@ -49,15 +50,20 @@ func (p *presence) list(ctx context.Context) (sets.Set[string], error) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.ids, p.listed = sets.New(listed...), time.Now()
+	p.ids = sets.New(listed...)
+	p.listed = time.Now()
 	return p.ids, nil
 }
 
 // has reports whether the driver has a PV's volume, or at least does not deny it.
 func (p *presence) has(ctx context.Context, pv *corev1.PersistentVolume) (bool, error) {
 	source := pv.Spec.CSI
-	if ids, err := p.list(ctx); errors.Is(err, errDriverAway) || ids.Has(source.VolumeHandle) {
-		return err == nil, err
+	ids, err := p.list(ctx)
+	if errors.Is(err, errDriverAway) {
+		return false, err
+	}
+	if ids.Has(source.VolumeHandle) {
+		return true, nil
 	}
 	// The listing is missing, or may be from just before the volume was made.
 	request := &csi.ValidateVolumeCapabilitiesRequest{VolumeId: source.VolumeHandle, VolumeContext: source.VolumeAttributes}

@@ -6,7 +6,8 @@ import (
 )
 
 func (m *Modifier) sayModifying(c *state.Claim, class string) {
-	m.Events.Normal(c.Subject(), names.VolumeModify, "Node %s is modifying volume %s to VolumeAttributesClass %s", m.Local.NodeName, c.Volume, class)
+	m.Events.Normal(c.Subject(), names.VolumeModify,
+		"Node %s is modifying volume %s to VolumeAttributesClass %s", m.Local.NodeName, c.Volume, class)
 }
 
 func (m *Modifier) sayModified(c *state.Claim, class string) {
@@ -26,5 +27,6 @@ func (m *Modifier) warnMissing(c *state.Claim, class string) {
 }
 
 func (m *Modifier) warnUnsupported(c *state.Claim) {
-	m.Events.WarnOnce(c.Subject(), names.VolumeModifyFailed, "The driver on node %s cannot change a volume's attributes: it lacks the MODIFY_VOLUME capability.", m.Local.NodeName)
+	m.Events.WarnOnce(c.Subject(), names.VolumeModifyFailed,
+		"The driver on node %s cannot change a volume's attributes: it lacks the MODIFY_VOLUME capability.", m.Local.NodeName)
 }

@@ -143,7 +143,8 @@ func (m *Modifier) class(ctx context.Context, c *state.Claim, name string, resum
 	class, err := m.Local.API.StorageV1().VolumeAttributesClasses().Get(ctx, name, metav1.GetOptions{})
 	if err == nil {
 		return class, nil
-	} else if !apierrors.IsNotFound(err) {
+	}
+	if !apierrors.IsNotFound(err) {
 		return nil, fmt.Errorf("read VolumeAttributesClass %s: %w", name, err)
 	}
 	m.warnMissing(c, name)
@@ -160,23 +161,28 @@ func (m *Modifier) class(ctx context.Context, c *state.Claim, name string, resum
 func (m *Modifier) start(ctx context.Context, c *state.Claim, target string) error {
 	var outdated bool
 	err := m.Local.Live.EditStatus(ctx, c.Subject(), func(pvc *corev1.PersistentVolumeClaim) {
-		if outdated = wanted(pvc) != target; !outdated {
+		outdated = wanted(pvc) != target
+		if !outdated {
 			markStarted(pvc, target)
 		}
 	})
-	if err == nil && outdated {
+	if err != nil {
+		return err
+	}
+	if outdated {
 		return loop.Later(time.Millisecond)
 	}
-	if err == nil {
-		m.sayModifying(c, target)
-	}
-	return err
+	m.sayModifying(c, target)
+	return nil
 }
 
-func (m *Modifier) modify(ctx context.Context, c *state.Claim, pv *corev1.PersistentVolume, class *storagev1.VolumeAttributesClass) (time.Duration, error) {
+func (m *Modifier) modify(
+	ctx context.Context, c *state.Claim, pv *corev1.PersistentVolume, class *storagev1.VolumeAttributesClass,
+) (time.Duration, error) {
 	if ours := m.Local.Driver.Name; class.DriverName != ours {
 		// Another driver's parameters could mean anything to ours, so we refuse in its place.
-		return m.failed(ctx, c, class.Name, status.Errorf(codes.InvalidArgument, "VolumeAttributesClass %s is for driver %s, not %s", class.Name, class.DriverName, ours))
+		refusal := status.Errorf(codes.InvalidArgument, "VolumeAttributesClass %s is for driver %s, not %s", class.Name, class.DriverName, ours)
+		return m.failed(ctx, c, class.Name, refusal)
 	}
 	secrets, err := m.Local.Live.Secret(ctx, volume.ModifySecret(pv))
 	if err != nil {

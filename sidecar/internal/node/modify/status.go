@@ -28,7 +28,9 @@ func progress(pvc *corev1.PersistentVolumeClaim) corev1.ModifyVolumeStatus {
 // resumed, unless the driver has given it a final answer and the claim names a class to go to instead.
 func nextTarget(pvc *corev1.PersistentVolumeClaim, answered bool) (target string, resumed bool) {
 	status := progress(pvc)
-	if status.Status == corev1.PersistentVolumeClaimModifyVolumeInProgress && status.TargetVolumeAttributesClassName != "" && (!answered || wanted(pvc) == "") {
+	underWay := status.Status == corev1.PersistentVolumeClaimModifyVolumeInProgress && status.TargetVolumeAttributesClassName != ""
+	givesWay := answered && wanted(pvc) != ""
+	if underWay && !givesWay {
 		return status.TargetVolumeAttributesClassName, true
 	}
 	return wanted(pvc), false
@@ -50,10 +52,11 @@ func markStarted(pvc *corev1.PersistentVolumeClaim, target string) {
 }
 
 func markFailed(pvc *corev1.PersistentVolumeClaim, target string, cause error, final bool) {
-	status, message := corev1.PersistentVolumeClaimModifyVolumeInProgress, "Modifying volume to %q is still in progress."
+	message := "Modifying volume to %q is still in progress."
 	if final {
 		message = "Modifying volume to %q failed. Waiting for retry."
 	}
+	status := corev1.PersistentVolumeClaimModifyVolumeInProgress
 	if csiclient.InvalidArgument(cause) {
 		status = corev1.PersistentVolumeClaimModifyVolumeInfeasible
 	}
@@ -63,7 +66,8 @@ func markFailed(pvc *corev1.PersistentVolumeClaim, target string, cause error, f
 }
 
 func markDone(pvc *corev1.PersistentVolumeClaim, class string) {
-	pvc.Status.ModifyVolumeStatus, pvc.Status.CurrentVolumeAttributesClassName = nil, &class
+	pvc.Status.ModifyVolumeStatus = nil
+	pvc.Status.CurrentVolumeAttributesClassName = &class
 	client.RemoveConditions(pvc, modifying, modifyError)
 }
 

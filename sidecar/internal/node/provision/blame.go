@@ -26,8 +26,8 @@ type failure struct {
 	lasted time.Duration
 	// failedOn are the nodes that have sent the claim away before.
 	failedOn []string
-	// copies says that the volume has a source or is for a move, which may be the cause and keeps it here anyway.
-	copies bool
+	// filled says that the volume has a data source or is for a move, which may be the cause and keeps it here anyway.
+	filled bool
 	// backingOff says that the node does not offer the claim's class at present.
 	backingOff bool
 	// classWorks says that another volume of the class was made while this one was failing.
@@ -42,7 +42,7 @@ const (
 	retry remedy = iota
 	// wait is retry, with one attempt at the end of the failure's patience.
 	wait
-	// reschedule releases the claim.
+	// reschedule takes the claim from the node.
 	reschedule
 	// brieflyBackOff also withdraws the class, for just as long as the scheduler needs to choose another node.
 	brieflyBackOff
@@ -55,8 +55,12 @@ func (f failure) slow() bool       { return csiclient.SymptomOf(f.err) == csicli
 
 // mayBeTheNodes reports whether the node could be at fault.
 func (f failure) mayBeTheNodes() bool {
+	if f.unwritable() {
+		return true
+	}
 	fromDriver := errors.As(f.err, new(journal.CreateError)) || errors.Is(f.err, journal.ErrCleanup)
-	return f.unwritable() || (fromDriver && !f.copies && (f.slow() || csiclient.SymptomOf(f.err) == csiclient.Unexplained))
+	unexplained := f.slow() || csiclient.SymptomOf(f.err) == csiclient.Unexplained
+	return fromDriver && unexplained && !f.filled
 }
 
 // patience returns how long the failure may last.
@@ -102,5 +106,6 @@ type classEvidence struct {
 // blamesClass reports whether to withdraw one class and not the node. A class that
 // has never worked here may name a wrong pool, which must not stop the others.
 func (e classEvidence) blamesClass() bool {
-	return e.others && (e.othersWork || (!e.hasVolumes && (e.steerable || e.othersHaveVolumes)))
+	suspect := !e.hasVolumes && (e.steerable || e.othersHaveVolumes)
+	return e.others && (e.othersWork || suspect)
 }

@@ -27,7 +27,7 @@ func TestOnlyTheNodesOwnFailuresWithdrawIt(t *testing.T) {
 		"a wrong secret":             {failure{err: answer(codes.Unauthenticated), lasted: time.Hour}, retry},
 		"a size that it never takes": {failure{err: answer(codes.OutOfRange), lasted: time.Hour}, retry},
 		"not the driver's error":     {failure{err: errors.New("read secret"), lasted: time.Hour}, retry},
-		"a clone":                    {failure{err: broken, lasted: time.Hour, copies: true}, retry},
+		"a clone":                    {failure{err: broken, lasted: time.Hour, filled: true}, retry},
 		"a slow create":              {failure{err: slow, lasted: 9 * grace}, wait},
 		"a create that hangs":        {failure{err: slow, lasted: 10 * grace}, backOff},
 		"slow on another node too":   {failure{err: slow, lasted: time.Hour, failedOn: []string{"b"}}, retry},

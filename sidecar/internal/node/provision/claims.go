@@ -20,7 +20,8 @@ import (
 const gangRecheck = 2 * time.Second
 
 func (p *Provisioner) claimChanged(old, current *state.Claim) {
-	if p.Local.Assigned(old) && (!p.Local.Assigned(current) || old.UID != current.UID) {
+	stays := p.Local.Assigned(old) && p.Local.Assigned(current) && old.UID == current.UID
+	if p.Local.Assigned(old) && !stays {
 		p.backoffUntil.Delete(old.UID)
 		p.siblingWait.Delete(old.UID)
 		p.failing.Delete(old.UID)
@@ -31,7 +32,7 @@ func (p *Provisioner) claimChanged(old, current *state.Claim) {
 		return
 	}
 	// Other updates change nothing, and must not cut a retry's delay short.
-	if !p.Local.Assigned(old) || old.UID != current.UID || !slices.Equal(old.Gang, current.Gang) {
+	if !stays || !slices.Equal(old.Gang, current.Gang) {
 		p.claims.Add(current.Key())
 		p.queueGang(current)
 		if !p.Local.Driver.Up() {
@@ -122,8 +123,8 @@ func (p *Provisioner) ShouldProvision(pvc *corev1.PersistentVolumeClaim) bool {
 		return false
 	}
 	until, _ := p.backoffUntil.Get(c.UID)
-	return p.Local.Driver.Up() && p.Local.Node() != nil && p.Local.Class(c.Class) != nil &&
-		!p.hasPV(c) && time.Until(until) <= 0
+	possible := p.Local.Driver.Up() && p.Local.Node() != nil && p.Local.Class(c.Class) != nil
+	return possible && !p.hasPV(c) && time.Until(until) <= 0
 }
 
 // gangOf returns the claims whose volumes must exist before c gets its PV, with c.
@@ -140,7 +141,8 @@ func (p *Provisioner) gangOf(ctx context.Context, c *state.Claim) (gang []*state
 			return nil, false, nil
 		case err != nil:
 			return nil, false, err
-		case sibling == nil || !sibling.Pending() || !sibling.Ordinary() || p.Local.Class(sibling.Class) == nil:
+		case !p.wantsOurVolume(sibling):
+			continue
 		case sibling.Selected != p.Local.NodeName:
 			return nil, false, nil
 		default:
@@ -148,6 +150,14 @@ func (p *Provisioner) gangOf(ctx context.Context, c *state.Claim) (gang []*state
 		}
 	}
 	return gang, true, nil
+}
+
+// wantsOurVolume reports whether a claim, which may be nil, waits for an ordinary volume in one of the driver's classes.
+func (p *Provisioner) wantsOurVolume(c *state.Claim) bool {
+	if c == nil || !c.Pending() {
+		return false
+	}
+	return c.Ordinary() && p.Local.Class(c.Class) != nil
 }
 
 // Tenants can write any names into a gang, so looking them up has a small budget of its own. What
@@ -162,14 +172,17 @@ var errNoReadsLeft = errors.New("no reads are left for the claims of gangs")
 
 // sibling returns a claim of c's gang that may not have been routed here yet. It returns nil for one that wants no volume.
 func (p *Provisioner) sibling(ctx context.Context, c *state.Claim, name string) (*state.Claim, error) {
-	if sibling := p.Local.Claims.Get(cache.Key(c.Namespace, name)); sibling != nil || len(validation.IsDNS1123Subdomain(name)) > 0 {
+	if sibling := p.Local.Claims.Get(cache.Key(c.Namespace, name)); sibling != nil {
 		return sibling, nil
+	}
+	if len(validation.IsDNS1123Subdomain(name)) > 0 {
+		return nil, nil
 	}
 	member := [...]string{string(c.UID), name}
 	if _, gone := p.goneSiblings.Get(member); gone {
 		return nil, nil
 	}
-	if !p.siblingReads.Allow() {
+	if allowed := p.siblingReads.Allow(); !allowed {
 		return nil, errNoReadsLeft
 	}
 	pvc, err := p.Local.Live.PVC(ctx, model.ClaimRef(c.Namespace, name, ""))

@@ -66,8 +66,10 @@ func (p *Provisioner) create(ctx context.Context, c *state.Claim) (err error) {
 		}
 	}
 	err = p.Journal.Create(ctx, plan, source)
-	if open && errors.As(err, new(journal.CreateError)) && p.revise(ctx, c) {
-		err = p.Journal.Create(ctx, plan, source)
+	if open && errors.As(err, new(journal.CreateError)) {
+		if revised := p.revise(ctx, c); revised {
+			err = p.Journal.Create(ctx, plan, source)
+		}
 	}
 	if err == nil {
 		p.made(ctx, c)
@@ -92,8 +94,8 @@ func (p *Provisioner) revise(ctx context.Context, c *state.Claim) bool {
 func (p *Provisioner) createPV(ctx context.Context, c *state.Claim) (*corev1.PersistentVolume, error) {
 	name := p.Local.Planner.Name(c.UID)
 	record, _ := p.Journal.Get(name)
-	// The claim may have moved on while the driver worked.
-	if now := p.Local.Claims.Get(c.Key()); !p.Local.Assigned(now) || now.UID != c.UID || p.Local.Node() == nil {
+	// The claim may have left the node while the driver worked.
+	if p.stillAssigned(c) == nil || p.Local.Node() == nil {
 		p.records.Add(name)
 		return nil, library.ErrDone
 	}
@@ -101,11 +103,20 @@ func (p *Provisioner) createPV(ctx context.Context, c *state.Claim) (*corev1.Per
 	if err != nil {
 		return nil, err
 	}
-	if p.concluded(record.Record, result); result != journal.Published {
+	p.concluded(record.Record, result)
+	if result != journal.Published {
 		return nil, library.ErrDone
 	}
 	p.queueGang(c) // Siblings that waited for this volume need not sit out their retry's delay.
 	return record.PV, nil
+}
+
+// stillAssigned returns the latest version of a claim, or nil if that no longer waits for this node.
+func (p *Provisioner) stillAssigned(c *state.Claim) *state.Claim {
+	if latest := p.Local.Claims.Get(c.Key()); p.Local.Assigned(latest) && latest.UID == c.UID {
+		return latest
+	}
+	return nil
 }
 
 var errNotAllowed = errors.New("not in the class's allowedTopologies")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -12,7 +13,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/journal"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision/library"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/volume"
@@ -25,14 +25,18 @@ func actionFor(pv *state.Volume) action {
 	if pv == nil || pv.EveryNode {
 		return action{}
 	}
-	return action{pv.NeedsDelete(), pv.NeedsFinalizer(), pv.NeedsFinalizerRemoved()}
+	return action{delete: pv.NeedsDelete(), addFinalizer: pv.NeedsFinalizer(), removeFinalizer: pv.NeedsFinalizerRemoved()}
 }
 
 func (p *Provisioner) volumeChanged(old, current *state.Volume) {
 	if old != nil && (current == nil || current.UID != old.UID) {
 		old = nil
 	}
-	if actionFor(current) != (action{}) && (actionFor(current) != actionFor(old) || old.Object.Annotations[names.Replaces] != current.Object.Annotations[names.Replaces]) {
+	if actionFor(current) == (action{}) {
+		return
+	}
+	// An annotation may be the word that the gate was waiting for.
+	if actionFor(current) != actionFor(old) || !maps.Equal(old.Object.Annotations, current.Object.Annotations) {
 		p.volumes.Add(current.Name)
 	}
 }
@@ -90,14 +94,28 @@ func (p *Provisioner) Delete(ctx context.Context, seen *corev1.PersistentVolume)
 	}
 	// A secret that is gone, as with its namespace, must not keep the volume for ever.
 	secrets, noSecret := p.deletionSecret(ctx, pv)
-	if err := p.Journal.Reclaim(ctx, pv, held, secrets); err != nil {
+	err = p.Journal.Reclaim(ctx, pv, held, secrets)
+	if errors.Is(err, journal.ErrKept) && justGivenUp(pv) {
+		p.volumes.AddAfter(pv.Name, time.Second)
+		return fmt.Errorf("%w: %w", library.ErrDone, err)
+	}
+	if err != nil {
 		if pv.Spec.NodeAffinity == nil && !errors.Is(err, journal.ErrKept) {
-			err = fmt.Errorf("%w; if the driver has made the volume again on another node, delete it there with the driver's tools, and remove this PV's finalizer", err)
+			err = fmt.Errorf("%w; if the driver has made the volume again on another node, "+
+				"delete it there with the driver's tools, and remove this PV's finalizer", err)
 		}
 		return errors.Join(err, noSecret)
 	}
 	p.Capacity.Freed()
 	return nil
+}
+
+// justGivenUp reports whether a PV is a move's own, and was Released so lately
+// that the other copy's node may be yet to vouch for it.
+func justGivenUp(pv *corev1.PersistentVolume) bool {
+	const vouchTime = 15 * time.Second
+	released := pv.Status.LastPhaseTransitionTime
+	return model.VolumeOf(pv).StandsIn() && released != nil && time.Since(released.Time).Abs() < vouchTime
 }
 
 func (p *Provisioner) deletionSecret(ctx context.Context, pv *corev1.PersistentVolume) (map[string]string, error) {

@@ -25,7 +25,7 @@ const (
 // failed decides what follows when the volume of failedClaim, in c's gang, was not made.
 func (p *Provisioner) failed(ctx context.Context, c, failedClaim *state.Claim, gang []*state.Claim, err error) error {
 	if errors.Is(err, journal.ErrCleanup) {
-		p.warnOfCleanup(failedClaim.Subject(), err)
+		p.warnCleanupFailed(failedClaim.Subject(), err)
 	}
 	var elsewhere sourceElsewhere
 	switch {
@@ -44,8 +44,10 @@ func (p *Provisioner) failed(ctx context.Context, c, failedClaim *state.Claim, g
 	case csiclient.OutcomeOf(err) == csiclient.Invalid && csiclient.SymptomOf(err) == csiclient.BadRequest:
 		p.backoffUntil.Set(c.UID, time.Now().Add(p.RetryMax))
 		p.claims.AddAfter(c.Key(), p.RetryMax)
-	case p.giveUp(ctx, c, failedClaim, err):
-		return p.reschedule(ctx, gang, failedClaim, names.NodeFailing, err, p.repeatWarning(failedClaim.Class))
+	default:
+		if gaveUp := p.giveUp(ctx, c, failedClaim, err); gaveUp {
+			return p.reschedule(ctx, gang, failedClaim, names.NodeFailing, err, p.repeatWarning(failedClaim.Class))
+		}
 	}
 	if failedClaim != c {
 		return fmt.Errorf("waiting for the volume of claim %s, which the same pod mounts: %w", failedClaim.Name, err)
@@ -69,7 +71,8 @@ func (p *Provisioner) outOfSpace(ctx context.Context, failedClaim *state.Claim, 
 	left := *space.Free
 	for _, member := range gang {
 		if record, _ := p.recordOf(member); member.Class == class.Name && !record.Made && !p.hasPV(member) {
-			if left -= member.Bytes; left < 0 {
+			left -= member.Bytes
+			if left < 0 {
 				return true
 			}
 		}
@@ -81,8 +84,11 @@ func (p *Provisioner) outOfSpace(ctx context.Context, failedClaim *state.Claim, 
 // withdrawn whatever would bring the claim straight back.
 func (p *Provisioner) giveUp(ctx context.Context, c, failedClaim *state.Claim, err error) bool {
 	f := failure{
-		err: err, node: p.Local.NodeName, failedOn: failedClaim.FailedOn,
-		copies: failedClaim.Source != nil || failedClaim.Object.Annotations[names.Staging] != "", backingOff: p.Local.Backoff.Cause(failedClaim.Class) != "",
+		err:        err,
+		node:       p.Local.NodeName,
+		failedOn:   failedClaim.FailedOn,
+		filled:     failedClaim.Source != nil || failedClaim.Object.Annotations[names.Staging] != "",
+		backingOff: p.Local.Backoff.Cause(failedClaim.Class) != "",
 	}
 	if !f.mayBeTheNodes() {
 		p.failing.Delete(failedClaim.UID)
@@ -118,11 +124,16 @@ func (p *Provisioner) scopeOf(f failure, name string) string {
 		if class.Name == name {
 			e.steerable = p.steerable(class)
 		} else {
-			e.others, e.othersWork = true, e.othersWork || p.madeWithin(class.Name, f.lasted)
+			e.others = true
+			e.othersWork = e.othersWork || p.madeWithin(class.Name, f.lasted)
 		}
 	}
 	for _, pv := range p.Local.Volumes.List() {
-		e.hasVolumes, e.othersHaveVolumes = e.hasVolumes || pv.Class == name, e.othersHaveVolumes || pv.Class != name
+		if pv.Class == name {
+			e.hasVolumes = true
+		} else {
+			e.othersHaveVolumes = true
+		}
 	}
 	if e.blamesClass() && !f.unwritable() {
 		return name
@@ -146,7 +157,8 @@ type backoffTerm struct {
 func (p *Provisioner) startBackoff(ctx context.Context, scope string, f failure, brief bool) {
 	var started bool
 	term := p.terms.Update(scope, func(last backoffTerm, _ bool) backoffTerm {
-		if started = time.Now().After(last.end); !started {
+		started = time.Now().After(last.end)
+		if !started {
 			return last // Several claims can run out of patience at once.
 		}
 		if brief {
@@ -161,24 +173,26 @@ func (p *Provisioner) startBackoff(ctx context.Context, scope string, f failure,
 	if !started || brief {
 		return
 	}
-	what, until := "claims", "for "+term.length.String()
+	what := "claims"
 	if scope != state.AllClasses {
 		what = "claims of class " + scope
 	}
+	until := "for " + term.length.String()
 	if term.unwritable {
 		until = "until it can write again"
 	}
 	p.warnBackingOff(f.patience(p.Grace), f.err, what, until)
-	p.retryClaims() // Each gets one more attempt, and is released if that fails.
+	p.retryClaims() // Each gets one more attempt, and is rescheduled if that fails.
 }
 
 // syncBackoff ends a backoff when its time is up.
 func (p *Provisioner) syncBackoff(ctx context.Context, scope string) (time.Duration, error) {
 	term, _ := p.terms.Get(scope)
-	switch left := time.Until(term.end); {
-	case term.unwritable && p.CheckDisk() != nil:
-		return diskRecheck, nil
-	case !term.unwritable && left > 0:
+	if term.unwritable {
+		if err := p.CheckDisk(); err != nil {
+			return diskRecheck, nil
+		}
+	} else if left := time.Until(term.end); left > 0 {
 		return left, nil
 	}
 	p.endBackoff(ctx, scope)

@@ -20,22 +20,26 @@ const maxTurns = 3
 //
 // Gangs that are made side by side can each get some of their volumes and fill the
 // pool between them, although some would fit whole. Those then take turns.
-func (p *Provisioner) createGang(ctx context.Context, c *state.Claim, gang []*state.Claim) (failedClaim *state.Claim, err error) {
-	attempt := func() (contended bool) {
-		undone := p.undone.Load()
-		if failedClaim, err = p.createEach(ctx, c, gang); !errors.Is(err, journal.ErrNoCapacity) {
-			return false
-		}
-		contended = p.othersUnderWay(gang) || p.undone.Load() != undone
-		p.undo(ctx, gang)
-		return contended
-	}
-	for turn, again := 0, attempt(); again && turn < maxTurns; turn++ {
+func (p *Provisioner) createGang(ctx context.Context, c *state.Claim, gang []*state.Claim) (*state.Claim, error) {
+	failedClaim, contended, err := p.tryGang(ctx, c, gang)
+	for turn := 0; contended && turn < maxTurns; turn++ {
 		p.turns.Lock()
-		again = attempt()
+		failedClaim, contended, err = p.tryGang(ctx, c, gang)
 		p.turns.Unlock()
 	}
 	return failedClaim, err
+}
+
+// tryGang is one attempt of createGang. It was contended if the space that it lacked may have been held by another gang.
+func (p *Provisioner) tryGang(ctx context.Context, c *state.Claim, gang []*state.Claim) (failed *state.Claim, contended bool, err error) {
+	undone := p.undone.Load()
+	failed, err = p.createEach(ctx, c, gang)
+	if !errors.Is(err, journal.ErrNoCapacity) {
+		return failed, false, err
+	}
+	contended = p.othersUnderWay(gang) || p.undone.Load() != undone
+	p.undo(ctx, gang)
+	return failed, contended, err
 }
 
 func (p *Provisioner) createEach(ctx context.Context, c *state.Claim, gang []*state.Claim) (failedClaim *state.Claim, err error) {
@@ -43,13 +47,18 @@ func (p *Provisioner) createEach(ctx context.Context, c *state.Claim, gang []*st
 		if member != c && p.hasPV(member) {
 			continue
 		}
-		switch err := p.create(ctx, member); {
-		case err == nil, member != c && errors.Is(err, journal.ErrPublished):
-		case !errors.Is(err, journal.ErrNoCapacity) && p.outOfSpace(ctx, member, gang, err):
-			return member, fmt.Errorf("%w: %w", journal.ErrNoCapacity, err)
-		default:
+		err := p.create(ctx, member)
+		siblingHasPV := member != c && errors.Is(err, journal.ErrPublished)
+		if err == nil || siblingHasPV {
+			continue
+		}
+		if errors.Is(err, journal.ErrNoCapacity) {
 			return member, err
 		}
+		if full := p.outOfSpace(ctx, member, gang, err); full {
+			return member, fmt.Errorf("%w: %w", journal.ErrNoCapacity, err)
+		}
+		return member, err
 	}
 	return nil, nil
 }
@@ -58,7 +67,10 @@ func (p *Provisioner) createEach(ctx context.Context, c *state.Claim, gang []*st
 func (p *Provisioner) othersUnderWay(gang []*state.Claim) bool {
 	return slices.ContainsFunc(p.Journal.Unfinished(), func(record journal.Entry) bool {
 		c := p.Local.ClaimFor(record.Name())
-		return c != nil && len(c.Gang) > 0 && !record.Sent && !slices.ContainsFunc(gang, func(member *state.Claim) bool { return member.UID == c.UID })
+		if c == nil || len(c.Gang) == 0 || record.Sent {
+			return false
+		}
+		return !slices.ContainsFunc(gang, func(member *state.Claim) bool { return member.UID == c.UID })
 	})
 }
 

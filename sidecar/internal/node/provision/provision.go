@@ -11,9 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/time/rate"
-
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/time/rate"
 	"k8s.io/apimachinery/pkg/types"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
@@ -25,26 +24,10 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/capacity"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/provision/library"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
-
-// Capacity is the node's account of its free space.
-type Capacity interface {
-	// Changed and Freed say that a volume was made or deleted.
-	Changed()
-	Freed()
-	// Available measures a class afresh.
-	Available(context.Context, *model.Class) model.FreeSpace
-	// Refused says that size did not fit in class, and whether the same claim was
-	// refused before. When it returns, the node's capacity and labels say so too.
-	Refused(ctx context.Context, class string, size int64, again bool)
-	// Published reports whether the scheduler is sent a class's capacity.
-	Published(*model.Class) bool
-	// Withdraw makes sure that the node no longer advertises what it cannot serve.
-	Withdraw(ctx context.Context)
-}
 
 // Options are a Provisioner's dependencies.
 type Options struct {
@@ -52,7 +35,7 @@ type Options struct {
 	Journal  *journal.Journal
 	Sources  datasource.Client
 	Writer   *client.Writer
-	Capacity Capacity
+	Capacity *capacity.Advertiser
 
 	Events *events.Recorder
 	// EventAPI receives the library's events.
@@ -64,7 +47,7 @@ type Options struct {
 	RetryStart, RetryMax time.Duration
 	// CheckDisk reports whether the journal can be written.
 	CheckDisk func() error
-	// Grace is how long the driver may be away, or keep failing, before its claims are released.
+	// Grace is how long the driver may be away, or keep failing, before its claims are rescheduled.
 	Grace time.Duration
 	// KeepVolumeMode forbids restoring a snapshot to another volume mode.
 	KeepVolumeMode bool
@@ -113,7 +96,8 @@ func New(logger klog.Logger, o Options) *Provisioner {
 		siblingReads: rate.NewLimiter(siblingReadRate, siblingReadBurst), goneSiblings: utilcache.NewExpiring(),
 	}
 	p.library = library.New(logger, library.Options{
-		Provisioner: p, Local: o.Local, EventAPI: o.EventAPI, Registry: o.Registry, Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax,
+		Provisioner: p, Local: o.Local, EventAPI: o.EventAPI, Registry: o.Registry,
+		Workers: o.Workers, RetryStart: o.RetryStart, RetryMax: o.RetryMax,
 	})
 	p.claims = loop.New(p.syncClaim, loop.Options{})
 	p.volumes = loop.New(p.syncVolume, loop.Options{})

@@ -1,7 +1,6 @@
 package provision
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -21,7 +20,10 @@ type cleanup struct {
 	next  time.Time
 }
 
-const maxCleanupDelay = 5 * time.Minute
+const (
+	minCleanupDelay = 500 * time.Millisecond
+	maxCleanupDelay = 5 * time.Minute
+)
 
 func (p *Provisioner) reconcileAll() {
 	for _, record := range p.Journal.Unfinished() {
@@ -42,8 +44,11 @@ func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duratio
 		return 0, nil
 	}
 	last, _ := p.cleanups.Get(name)
-	if left := time.Until(last.next); left > 0 || !p.Local.Driver.Up() {
-		return cmp.Or(max(left, 0), reconcileEvery), nil
+	if left := time.Until(last.next); left > 0 {
+		return left, nil
+	}
+	if !p.Local.Driver.Up() {
+		return reconcileEvery, nil
 	}
 	c := p.Local.ClaimFor(name)
 	wanted := p.Local.Assigned(c) && !record.Sent && record.State != journal.Discarding
@@ -60,9 +65,13 @@ func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duratio
 
 	result, err := p.Journal.Reconcile(ctx, name)
 	if errors.Is(err, journal.ErrCleanup) {
-		delay := min(max(2*last.delay, 500*time.Millisecond), max(reconcileEvery, min(p.RetryMax, maxCleanupDelay)))
+		longest := max(reconcileEvery, min(p.RetryMax, maxCleanupDelay))
+		delay := min(max(2*last.delay, minCleanupDelay), longest)
 		p.cleanups.Set(name, cleanup{delay, time.Now().Add(delay)})
-		p.warnOfCleanup(claimOf(record.Record), err)
+		p.warnCleanupFailed(claimOf(record.Record), err)
+		if !p.Local.Assigned(c) {
+			p.warnLeftOver(record.Record, err)
+		}
 		return delay, nil
 	}
 	if err != nil || result == journal.StillOpen {
@@ -74,12 +83,6 @@ func (p *Provisioner) syncRecord(ctx context.Context, name string) (time.Duratio
 		p.claims.Add(c.Key())
 	}
 	return 0, nil
-}
-
-func (p *Provisioner) warnOfCleanup(claim events.Subject, err error) {
-	if p.Events.First(claim, "cleanup") {
-		p.warnCleanupFailed(claim, err)
-	}
 }
 
 // concluded reports what became of a record.

@@ -14,7 +14,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
-// rescheduleFull releases a gang that does not fit, and stops advertising capacity for it.
+// rescheduleFull reschedules a gang that does not fit, and stops advertising capacity for it.
 func (p *Provisioner) rescheduleFull(ctx context.Context, gang []*state.Claim, failedClaim *state.Claim, cause error) error {
 	gang = slices.DeleteFunc(slices.Clone(gang), p.hasPV)
 	advice := ""
@@ -26,26 +26,31 @@ func (p *Provisioner) rescheduleFull(ctx context.Context, gang []*state.Claim, f
 			advice = class.RepeatWarning()
 		}
 	}
-	return p.releaseGang(ctx, gang, failedClaim, names.ProvisioningFailed, cause, advice)
+	return p.rescheduleGang(ctx, gang, failedClaim, names.ProvisioningFailed, cause, advice)
 }
 
 // refusalMemory is how long a claim that comes back counts as having ignored its refusal.
 const refusalMemory = 20 * time.Minute
 
-// reschedule undoes a gang of which failedClaim cannot be made here, and releases it.
-func (p *Provisioner) reschedule(ctx context.Context, gang []*state.Claim, failedClaim *state.Claim, reason names.Reason, cause error, advice string) error {
+// reschedule undoes a gang of which failedClaim cannot be made here, and reschedules it.
+func (p *Provisioner) reschedule(
+	ctx context.Context, gang []*state.Claim, failedClaim *state.Claim, reason names.Reason, cause error, advice string,
+) error {
 	p.undo(ctx, gang)
-	return p.releaseGang(ctx, slices.DeleteFunc(slices.Clone(gang), p.hasPV), failedClaim, reason, cause, advice)
+	return p.rescheduleGang(ctx, slices.DeleteFunc(slices.Clone(gang), p.hasPV), failedClaim, reason, cause, advice)
 }
 
-// releaseGang releases all of a gang: the scheduler does not notice if only a later claim of a pod is released.
-func (p *Provisioner) releaseGang(ctx context.Context, gang []*state.Claim, failedClaim *state.Claim, reason names.Reason, cause error, advice string) error {
+// rescheduleGang reschedules all of a gang: the scheduler does not notice if only a later claim of a pod is rescheduled.
+func (p *Provisioner) rescheduleGang(
+	ctx context.Context, gang []*state.Claim, failedClaim *state.Claim, reason names.Reason, cause error, advice string,
+) error {
 	what := "this claim"
 	if len(gang) > 1 {
 		what = fmt.Sprintf("claim %s together with the other claims of its pod", failedClaim.Name)
 	}
+	why := fmt.Sprintf("Node %s cannot take %s: %v.", p.Local.NodeName, what, cause)
 	for _, member := range gang {
-		if err := p.release(ctx, member, reason, fmt.Sprintf("Node %s cannot take %s: %v.", p.Local.NodeName, what, cause), advice); err != nil {
+		if err := p.rescheduleClaim(ctx, member, reason, why, advice); err != nil {
 			return err
 		}
 	}
@@ -54,7 +59,11 @@ func (p *Provisioner) releaseGang(ctx context.Context, gang []*state.Claim, fail
 
 // repeatWarning is the advice for a class whose claims a withdrawn node still attracts.
 func (p *Provisioner) repeatWarning(name string) string {
-	if class := p.Local.Class(name); class != nil && !p.steerable(class) && (p.Local.Serving() || !class.Guarded()) {
+	class := p.Local.Class(name)
+	if class == nil || p.steerable(class) {
+		return ""
+	}
+	if p.Local.Serving() || !class.Guarded() {
 		return class.RepeatWarning()
 	}
 	return ""
@@ -71,13 +80,13 @@ func largestIn(gang []*state.Claim, class string) (size int64) {
 	return size
 }
 
-func (p *Provisioner) release(ctx context.Context, c *state.Claim, reason names.Reason, cause, advice string) error {
-	if latest := p.Local.Claims.Get(c.Key()); p.Local.Assigned(latest) && latest.UID == c.UID {
+func (p *Provisioner) rescheduleClaim(ctx context.Context, c *state.Claim, reason names.Reason, cause, advice string) error {
+	if latest := p.stillAssigned(c); latest != nil {
 		c = latest // What was found holds for the claim, and not just for the version that we began with.
 	}
-	released, err := p.writeRelease(ctx, c, reason)
+	rescheduled, err := p.writeReschedule(ctx, c, reason)
 	switch {
-	case released:
+	case rescheduled:
 		p.warnRescheduled(c, reason, cause, advice)
 		if reason != names.ProvisioningFailed {
 			p.Metrics.Rescued(reason)
@@ -91,39 +100,41 @@ func (p *Provisioner) release(ctx context.Context, c *state.Claim, reason names.
 	return err
 }
 
-// releaseTries bounds the attempts at one release.
-const releaseTries = 3
+// rescheduleTries bounds the attempts at one reschedule.
+const rescheduleTries = 3
 
-// writeRelease repeats a write that loses to another, for as long as the claim is this node's.
+// writeReschedule repeats a write that loses to another, for as long as the claim is this node's.
 // A later sync would not do: once the rest of its gang has gone, the claim only waits for them.
-func (p *Provisioner) writeRelease(ctx context.Context, c *state.Claim, reason names.Reason) (bool, error) {
+func (p *Provisioner) writeReschedule(ctx context.Context, c *state.Claim, reason names.Reason) (bool, error) {
 	write := p.Writer.Reschedule
 	if reason == names.NodeFailing {
-		write = p.Writer.ReleaseFailed
+		write = p.Writer.RescheduleFailed
 	}
 	for try := 1; ; try++ {
-		if released, err := write(ctx, c.Claim); released || err != nil || try == releaseTries {
-			return released, err
+		rescheduled, err := write(ctx, c.Claim)
+		if rescheduled || err != nil || try == rescheduleTries {
+			return rescheduled, err
 		}
 		pvc, err := p.Local.Live.PVC(ctx, model.ClaimRef(c.Namespace, c.Name, c.UID))
 		if pvc == nil {
 			return false, err
 		}
-		if c = state.ClaimOf(pvc); !p.Local.Assigned(c) {
+		c = state.ClaimOf(pvc)
+		if !p.Local.Assigned(c) {
 			return false, nil
 		}
 	}
 }
 
 func (p *Provisioner) sendToSource(ctx context.Context, c *state.Claim, at sourceElsewhere) error {
-	moved, err := p.Writer.Move(ctx, c.Claim, at.source, at.node, nil)
-	if !moved {
+	sent, err := p.Writer.AssignToSource(ctx, c.Claim, at.source, at.node, nil)
+	if !sent {
 		return errors.Join(at, err)
 	}
 	return library.ErrDone
 }
 
-// syncOutage releases the node's claims once the driver has been away for the grace period.
+// syncOutage reschedules the node's claims once the driver has been away for the grace period.
 func (p *Provisioner) syncOutage(ctx context.Context) (again time.Duration, errs error) {
 	if p.Local.Driver.Up() {
 		return 0, nil
@@ -140,7 +151,7 @@ func (p *Provisioner) syncOutage(ctx context.Context) (again time.Duration, errs
 		}
 		// A driver that is too busy with this very claim to answer probes gets to finish.
 		p.Journal.Idle(p.Local.Planner.Name(c.UID), func() {
-			errs = errors.Join(errs, p.release(ctx, c, names.DriverUnavailable, cause, p.repeatWarning(c.Class)))
+			errs = errors.Join(errs, p.rescheduleClaim(ctx, c, names.DriverUnavailable, cause, p.repeatWarning(c.Class)))
 		})
 		again = time.Second
 	}

@@ -1,7 +1,6 @@
 package provision
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -21,12 +20,17 @@ func (p *Provisioner) planStaged(ctx context.Context, staging *state.Claim) (vol
 		return volume.Plan{}, nil, fmt.Errorf("annotation %s does not name a claim; only the coordinator should set it", names.Staging)
 	}
 	pvc, err := p.Local.Live.PVC(ctx, order.Claim())
+	if err != nil {
+		return volume.Plan{}, nil, err
+	}
 	if pvc == nil {
-		return volume.Plan{}, nil, cmp.Or(err, fmt.Errorf("claim %s/%s, which the volume is for, is gone", order.Namespace, order.Name))
+		return volume.Plan{}, nil, fmt.Errorf("claim %s/%s, which the volume is for, is gone", order.Namespace, order.Name)
 	}
 
 	asked := staging.Object.Spec
-	pvc.Spec.Resources, pvc.Spec.VolumeAttributesClassName, pvc.Spec.StorageClassName = asked.Resources, asked.VolumeAttributesClassName, asked.StorageClassName
+	pvc.Spec.Resources = asked.Resources
+	pvc.Spec.VolumeAttributesClassName = asked.VolumeAttributesClassName
+	pvc.Spec.StorageClassName = asked.StorageClassName
 	pvc.Spec.Selector = nil
 	if !order.Filled {
 		pvc.Spec.DataSource, pvc.Spec.DataSourceRef = nil, nil
@@ -36,10 +40,13 @@ func (p *Provisioner) planStaged(ctx context.Context, staging *state.Claim) (vol
 	if err != nil {
 		return volume.Plan{}, nil, err
 	}
-	return p.Local.Planner.Staged(plan, staging.Object, !order.Filled && !p.hasHad(plan.PV.Name)), c.Source, nil
+	sameName := !order.Filled && !p.hasHad(plan.PV.Name)
+	return p.Local.Planner.Staged(plan, staging.Object, sameName), c.Source, nil
 }
 
-// hasHad reports whether the driver may know a volume by this name, such as the source of an earlier move. It would answer with that one.
+// hasHad reports whether the driver may know a volume by this name, such as one that an earlier move left behind.
+// It would answer with that one.
 func (p *Provisioner) hasHad(name string) bool {
-	return p.Journal.Knows(name) || slices.ContainsFunc(p.Local.Volumes.List(), func(pv *state.Volume) bool { return pv.Lineage() == name })
+	ofLineage := func(pv *state.Volume) bool { return pv.Lineage() == name }
+	return p.Journal.Knows(name) || slices.ContainsFunc(p.Local.Volumes.List(), ofLineage)
 }

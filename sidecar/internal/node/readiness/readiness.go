@@ -11,8 +11,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
@@ -141,7 +139,7 @@ func (m *Marker) labelChanges(node *model.Node) client.Fields {
 // one list, so the write depends on the version that it was read from.
 func (m *Marker) untaint(ctx context.Context, node *model.Node) error {
 	driver := m.Local.Driver.Name
-	if !node.Starting(driver) || !m.Local.Serving() || m.Registration.Get(node.Name) == nil || !m.Advertised() {
+	if !node.Starting(driver) || !m.usable() {
 		return nil
 	}
 	if err := m.pace("untaint"); err != nil {
@@ -153,6 +151,11 @@ func (m *Marker) untaint(ctx context.Context, node *model.Node) error {
 		"metadata": client.Fields{"resourceVersion": node.ResourceVersion},
 		"spec":     client.Fields{"taints": rest},
 	})
+}
+
+// usable reports whether a pod that is sent here now could get its volume, and mount it.
+func (m *Marker) usable() bool {
+	return m.Local.Serving() && m.Registration.Get(m.Local.NodeName) != nil && m.Advertised()
 }
 
 // withdraw does not go by the cache, which may not show our last write.
@@ -168,7 +171,7 @@ func (m *Marker) withdraw(ctx context.Context) error {
 }
 
 func (m *Marker) patch(ctx context.Context, fields client.Fields) error {
-	_, err := m.Nodes.Patch(ctx, m.Local.NodeName, types.MergePatchType, client.Patch(fields), metav1.PatchOptions{})
+	err := client.Merge(ctx, m.Nodes, m.Local.NodeName, fields)
 	if apierrors.IsConflict(err) {
 		m.task.KickAfter(100 * time.Millisecond)
 	}

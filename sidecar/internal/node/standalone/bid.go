@@ -85,14 +85,22 @@ func (b *bidder) fits(ctx context.Context, c *state.Claim, class *model.Class) b
 	}
 	request := placement.Request{Needs: []placement.Need{{Class: class, Bytes: c.Bytes}}}
 	if c.Source != nil && !class.CopiesBetweenNodes {
-		// If the source cannot be found, the winner will say so, and pass the claim on later.
-		if data, err := b.Sources.Find(ctx, *c.Source); err == nil {
-			if node, _ := b.Local.Locate(ctx, data); node != "" {
-				request.Sources = []placement.Source{{Source: data.Source, Node: node}}
-			}
-		}
+		request.Sources = b.locate(ctx, *c.Source)
 	}
 	report := model.Report{Segment: b.Local.Driver.Segment, Space: b.Spaces()}
 	chosen, _ := placement.Choose(request, []placement.Candidate{{Node: node, NodeState: placement.Serving, Report: report}})
 	return chosen != ""
+}
+
+// locate returns where a data source is. If it cannot be found, the winner will say so, and pass the claim on later.
+func (b *bidder) locate(ctx context.Context, source model.Source) []placement.Source {
+	data, err := b.Sources.Find(ctx, source)
+	if err != nil {
+		return nil
+	}
+	node, _ := b.Local.Locate(ctx, data)
+	if node == "" {
+		return nil
+	}
+	return []placement.Source{{Source: data.Source, Node: node}}
 }

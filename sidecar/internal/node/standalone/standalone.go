@@ -28,6 +28,9 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/topology"
 )
 
+// reminder is the pace at which the cause of a warning is looked at again.
+const reminder = 10 * time.Minute
+
 // Options are a Sidecar's dependencies.
 type Options struct {
 	Local   *state.View
@@ -44,7 +47,7 @@ type Options struct {
 	// starts at BaseDelay, and doubles up to MaxDelay while bids collide.
 	Bid                 bool
 	BaseDelay, MaxDelay time.Duration
-	// Grace is how long a claim or a released PV may wait before that is worth a warning.
+	// Grace is how long a claim or a Released PV may wait before that is worth a warning.
 	Grace         time.Duration
 	SweepWorkers  int
 	SweepInterval time.Duration
@@ -55,20 +58,25 @@ type Sidecar struct {
 	Options
 	// Findings is to be kicked when Report has news of orphaned or missing volumes.
 	Findings loop.Task
-	// unowned times the released PVs that still exist.
+	// unowned times the Released PVs that still exist.
 	unowned loop.Timers[types.UID]
 	runs    []func(context.Context)
 }
 
 // Scope has the server send every claim and PV, and keeps those that this node may have to act on.
 func Scope(node string, segment topology.Segment) state.Scope {
-	self := owner.Node{Name: node, Labels: segment.Over(map[string]string{corev1.LabelHostname: node})} // The Node may not be known yet.
+	// The Node may not be known yet.
+	self := owner.Node{Name: node, Labels: segment.Over(map[string]string{corev1.LabelHostname: node})}
 	return state.Scope{
 		Claim: func(c *state.Claim) bool {
-			c.Gang = nil                                                  // Nobody would correct a stale list.
-			return c.CopiesFrom() != "" || (c.Protected && c.Terminating) // For the finalizers of sources.
+			c.Gang = nil                                                           // Nobody would correct a stale list.
+			forFinalizer := c.CopiesFrom() != "" || (c.Protected && c.Terminating) // That of a data source.
+			return forFinalizer || boundWithProblems(c)
 		},
-		Volume: func(pv *state.Volume) bool { return pv.EveryNode || pv.NeedsDelete() || owner.MayHold(pv.Volume, self) },
+		Volume: func(pv *state.Volume) bool {
+			mayBeHere := pv.Creator == node || owner.MayHold(pv.Volume, self) // The hostname label may not be the node's name.
+			return mayBeHere || pv.EveryNode || pv.NeedsDelete()
+		},
 	}
 }
 
@@ -77,7 +85,10 @@ func New(o Options) *Sidecar {
 	s := &Sidecar{Options: o}
 	s.Findings = loop.NewTask(s.announceFindings, loop.Options{})
 	stalls := &findings.Stalls{Grace: o.Grace, Events: o.Events, Count: o.Metrics.WaitingClaims.Set, WaitsFor: s.waitsFor, Claims: s.claims}
-	s.runs = append(s.runs, s.Findings.Run, stalls.Run, s.sweeper().Run, s.nudger().Run, s.volumes().Run, s.announcements().Run, s.unmodified().Run)
+	s.runs = append(s.runs,
+		s.Findings.Run, stalls.Run, s.sweeper().Run, s.nudger().Run,
+		s.volumes().Run, s.announcements().Run, s.unmodified().Run, s.annotations().Run,
+	)
 	if o.Bid {
 		s.runs = append(s.runs, newBidder(o).Run)
 	}
@@ -101,20 +112,12 @@ func (s *Sidecar) claims() (all []*model.Claim) {
 	return all
 }
 
-// announcements warns of classes, and of this node's claims, that make no sense.
+// announcements warns of classes, and of this node's pending claims, that make no sense.
 func (s *Sidecar) announcements() *loop.Loop[string] {
-	ours := func(c *state.Claim) bool {
-		return c != nil && c.Pending() && (c.Selected == s.Local.NodeName || (c.Selected == "" && c.EveryNode))
-	}
-	claims := loop.New(func(_ context.Context, key string) (time.Duration, error) {
-		if c := s.Local.Claims.Get(key); c != nil {
-			findings.AnnounceClaim(s.Events, c.Claim, s.Local.Driver.Name, s.Local.Class(c.Class))
-		}
-		return 0, nil
-	}, loop.Options{})
-	claims.Resync(func() []string { return s.Local.Claims.Keys(ours) })
+	claims := loop.New(s.announceClaim, loop.Options{})
+	claims.Resync(func() []string { return s.Local.Claims.Keys(s.pendingHere) })
 	s.Local.Claims.OnChange(func(_, current *state.Claim) {
-		if ours(current) {
+		if s.pendingHere(current) {
 			claims.Add(current.Key())
 		}
 	})
@@ -126,63 +129,91 @@ func (s *Sidecar) announcements() *loop.Loop[string] {
 	return claims
 }
 
+func (s *Sidecar) pendingHere(c *state.Claim) bool {
+	if c == nil || !c.Pending() {
+		return false
+	}
+	return c.Selected == s.Local.NodeName || (c.Selected == "" && c.EveryNode)
+}
+
+func (s *Sidecar) announceClaim(_ context.Context, key string) (time.Duration, error) {
+	if c := s.Local.Claims.Get(key); c != nil {
+		findings.AnnounceClaim(s.Events, c.Claim, s.Local.Driver.Name, s.Local.Class(c.Class))
+	}
+	return 0, nil
+}
+
 // unmodified warns of new attributes that nobody takes up.
 func (s *Sidecar) unmodified() *loop.Loop[string] {
-	waits := func(c *state.Claim) bool { return c != nil && c.Needs.Overlaps(model.Modify) && !c.ModifyBegun }
-	claims := loop.New(func(ctx context.Context, key string) (time.Duration, error) {
-		c := s.Local.Claims.Get(key)
-		if !waits(c) {
-			return 0, nil
-		}
-		if pv := s.Local.Volumes.Get(c.Volume); pv != nil && pv.EveryNode {
-			findings.AnnounceUnmodified(s.Events, c.Claim, "")
-			return 0, nil
-		}
-		pv, err := s.Local.HeldVolume(ctx, c)
-		if pv != nil && !s.Serves.Overlaps(model.Modify) {
-			findings.AnnounceUnmodified(s.Events, c.Claim, s.Local.NodeName)
-		}
-		return 0, err
-	}, loop.Options{})
+	claims := loop.New(s.announceUnmodified, loop.Options{})
 	s.Local.Claims.OnChange(func(_, current *state.Claim) {
-		if waits(current) {
+		if awaitsModify(current) {
 			claims.AddAfter(current.Key(), findings.ModifyGrace)
 		}
 	})
 	return claims
 }
 
-// volumes removes the finalizer of an every-node PV that is switched to Retain. It also warns if no
-// node is going to delete a released volume, after giving its owner the grace to do that.
-func (s *Sidecar) volumes() *loop.Loop[string] {
-	due := func(pv *state.Volume) bool {
-		return pv != nil && ((pv.NeedsDelete() && !pv.EveryNode) || (pv.NeedsFinalizerRemoved() && pv.EveryNode))
+func awaitsModify(c *state.Claim) bool {
+	return c != nil && c.Needs.Overlaps(model.Modify) && !c.ModifyBegun
+}
+
+func (s *Sidecar) announceUnmodified(ctx context.Context, key string) (time.Duration, error) {
+	c := s.Local.Claims.Get(key)
+	if !awaitsModify(c) {
+		return 0, nil
 	}
-	volumes := loop.New(func(ctx context.Context, name string) (time.Duration, error) {
-		pv := s.Local.Volumes.Get(name)
-		if !due(pv) {
-			return 0, nil
-		}
-		if pv.EveryNode {
-			return 0, s.Local.Live.SetFinalizer(ctx, pv.Volume, false)
-		}
-		if left := s.unowned.Left(pv.UID, s.Grace); left > 0 {
-			return left, nil
-		}
-		held, err := s.Local.Owner(ctx, pv.Volume)
-		if err == nil {
-			findings.AnnounceUnowned(s.Events, pv.Volume, held)
-		}
-		return 10 * time.Minute, err
-	}, loop.Options{})
+	if pv := s.Local.Volumes.Get(c.Volume); pv != nil && pv.EveryNode {
+		findings.AnnounceUnmodified(s.Events, c.Claim, "")
+		return 0, nil
+	}
+	pv, err := s.Local.HeldVolume(ctx, c)
+	if pv != nil && !s.Serves.Overlaps(model.Modify) {
+		findings.AnnounceUnmodified(s.Events, c.Claim, s.Local.NodeName)
+	}
+	return 0, err
+}
+
+// volumes removes the finalizer of an every-node PV that is switched to Retain. It also warns if no
+// node is going to delete a Released volume, after giving its owner the grace to do that.
+func (s *Sidecar) volumes() *loop.Loop[string] {
+	volumes := loop.New(s.syncVolume, loop.Options{})
 	s.Local.Volumes.OnChange(func(old, current *state.Volume) {
-		if due(current) {
+		if volumeDue(current) {
 			volumes.Add(current.Name)
 		} else if old != nil {
 			s.unowned.Delete(old.UID)
 		}
 	})
 	return volumes
+}
+
+func volumeDue(pv *state.Volume) bool {
+	switch {
+	case pv == nil:
+		return false
+	case pv.EveryNode:
+		return pv.NeedsFinalizerRemoved()
+	}
+	return pv.NeedsDelete()
+}
+
+func (s *Sidecar) syncVolume(ctx context.Context, name string) (time.Duration, error) {
+	pv := s.Local.Volumes.Get(name)
+	if !volumeDue(pv) {
+		return 0, nil
+	}
+	if pv.EveryNode {
+		return 0, s.Local.Live.SetFinalizer(ctx, pv.Volume, false)
+	}
+	if left := s.unowned.Left(pv.UID, s.Grace); left > 0 {
+		return left, nil
+	}
+	held, err := s.Local.Owner(ctx, pv.Volume)
+	if err == nil {
+		findings.AnnounceUnowned(s.Events, pv.Volume, held)
+	}
+	return reminder, err
 }
 
 func (s *Sidecar) sweeper() *datasource.Sweeper {
@@ -199,15 +230,11 @@ func (s *Sidecar) sweeper() *datasource.Sweeper {
 }
 
 func (s *Sidecar) nudger() *nudge.Nudger {
-	// No pods are in view, so any claim that stays without a node is taken to have one waiting.
 	nudger := nudge.New(nudge.Options{
-		Claim: func(key string) *model.Claim { return modelOf(s.Local.Claims.Get(key)) }, Write: s.Writer.Nudge, Backlog: func(string) time.Duration { return 0 },
-		Status: func(c *model.Claim) nudge.Status {
-			if class := s.Local.Class(c.Class); class != nil && !class.Immediate() && c.Pending() && c.Selected == "" {
-				return nudge.SetAside
-			}
-			return nudge.Done
-		},
+		Claim:   func(key string) *model.Claim { return modelOf(s.Local.Claims.Get(key)) },
+		Write:   s.Writer.Nudge,
+		Backlog: func(string) time.Duration { return 0 },
+		Status:  s.nudgeStatus,
 	})
 	s.Local.Claims.OnChange(func(old, current *state.Claim) {
 		if s.Local.Assigned(old) && current != nil && current.Selected == "" {
@@ -215,6 +242,16 @@ func (s *Sidecar) nudger() *nudge.Nudger {
 		}
 	})
 	return nudger
+}
+
+// nudgeStatus takes any claim that stays without a node to have a pod waiting, as no pods are in view.
+func (s *Sidecar) nudgeStatus(c *model.Claim) nudge.Status {
+	class := s.Local.Class(c.Class)
+	bindsLate := class != nil && !class.Immediate()
+	if bindsLate && c.Pending() && c.Selected == "" {
+		return nudge.SetAside
+	}
+	return nudge.Done
 }
 
 // waitsFor is what a sidecar can tell of a pending claim.

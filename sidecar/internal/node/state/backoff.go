@@ -28,8 +28,10 @@ type Backoff struct {
 
 // Set starts the backoff of a class or of AllClasses, or ends it if cause is empty.
 func (b *Backoff) Set(scope, cause string) {
-	if b.causes.Set(scope, cause); cause == "" {
+	if cause == "" {
 		b.causes.Delete(scope)
+	} else {
+		b.causes.Set(scope, cause)
 	}
 	b.Notify()
 }

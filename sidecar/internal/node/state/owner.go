@@ -17,45 +17,62 @@ func (v *View) Here() owner.Node { return owner.Node{Name: v.NodeName, Labels: v
 
 // Owner says which node holds a PV's volume, whatever its route says. For
 // one that this node did not make, it reads the other nodes that could, live.
-func (v *View) Owner(ctx context.Context, pv *model.Volume) (_ owner.Owner, err error) {
-	others := func(options metav1.ListOptions) (nodes []owner.Node) {
-		list, failed := v.API.CoreV1().Nodes().List(ctx, options)
-		if failed != nil {
-			err = fmt.Errorf("list the nodes that could hold volume %s: %w", pv.Name, failed)
-			return nil
-		}
-		for _, node := range list.Items {
-			if node.Name != v.NodeName {
-				nodes = append(nodes, owner.Node{Name: node.Name, Labels: node.Labels})
-			}
-		}
-		return nodes
-	}
-	var creator *owner.Node
-	switch pv.Creator {
-	case "":
-	case v.NodeName:
-		creator = new(v.Here())
-	default:
-		if found := others(metav1.ListOptions{FieldSelector: cache.Named(pv.Creator).Fields}); len(found) > 0 {
-			creator = &found[0]
-		}
+func (v *View) Owner(ctx context.Context, pv *model.Volume) (owner.Owner, error) {
+	creator, err := v.creatorOf(ctx, pv)
+	if err != nil {
+		return owner.Owner{}, err
 	}
 	held := owner.Of(pv, creator, func() []owner.Node {
-		affinity := pv.Affinity.Parse()
-		options := metav1.ListOptions{LabelSelector: affinity.Pins.String()}
-		if affinity.PinnedName != "" {
-			options.FieldSelector = cache.Named(affinity.PinnedName).Fields
-		}
-		if !affinity.Narrow() {
-			options.Limit = 500 // Nobody inherits such a volume. These only go into the message.
-		}
-		return append(others(options), v.Here())
+		var others []owner.Node
+		others, err = v.otherNodes(ctx, pv, mayBeAdmitted(pv))
+		return append(others, v.Here())
 	})
 	if err != nil {
 		return owner.Owner{}, err
 	}
 	return held, nil
+}
+
+// creatorOf returns the node that made a PV, or nil if there is none of that name.
+func (v *View) creatorOf(ctx context.Context, pv *model.Volume) (*owner.Node, error) {
+	switch pv.Creator {
+	case "":
+		return nil, nil
+	case v.NodeName:
+		return new(v.Here()), nil
+	}
+	found, err := v.otherNodes(ctx, pv, metav1.ListOptions{FieldSelector: cache.Named(pv.Creator).Fields})
+	if len(found) == 0 {
+		return nil, err
+	}
+	return &found[0], nil
+}
+
+// mayBeAdmitted selects the nodes that a PV's affinity may admit.
+func mayBeAdmitted(pv *model.Volume) metav1.ListOptions {
+	affinity := pv.Affinity.Parse()
+	options := metav1.ListOptions{LabelSelector: affinity.Pins.String()}
+	if affinity.PinnedName != "" {
+		options.FieldSelector = cache.Named(affinity.PinnedName).Fields
+	}
+	if !affinity.Narrow() {
+		options.Limit = 500 // Nobody inherits such a volume. These only go into the message.
+	}
+	return options
+}
+
+func (v *View) otherNodes(ctx context.Context, pv *model.Volume, options metav1.ListOptions) ([]owner.Node, error) {
+	list, err := v.API.CoreV1().Nodes().List(ctx, options)
+	if err != nil {
+		return nil, fmt.Errorf("list the nodes that could hold volume %s: %w", pv.Name, err)
+	}
+	var nodes []owner.Node
+	for _, node := range list.Items {
+		if node.Name != v.NodeName {
+			nodes = append(nodes, owner.Node{Name: node.Name, Labels: node.Labels})
+		}
+	}
+	return nodes, nil
 }
 
 // Locate returns the node that a source can be copied on, or "" for any.

@@ -44,7 +44,8 @@ type Scope struct {
 func Routed(node string) Scope {
 	return Scope{
 		Labels: fmt.Sprintf("%s in (%s,%s)", names.RouteLabel, names.Route(node), names.RouteToAll),
-		Claim:  func(*Claim) bool { return false }, Volume: func(*Volume) bool { return true },
+		Claim:  func(*Claim) bool { return false },
+		Volume: func(*Volume) bool { return true },
 	}
 }
 
@@ -79,7 +80,8 @@ type View struct {
 
 // New returns an empty view. Run its Caches to fill it.
 func New(o Options) *View {
-	core, routed := o.Watch.CoreV1(), cache.Selector{Labels: o.Scope.Labels}
+	core := o.Watch.CoreV1()
+	routed := cache.Selector{Labels: o.Scope.Labels}
 	v := &View{Options: o, Live: client.Live{API: o.API.CoreV1()}}
 	v.Claims = cache.New(core.PersistentVolumeClaims(metav1.NamespaceAll), routed, v.trimClaim)
 	v.Volumes = cache.New(core.PersistentVolumes(), routed, v.trimVolume)
@@ -109,8 +111,10 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 
 func (v *View) trimClaim(pvc *corev1.PersistentVolumeClaim) *Claim {
 	c := ClaimOf(pvc)
-	ours := c.Provisioner == v.Driver.Name && (c.Selected == v.NodeName || (c.Pending() && (c.Selected == "" || c.EveryNode)))
-	if v.Scope.Claim(c) || ours || c.Needs != 0 {
+	inScope := v.Scope.Claim(c)
+	forAnyNode := c.Pending() && (c.Selected == "" || c.EveryNode)
+	ours := c.Provisioner == v.Driver.Name && (c.Selected == v.NodeName || forAnyNode)
+	if inScope || ours || c.Needs != 0 {
 		return c
 	}
 	return nil

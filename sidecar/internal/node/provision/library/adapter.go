@@ -30,10 +30,11 @@ func (a adapter) ShouldDelete(_ context.Context, pv *corev1.PersistentVolume) bo
 	return !a.draining.Load() && a.Provisioner.ShouldDelete(pv)
 }
 
-func (a adapter) Provision(ctx context.Context, o controller.ProvisionOptions) (pv *corev1.PersistentVolume, _ controller.ProvisioningState, err error) {
+func (a adapter) Provision(ctx context.Context, o controller.ProvisionOptions) (*corev1.PersistentVolume, controller.ProvisioningState, error) {
 	defer a.begin()()
 	a.tracked.Set(o.PVC.UID, true)
-	if pv, err = a.Provisioner.Provision(ctx, o.PVC); err != nil && !errors.Is(err, ErrDone) {
+	pv, err := a.Provisioner.Provision(ctx, o.PVC)
+	if err != nil && !errors.Is(err, ErrDone) {
 		// This state has the library keep the claim for its retry. Otherwise it would
 		// log an error if the claim had left the node by then.
 		return nil, controller.ProvisioningInBackground, err

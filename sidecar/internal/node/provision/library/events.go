@@ -6,9 +6,8 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
@@ -30,7 +29,7 @@ const (
 // writes. It sends each claim's last event once the claims are bound. Warnings are never held.
 type eventHolder struct {
 	api typedcorev1.EventsGetter
-	// busy reports whether any of the node's claims is still pending.
+	// busy reports whether any of the node's claims is still pending. Only flush calls it.
 	busy  func() bool
 	calm  *rate.Limiter
 	held  loop.Map[types.UID, *corev1.Event]
@@ -41,18 +40,23 @@ type eventHolder struct {
 func newEventHolder(api typedcorev1.EventsGetter, busy func() bool) *eventHolder {
 	h := &eventHolder{api: api, busy: busy, calm: rate.NewLimiter(rate.Every(calmEvery), calmBurst)}
 	h.last.Store(&time.Time{})
-	h.flush = loop.NewTask(func(ctx context.Context) (time.Duration, error) {
-		if h.busy() || time.Since(*h.last.Load()) < lull {
-			return h.send(ctx, maxHold), nil
-		}
-		return h.send(ctx, 0), nil
-	}, loop.Options{})
+	h.flush = loop.NewTask(h.sendDue, loop.Options{})
 	return h
+}
+
+func (h *eventHolder) sendDue(ctx context.Context) (time.Duration, error) {
+	if h.busy() || time.Since(*h.last.Load()) < lull {
+		return h.send(ctx, maxHold), nil
+	}
+	return h.send(ctx, 0), nil
 }
 
 // Run sends what is held until ctx ends, and then the rest.
 func (h *eventHolder) Run(ctx context.Context) {
 	h.flush.Run(ctx)
+	// The library never stops its event broadcaster, which keeps this holder in memory. The node's caches must not stay with it.
+	h.busy = nil
+
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 	defer cancel()
 	h.send(ctx, 0)
@@ -62,16 +66,25 @@ func (h *eventHolder) Run(ctx context.Context) {
 func (h *eventHolder) hold(event *corev1.Event) bool {
 	claim := event.InvolvedObject.UID
 	_, behind := h.held.Get(claim)
-	switch reason := names.Reason(event.Reason); {
-	case reason == names.Provisioning && behind:
-		return true // A repeated attempt must not displace the success.
-	case reason == names.Provisioning && !h.calm.Allow(), reason == names.ProvisioningSucceeded && behind:
-		h.held.Set(claim, event)
-		h.last.Store(new(time.Now()))
-		h.flush.KickAfter(lull)
-		return true
+	switch names.Reason(event.Reason) {
+	case names.Provisioning:
+		if behind {
+			return true // A repeated attempt must not displace the success.
+		}
+		if calm := h.calm.Allow(); calm {
+			return false
+		}
+	case names.ProvisioningSucceeded:
+		if !behind {
+			return false
+		}
+	default:
+		return false
 	}
-	return false
+	h.held.Set(claim, event)
+	h.last.Store(new(time.Now()))
+	h.flush.KickAfter(lull)
+	return true
 }
 
 // send sends the events that are at least so old, and returns when to look at the rest.
@@ -95,7 +108,7 @@ type holdingEvents struct {
 }
 
 func (e holdingEvents) CreateWithEventNamespace(event *corev1.Event) (*corev1.Event, error) {
-	if e.holder.hold(event) {
+	if held := e.holder.hold(event); held {
 		return event, nil
 	}
 	return e.CreateWithEventNamespaceWithContext(context.Background(), event)

@@ -8,12 +8,12 @@ package library
 import (
 	"context"
 	"errors"
-	"reflect"
 	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
@@ -24,10 +24,8 @@ import (
 	"sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller"
 	librarymetrics "sigs.k8s.io/sig-storage-lib-external-provisioner/v10/controller/metrics"
 
-	"github.com/prometheus/client_golang/prometheus"
-
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
 )
 
@@ -62,6 +60,7 @@ type Controller struct {
 	Options
 	library         *controller.ProvisionController
 	claims, volumes *informerShim
+	byUID           *cache.Index[state.Claim]
 	events          *eventHolder
 	// enqueued holds the PVs that the library may see, and tracked what it is working on or will retry.
 	enqueued loop.Map[string, types.UID]
@@ -76,26 +75,10 @@ func New(logger klog.Logger, o Options) *Controller {
 	l.follow()
 	pending := o.Local.Claims.IndexBy(func(c *state.Claim) string { return strconv.FormatBool(o.Local.Assigned(c)) })
 	l.events = newEventHolder(o.EventAPI, func() bool { return pending.Count("true") > 0 })
-	byUID := o.Local.Claims.IndexBy(func(c *state.Claim) string { return string(c.UID) })
-	l.claims = newInformerShim(func(uid string) (any, bool) {
-		if c := byUID.Any(uid); c != nil && c.Selected == o.Local.NodeName {
-			return withSelectedNode(c), true
-		}
-		return nil, false
-	})
-	l.volumes = newInformerShim(func(name string) (any, bool) {
-		uid, _ := l.enqueued.Get(name)
-		if pv := o.Local.Volumes.Get(name); pv != nil && pv.UID == uid {
-			return pv.Object, true
-		}
-		return nil, false
-	})
-	classes := newInformerShim(func(name string) (any, bool) {
-		if class := o.Local.Class(name); class != nil {
-			return class.StorageClass, true
-		}
-		return nil, false
-	})
+	l.byUID = o.Local.Claims.IndexBy(func(c *state.Claim) string { return string(c.UID) })
+	l.claims = newInformerShim(l.findClaim)
+	l.volumes = newInformerShim(l.findVolume)
+	classes := newInformerShim(l.findClass)
 
 	m := librarymetrics.New("controller")
 	o.Registry.MustRegister(
@@ -119,14 +102,26 @@ func New(logger klog.Logger, o Options) *Controller {
 	return l
 }
 
-// withSelectedNode spells the annotation the one way that the library always reads.
-func withSelectedNode(c *state.Claim) *corev1.PersistentVolumeClaim {
-	if c.Object.Annotations[names.SelectedNode] == c.Selected {
-		return c.Object
+func (l *Controller) findClaim(uid string) (any, bool) {
+	if c := l.byUID.Any(uid); c != nil && c.Selected == l.Local.NodeName {
+		return c.Object, true
 	}
-	pvc := c.Object.DeepCopy()
-	pvc.Annotations[names.SelectedNode] = c.Selected
-	return pvc
+	return nil, false
+}
+
+func (l *Controller) findVolume(name string) (any, bool) {
+	uid, _ := l.enqueued.Get(name)
+	if pv := l.Local.Volumes.Get(name); pv != nil && pv.UID == uid {
+		return pv.Object, true
+	}
+	return nil, false
+}
+
+func (l *Controller) findClass(name string) (any, bool) {
+	if class := l.Local.Class(name); class != nil {
+		return class.StorageClass, true
+	}
+	return nil, false
 }
 
 var schemeMu sync.Mutex
@@ -189,14 +184,6 @@ func (l *Controller) Run(ctx context.Context) {
 		l.awaitIdle(drainTime)
 	})
 	l.awaitIdle(time.Second) // The library returns without waiting for the calls that it cancels.
-	l.stopEvents()
-}
-
-// stopEvents ends the library's event broadcaster, which it never stops and does not expose. Its
-// goroutines would keep this controller's caches in memory each time that the sidecar starts over.
-func (l *Controller) stopEvents() {
-	field := reflect.ValueOf(l.library).Elem().FieldByName("eventRecorder")
-	reflect.NewAt(field.Type(), field.Addr().UnsafePointer()).Elem().Interface().(interface{ Shutdown() }).Shutdown()
 }
 
 // begin counts a call as under way until the returned function is called.
@@ -209,8 +196,12 @@ func (l *Controller) begin() (end func()) {
 func (l *Controller) awaitIdle(limit time.Duration) {
 	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
-	for quiet := 0; quiet < 2 && loop.Pause(ctx, 10*time.Millisecond); {
-		if quiet++; l.busy.Load() > 0 {
+	for quiet := 0; quiet < 2; {
+		if !loop.Pause(ctx, 10*time.Millisecond) {
+			return
+		}
+		quiet++
+		if l.busy.Load() > 0 {
 			quiet = 0
 		}
 	}

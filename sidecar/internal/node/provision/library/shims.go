@@ -34,7 +34,9 @@ func (w *informerShim) GetStore() toolscache.Store     { return w.store }
 func (w *informerShim) GetIndexer() toolscache.Indexer { return w.store }
 func (*informerShim) HasSynced() bool                  { return true }
 
-func (w *informerShim) AddEventHandlerWithResyncPeriod(h toolscache.ResourceEventHandler, _ time.Duration) (toolscache.ResourceEventHandlerRegistration, error) {
+func (w *informerShim) AddEventHandlerWithResyncPeriod(
+	h toolscache.ResourceEventHandler, _ time.Duration,
+) (toolscache.ResourceEventHandlerRegistration, error) {
 	w.handler = h
 	return nil, nil
 }
@@ -59,7 +61,7 @@ func (l lookup) ByIndex(_, key string) ([]any, error) {
 	return nil, nil
 }
 
-// anyNode finds every node. Told NotFound, the library would release the claim.
+// anyNode finds every node. Told NotFound, the library would reschedule the claim.
 type anyNode struct{}
 
 func (anyNode) List(labels.Selector) ([]*corev1.Node, error) { return nil, nil }

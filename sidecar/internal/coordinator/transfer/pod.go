@@ -1,0 +1,109 @@
+package transfer
+
+import (
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1validation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	"sigs.k8s.io/yaml"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/internal/mover"
+)
+
+// Where a mover finds its volume and its key.
+const (
+	volumePath = "/data"
+	keyDir     = "/key"
+)
+
+// PodSettings are the parts of a mover's pod that an admin may choose.
+type PodSettings struct {
+	Labels            map[string]string           `json:"labels"`
+	Annotations       map[string]string           `json:"annotations"`
+	PriorityClassName string                      `json:"priorityClassName"`
+	Resources         corev1.ResourceRequirements `json:"resources"`
+}
+
+// ParsePodSettings reads JSON or YAML, which may be empty. Without resources, a mover requests just enough to pass a quota.
+func ParsePodSettings(text string) (settings PodSettings, err error) {
+	if err := yaml.UnmarshalStrict([]byte(text), &settings); err != nil {
+		return settings, err
+	}
+	if settings.Resources.Requests == nil && settings.Resources.Limits == nil {
+		settings.Resources.Requests = corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("10m"), corev1.ResourceMemory: resource.MustParse("32Mi")}
+	}
+	return settings, metav1validation.ValidateLabels(settings.Labels, field.NewPath("labels")).ToAggregate()
+}
+
+// capabilities let a sender read any file, and a receiver give each its owner, mode and attributes.
+var capabilities = map[string][]corev1.Capability{
+	send:    {"DAC_OVERRIDE"},
+	receive: {"CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP"},
+}
+
+func (p pair) receiverPod() *corev1.Pod { return p.pod(receive, p.volume.To, p.volume.TargetClaim) }
+
+func (p pair) senderPod() *corev1.Pod {
+	p.pass.Address = p.receiver.Status.PodIP
+	return p.pod(send, p.volume.From, p.volume.SourceClaim)
+}
+
+// pod mounts one staging claim and the job's key, and nothing else.
+func (p pair) pod(role, node, claim string) *corev1.Pod {
+	meta := p.job.Owned(p.pass.Name + "-" + role)
+	meta.Labels = labels.Merge(p.Pod.Labels, meta.Labels)
+	meta.Annotations = p.Pod.Annotations
+	return &corev1.Pod{ObjectMeta: meta, Spec: corev1.PodSpec{
+		NodeName:                      node,
+		Tolerations:                   []corev1.Toleration{{Operator: corev1.TolerationOpExists}},
+		PriorityClassName:             p.Pod.PriorityClassName,
+		RestartPolicy:                 corev1.RestartPolicyNever,
+		TerminationGracePeriodSeconds: new(int64(5)),
+		ServiceAccountName:            p.ServiceAccount,
+		AutomountServiceAccountToken:  new(false),
+		EnableServiceLinks:            new(false),
+		Containers:                    []corev1.Container{p.container(role)},
+		Volumes: []corev1.Volume{
+			{Name: "data", VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim}}},
+			{Name: "key", VolumeSource: corev1.VolumeSource{Projected: p.key()}},
+		},
+	}}
+}
+
+func (p pair) container(role string) corev1.Container {
+	podIP := &corev1.EnvVarSource{FieldRef: &corev1.ObjectFieldSelector{FieldPath: "status.podIP"}}
+	container := corev1.Container{
+		Name:                     "mover",
+		Image:                    p.Image,
+		Args:                     append([]string{role}, p.pass.Args()...),
+		Env:                      []corev1.EnvVar{{Name: "POD_IP", ValueFrom: podIP}},
+		Resources:                p.Pod.Resources,
+		VolumeMounts:             []corev1.VolumeMount{{Name: "key", MountPath: keyDir, ReadOnly: true}},
+		TerminationMessagePolicy: corev1.TerminationMessageFallbackToLogsOnError,
+		SecurityContext: &corev1.SecurityContext{
+			RunAsUser: new(int64(0)), AllowPrivilegeEscalation: new(false), ReadOnlyRootFilesystem: new(true),
+			Capabilities:   &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}, Add: capabilities[role]},
+			SeccompProfile: &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
+			// Any other type would have the volume relabelled, and the running workload locked out of it.
+			SELinuxOptions: &corev1.SELinuxOptions{Type: "spc_t"},
+		},
+	}
+	if p.volume.Block {
+		container.VolumeDevices = []corev1.VolumeDevice{{Name: "data", DevicePath: volumePath}}
+	} else {
+		container.VolumeMounts = append(container.VolumeMounts, corev1.VolumeMount{Name: "data", MountPath: volumePath, ReadOnly: role == send})
+	}
+	return container
+}
+
+// key holds both halves of the key. Neither is in the pod itself, which sidecars may read.
+func (p pair) key() *corev1.ProjectedVolumeSource {
+	return &corev1.ProjectedVolumeSource{Sources: []corev1.VolumeProjection{
+		{Secret: &corev1.SecretProjection{LocalObjectReference: corev1.LocalObjectReference{Name: p.job.Name}}},
+		{ConfigMap: &corev1.ConfigMapProjection{
+			LocalObjectReference: corev1.LocalObjectReference{Name: p.job.saltName()},
+			Items:                []corev1.KeyToPath{{Key: mover.RecordHalf, Path: mover.RecordHalf}},
+		}},
+	}}
+}

@@ -1,0 +1,121 @@
+package survey
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+)
+
+// A Move is one claim's move to another node, as it is planned or as it stands.
+type Move struct {
+	Namespace string `json:"namespace"`
+	Claim     string `json:"claim"`
+	From      string `json:"from,omitempty"`
+	To        string `json:"to,omitempty"`
+	// Phase is "Planned", or one of those in docs/move.md.
+	Phase   string `json:"phase"`
+	Message string `json:"message,omitempty"`
+	// Bytes of TotalBytes have been dealt with in the present pass.
+	Bytes          int64 `json:"bytes,omitempty"`
+	TotalBytes     int64 `json:"totalBytes,omitempty"`
+	BytesPerSecond int64 `json:"bytesPerSecond,omitempty"`
+	// Plan is set only for a move that is Planned.
+	Plan *MovePlan `json:"plan,omitempty"`
+}
+
+// A MovePlan is what a move will do to one claim.
+type MovePlan struct {
+	// Bytes is the size of the new volume.
+	Bytes int64 `json:"bytes"`
+	// LivePass says that the bulk is copied while the pods run.
+	LivePass bool `json:"livePass"`
+	// Pods are evicted, and Budgets allow no eviction of them now.
+	Pods    []string `json:"pods,omitempty"`
+	Budgets []string `json:"budgets,omitempty"`
+	// Snapshots counts those that stay behind, and keep the old volume.
+	Snapshots int `json:"snapshots,omitempty"`
+}
+
+func (p *MovePlan) String() string {
+	if p == nil {
+		return ""
+	}
+	lines := []string{"", Size(p.Bytes) + ", copied while its pods run"}
+	if !p.LivePass {
+		lines[1] = Size(p.Bytes) + ", all copied while its pods are down"
+	}
+	if len(p.Pods) > 0 {
+		lines = append(lines, "evicts pod "+strings.Join(p.Pods, ", "))
+	}
+	for _, budget := range p.Budgets {
+		lines = append(lines, "waits for budget "+budget+", which allows no eviction now; deleting the pod lets the move go on")
+	}
+	if p.Snapshots > 0 {
+		lines = append(lines, "leaves "+model.Count(p.Snapshots, "snapshot")+" behind, and the old volume with that")
+	}
+	return strings.Join(lines, "\n  ")
+}
+
+// Succeeded reports whether the claim is on its new node.
+func (m Move) Succeeded() bool { return m.Phase == string(v1alpha1.Done) }
+
+// Ended reports whether there is nothing more to wait for.
+func (m Move) Ended() bool { return v1alpha1.Phase(m.Phase).Ended() }
+
+// Refused reports whether the move cannot start.
+func (m Move) Refused() bool { return m.Phase == string(v1alpha1.Refused) }
+
+// MoveOf reads a claim's move from its annotations.
+func MoveOf(c *model.Claim) Move {
+	move := c.Move()
+	status := move.Status
+	if status.Phase.Ended() && status.Request != move.Request {
+		status = model.MoveStatus{}
+	}
+	return Move{
+		Namespace: c.Namespace, Claim: c.Name, From: status.From,
+		To: cmp.Or(status.To, move.Request), Phase: string(cmp.Or(status.Phase, v1alpha1.Queued)),
+		Message: status.Message, Bytes: status.Bytes, TotalBytes: status.Total, BytesPerSecond: status.Rate,
+	}
+}
+
+// MoveAsked reports whether a claim's move is under way or waits for its turn.
+func MoveAsked(c *model.Claim) bool {
+	move := c.Move()
+	return move.Status.Phase.UnderWay() || (move.Status.Phase == v1alpha1.Queued && c.Volume != "") || (move.Request != "" && !move.Answered())
+}
+
+// OpenMoves returns the moves that are asked for or under way, and those that failed.
+func (s *State) OpenMoves() (moves []Move) {
+	for _, c := range s.Claims.List() {
+		if s.Class(c.Class) != nil && (MoveAsked(c) || c.Move().Status.Phase == v1alpha1.Failed) {
+			moves = append(moves, MoveOf(c))
+		}
+	}
+	slices.SortFunc(moves, Move.Compare)
+	return moves
+}
+
+// Compare orders moves by their claims' namespaces and names.
+func (m Move) Compare(other Move) int {
+	return cmp.Or(cmp.Compare(m.Namespace, other.Namespace), cmp.Compare(m.Claim, other.Claim))
+}
+
+// String renders the move as one line.
+func (m Move) String() string {
+	line := oneLine(fmt.Sprintf("%s/%s  %s → %s  %s", m.Namespace, m.Claim, cmp.Or(m.From, "?"), cmp.Or(m.To, "?"), m.Phase))
+	switch {
+	case m.TotalBytes > 0 && m.BytesPerSecond > 0:
+		left := time.Duration(float64(m.TotalBytes-m.Bytes)/float64(m.BytesPerSecond)) * time.Second
+		return fmt.Sprintf("%s  %s %s of %s, %s/s, %s left",
+			line, Bar(m.Bytes, m.TotalBytes-m.Bytes), Size(m.Bytes), Size(m.TotalBytes), Size(m.BytesPerSecond), left)
+	case m.Message != "":
+		line += ": " + oneLine(m.Message)
+	}
+	return line + m.Plan.String()
+}
