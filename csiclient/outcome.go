@@ -86,3 +86,6 @@ func Describe(err error) (code, message string) {
 
 // InvalidArgument reports whether the driver objects to a request's parameters as such.
 func InvalidArgument(err error) bool { return status.Code(err) == codes.InvalidArgument }
+
+// AlreadyExists reports whether the driver has a volume of the name, and takes it for another than the one asked for.
+func AlreadyExists(err error) bool { return status.Code(err) == codes.AlreadyExists }

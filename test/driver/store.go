@@ -139,6 +139,8 @@ func (s *store) createVolume(want Volume) (Volume, error) {
 		return have, nil
 	case exists && want.hasSource() && s.config.RefuseRepeatedClones:
 		return Volume{}, status.Errorf(codes.AlreadyExists, "%s exists", want.Name)
+	case exists && have.hasSource() && s.config.RefuseRepeatedClones:
+		return have, nil // Such a driver compares sources only if the request names one.
 	case exists:
 		return have, checkReplay(have, want)
 	}

@@ -36,3 +36,17 @@ func TestWhatAFailedCloneLeavesIsRemovedOrReported(t *testing.T) {
 		equal(w, v.Name+" is unfilled", v.Unfilled, false)
 	}
 }
+
+func TestCloneWhoseReplyIsLostBindsWithADriverThatRefusesRepeats(t *testing.T) {
+	w := newWorld(t, "--retry-interval-max=1s")
+	w.class()
+	a := w.node("a", "10Gi", configured(func(c *driver.Config) { c.RefuseRepeatedClones = true }))
+	w.bind("origin", a)
+
+	a.driver.Inject("CreateVolume", driver.Fault{Times: 1, AfterEffect: true, Code: codes.DeadlineExceeded})
+	w.claim("copy", "1Gi", on(a), cloneOf("origin"))
+	w.awaitEvent("copy", "ProvisioningFailed", "raise --timeout", "so it was deleted")
+	w.awaitBoundOn("copy", a)
+	a.awaitVolumes(2)
+	a.awaitSettled()
+}

@@ -57,6 +57,19 @@ func (e Entry) mayLeaveUnfilled(err error) bool {
 	return unexplained && unanswered && e.Request.GetVolumeContentSource() != nil
 }
 
+// refusesRepeat reports whether the driver has a clone or restore that an unanswered call made, and will not return it.
+// Nothing then shows that it was filled to its end.
+func (e Entry) refusesRepeat(err error) bool {
+	unanswered := e.doubt && e.State == Creating && e.VolumeID == "" && !e.Stale
+	return csiclient.AlreadyExists(err) && unanswered && e.Request.GetVolumeContentSource() != nil
+}
+
+// startCopyOver deletes such a volume, so that the next call makes it anew.
+func (j *Journal) startCopyOver(ctx context.Context, e Entry, err error) error {
+	e.unfilled = true
+	return j.reject(ctx, e, fmt.Errorf("%w; raise --timeout if copies take longer. An unanswered call made volume %s", err, e.Name()))
+}
+
 // notFilled deletes what a failed clone or restore may have left.
 func (j *Journal) notFilled(ctx context.Context, e Entry, err error) error {
 	e.unfilled = true

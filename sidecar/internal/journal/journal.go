@@ -216,6 +216,9 @@ func (j *Journal) make(ctx context.Context, e Entry, recorded bool) error {
 	if e.mayLeaveUnfilled(err) {
 		return j.notFilled(ctx, e, CreateError{error: err})
 	}
+	if e.refusesRepeat(err) {
+		return j.startCopyOver(ctx, e, CreateError{error: err})
+	}
 	if err != nil {
 		return j.notMade(e, CreateError{error: err})
 	}
