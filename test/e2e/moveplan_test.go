@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -101,6 +102,30 @@ func TestMovesOfANodeArePlannedTogether(t *testing.T) {
 	w.awaitWriting("second", a)
 	equal(w.world, "the first move", w.awaitEnd("first").Reason, "Done")
 	w.awaitWriting("first", b)
+}
+
+func TestMoveKeepsToANodesLimitOfVolumes(t *testing.T) {
+	w := newMoveWorld(t)
+	w.class(movable)
+	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
+	// An entry cannot be changed, so it is taken out and put back.
+	csiNodes := w.api.StorageV1().CSINodes()
+	csiNode := must(csiNodes.Get(w.ctx, b.name, metav1.GetOptions{}))(w.world)
+	entries := csiNode.Spec.Drivers
+	csiNode.Spec.Drivers = nil
+	csiNode = must(csiNodes.Update(w.ctx, csiNode, metav1.UpdateOptions{}))(w.world)
+	entries[0].Allocatable = &storagev1.VolumeNodeResources{Count: new(int32(1))}
+	csiNode.Spec.Drivers = entries
+	must(csiNodes.Update(w.ctx, csiNode, metav1.UpdateOptions{}))(w.world)
+	w.application("first", a, "first")
+	w.application("second", a, "second")
+
+	w.createMove("first", "namespace: WORLD, claims: [first]")
+	equal(w.world, "the first move", w.awaitEnd("first").Reason, "Done")
+	w.awaitWriting("first", b)
+	w.createMove("second", "namespace: WORLD, claims: [second]")
+	w.contains(w.awaitEnd("second").Message, "the driver allows 1 volumes")
+	w.awaitWriting("second", a)
 }
 
 func TestClaimsOfAPodThatIsGoneForNowStayTogether(t *testing.T) {

@@ -38,6 +38,8 @@ func CapacityOf(object *storagev1.CSIStorageCapacity) *Capacity {
 type Registration struct {
 	Node    string
 	Drivers []string
+	// MaxVolumes is how many of our driver's volumes the node's pods may have, or nil for any number.
+	MaxVolumes *int32
 }
 
 // RegistrationOf returns a function that reads a CSINode, and gives nil unless it lists driver.
@@ -46,6 +48,9 @@ func RegistrationOf(driver string) func(*storagev1.CSINode) *Registration {
 		r := &Registration{Node: node.Name}
 		for _, listed := range node.Spec.Drivers {
 			r.Drivers = append(r.Drivers, intern(listed.Name))
+			if listed.Name == driver && listed.Allocatable != nil {
+				r.MaxVolumes = listed.Allocatable.Count
+			}
 		}
 		if !slices.Contains(r.Drivers, driver) {
 			return nil

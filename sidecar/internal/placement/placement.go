@@ -29,6 +29,8 @@ type Request struct {
 	// Cluster, unless nil, is every node. Neighbours is then every pod, and all that the scheduler requires is a filter.
 	// Without it, required affinity and spread only count in the score.
 	Cluster []*model.Node
+	// Attached returns the keys of a pod's claims that count towards a node's MaxVolumes. It is set along with Cluster.
+	Attached func(*model.Pod) []string
 	// FailedOn are the nodes that kept failing at these claims. They are the last resort.
 	FailedOn []string
 	// Thin has only each volume fit, and not their sum. A thin pool may hold them all, so the driver decides.
@@ -120,6 +122,8 @@ type Candidate struct {
 	NodeState NodeState
 	// Drivers are those that its kubelet knows.
 	Drivers []string
+	// MaxVolumes is how many of the driver's volumes its pods may have, or nil for any number.
+	MaxVolumes *int32
 	// Report is empty for a node without a heartbeat.
 	Report model.Report
 	// Assumed is what has been placed on the node and does not show in Report yet.

@@ -196,7 +196,8 @@ func checkRequirements(r filterState, c Candidate) Status {
 		return Status{}
 	}
 	s, node := r.requirements, c.Node
-	why := cmp.Or(s.unjudged(), s.skew(node), s.repulsion(node), s.loneliness(node), s.abandonment(node), s.crowding(node, r.neighbourhood.on[node.Name]))
+	there := r.neighbourhood.on[node.Name]
+	why := cmp.Or(s.unjudged(), s.skew(node), s.repulsion(node), s.loneliness(node), s.abandonment(node), s.crowding(node, there), tooManyVolumes(r, c, there))
 	if why != "" {
 		return Status{Reason: Crowd, Subject: why}
 	}
@@ -293,6 +294,20 @@ func (s requirements) crowding(node *model.Node, there []*model.Pod) string {
 			}
 		}
 		there = append(there, pod)
+	}
+	return ""
+}
+
+func tooManyVolumes(r filterState, c Candidate, there []*model.Pod) string {
+	if c.MaxVolumes == nil {
+		return ""
+	}
+	attached := sets.New[string]()
+	for _, pod := range slices.Concat(there, r.Pods) {
+		attached.Insert(r.Attached(pod)...)
+	}
+	if attached.Len() > int(*c.MaxVolumes) {
+		return fmt.Sprintf("pod %s does not fit, as the driver allows %d volumes in use on the node", r.Pods[0].Name, *c.MaxVolumes)
 	}
 	return ""
 }

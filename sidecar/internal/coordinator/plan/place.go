@@ -150,8 +150,20 @@ func (p *Planner) request(g *group, volumes []v1alpha1.Volume) placement.Request
 	if len(successors) > 0 {
 		request.Cluster = p.View.Nodes.List()
 		request.Neighbours = p.neighbours(g)
+		request.Attached = p.attached
 	}
 	return request
+}
+
+// attached returns the keys of a pod's claims of the driver. A mover's do not count, as it makes way for the pod that it copies for.
+func (p *Planner) attached(pod *model.Pod) (keys []string) {
+	for _, c := range p.View.Mounted(pod) {
+		pv := p.View.Volumes.Get(c.Volume)
+		if p.View.DriverOf(c) == p.View.Driver && (pv == nil || !pv.StandsIn()) {
+			keys = append(keys, c.Key())
+		}
+	}
+	return keys
 }
 
 // neighbours returns the pods besides a group's that are on a node, or that other moves are taking to one.

@@ -58,6 +58,7 @@ func (v *View) Candidate(node *model.Node) placement.Candidate {
 	}
 	if r := v.Registrations.Get(node.Name); r != nil {
 		c.Drivers = r.Drivers
+		c.MaxVolumes = r.MaxVolumes
 	}
 	return c
 }
