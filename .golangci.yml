@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [nodes]
+  build-tags: [nodes, disks]
 linters:
   default: standard
   enable: [bodyclose, errorlint, misspell, nolintlint, unconvert, unparam]

@@ -1,9 +1,6 @@
 # docker buildx build --platform linux/amd64,linux/arm64 --build-arg VERSION=v1.2.3 .
-# Add --target mover for the image that copies volumes between nodes.
 
 ARG GO_IMAGE=golang:1.26
-# It must have rsync 3.2.5 or later, or be able to install that with apk.
-ARG MOVER_BASE=alpine:3.22
 
 # Go cross-compiles, so no target platform needs emulation.
 FROM --platform=$BUILDPLATFORM $GO_IMAGE AS build
@@ -17,8 +14,8 @@ ARG VERSION
 RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH \
     go build -ldflags "-s -w -X main.version=$VERSION" -o /out/ ./cmd/...
 
-FROM $MOVER_BASE AS mover
-RUN command -v rsync || apk add --no-cache rsync
+# The main image has the mover too. This one is for those who want it apart.
+FROM scratch AS mover
 COPY --from=build /out/mover /mover
 ENTRYPOINT ["/mover"]
 
@@ -29,5 +26,5 @@ ARG VERSION
 LABEL org.opencontainers.image.title="csi-node-provisioner" \
       org.opencontainers.image.description="Provisions node-local volumes beside a CSI driver on every node" \
       org.opencontainers.image.version="$VERSION"
-COPY --from=build /out/csi-node-provisioner /csi-node-provisioner
+COPY --from=build /out/csi-node-provisioner /out/mover /
 ENTRYPOINT ["/csi-node-provisioner"]

@@ -14,7 +14,7 @@ TEST := go test -vet=off
 # The model tests run in one goroutine, so the race detector would only slow them down.
 MODEL := IsLeakedOrLost
 
-.PHONY: build demo test skipped test-unit test-e2e test-race test-nodes conformance release chaos bench bench-recovery bench-move fuzz lint manifests
+.PHONY: build demo test skipped test-unit test-e2e test-race test-disks test-nodes conformance release chaos bench bench-recovery bench-move fuzz lint manifests
 
 build: ## bin/csi-node-provisioner
 	go build -ldflags "-X main.version=$(VERSION)" -o bin/ ./cmd/csi-node-provisioner
@@ -30,9 +30,9 @@ test: test-unit test-e2e skipped ## Everything that needs no root.
 skipped:
 	@command -v helm >/dev/null || echo "Skipped, as helm is not on the PATH: the tests of the chart."
 	@command -v promtool >/dev/null || echo "Skipped, as promtool is not on the PATH: the tests of the alerts."
-	@command -v rsync >/dev/null || echo "Skipped, as rsync is not on the PATH: the tests of moves."
+	@command -v rsync >/dev/null || echo "Skipped, as rsync is not on the PATH: the tests that compare the mover with it."
 	@test -n "$(PEER)" || echo "Skipped, as PEER is not set: the tests beside external-provisioner."
-	@echo "Not run: make test-race, and make test-nodes, which mounts volumes and needs root."
+	@echo "Not run: make test-race, and make test-disks and make test-nodes, which mount volumes and need root."
 
 test-unit: ## Unit and property tests, and csi-sanity.
 	CGO_ENABLED=1 $(TEST) -race -skip $(MODEL) $(UNIT)
@@ -53,6 +53,9 @@ test-race: ## A dozen end-to-end tests, against a sidecar that is built with the
 	CGO_ENABLED=1 go build -race -o bin/race/ ./cmd/csi-node-provisioner
 	$(TEST) -count=1 -timeout 10m -run '$(subst $() ,|,$(RACY))' ./test/e2e -sidecar $(CURDIR)/bin/race/csi-node-provisioner
 
+test-disks: ## The mover on ext4, XFS, tmpfs and loop devices. Needs root, and mkfs for both.
+	unshare --mount $(TEST) -tags disks -count=1 -run 'OnEachFileSystem|OnDisk' ./internal/mover $(ARGS)
+
 test-nodes: ## The chart on two real kubelets. Needs root.
 	$(TEST) -tags nodes -count=1 -timeout 20m ./test/nodes
 
@@ -68,8 +71,10 @@ bench: ## Measure, side by side with PEER=path if it is given.
 bench-recovery: ## Time the recovery from each kind of failure.
 	go test -run - -bench Recovery -benchtime 1x -timeout 30m ./test/e2e $(ARGS)
 
-bench-move: ## Time a move between two real kubelets, beside plain rsync. Needs root.
-	go test -tags nodes -run - -bench Move -benchtime 5x -timeout 20m ./test/nodes
+bench-move: ## Time the movers beside rsync, and a move's downtime on two real kubelets. Needs root.
+	go test -run - -bench Pass -benchtime 3x -timeout 30m ./test/copybench
+	go test -run - -bench Scale -benchtime 1x -timeout 30m ./test/copybench
+	go test -tags nodes -run - -bench Downtime -benchtime 3x -timeout 1h ./test/nodes
 
 FUZZTIME ?= 30s
 # By default, shrinking one new input may take a minute.
@@ -77,11 +82,12 @@ FUZZFLAGS := -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 fuzz: ## Fuzz each parser.
 	go test -run - $(FUZZFLAGS) -fuzz FuzzDecode ./sidecar/internal/journal
 	go test -run - $(FUZZFLAGS) -fuzz FuzzSecretTemplates ./sidecar/internal/volume
+	go test -run - $(FUZZFLAGS) -fuzz FuzzReceiver ./internal/mover
 	go test -run - $(FUZZFLAGS) -fuzz FuzzAnnotations ./sidecar/internal/model
 
 lint:
 	golangci-lint run ./...
-	go vet -tags nodes ./...
+	go vet -tags nodes,disks ./...
 
 manifests: ## Generate the CRD from api/, and render deploy/manifests from the chart.
 	go tool -modfile tools/controller-gen/go.mod controller-gen object crd paths=./api/... output:crd:dir=deploy/crds

@@ -32,6 +32,7 @@ type Capabilities struct {
 	Attach                bool
 	ControllerExpand      bool
 	NodeExpand            bool
+	Stage                 bool
 	SingleNodeMultiWriter bool
 }
 
@@ -65,6 +66,9 @@ func (c *Client) capabilities(ctx context.Context) (Capabilities, error) {
 	if err != nil && !unimplemented(err) {
 		return Capabilities{}, fmt.Errorf("NodeGetCapabilities: %w", err)
 	}
+	nodeCan := func(call csi.NodeServiceCapability_RPC_Type) bool {
+		return slices.ContainsFunc(node.GetCapabilities(), func(c *csi.NodeServiceCapability) bool { return c.GetRpc().GetType() == call })
+	}
 	return Capabilities{
 		Provision:             controller[csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME],
 		Topology:              plugin[csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS],
@@ -76,9 +80,8 @@ func (c *Client) capabilities(ctx context.Context) (Capabilities, error) {
 		Attach:                controller[csi.ControllerServiceCapability_RPC_PUBLISH_UNPUBLISH_VOLUME],
 		ControllerExpand:      controller[csi.ControllerServiceCapability_RPC_EXPAND_VOLUME],
 		SingleNodeMultiWriter: controller[csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER],
-		NodeExpand: slices.ContainsFunc(node.GetCapabilities(), func(c *csi.NodeServiceCapability) bool {
-			return c.GetRpc().GetType() == csi.NodeServiceCapability_RPC_EXPAND_VOLUME
-		}),
+		NodeExpand:            nodeCan(csi.NodeServiceCapability_RPC_EXPAND_VOLUME),
+		Stage:                 nodeCan(csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME),
 	}, nil
 }
 

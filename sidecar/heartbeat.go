@@ -28,6 +28,7 @@ func (n *node) report() model.Report {
 		Volumes:           n.local.Volumes.Len(),
 		Serves:            n.serves,
 		PublishesCapacity: n.capacity.Publisher != nil,
+		Stages:            n.driver.Can.Stage,
 		Unrouted:          !n.routed,
 		OpenRecords:       len(n.journal.Unfinished()),
 		Problems:          n.problems,

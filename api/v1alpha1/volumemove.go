@@ -16,6 +16,7 @@ import (
 // +kubebuilder:printcolumn:name="To",type=string,JSONPath=`.status.to`
 // +kubebuilder:printcolumn:name="Phase",type=string,JSONPath=`.status.phase`
 // +kubebuilder:printcolumn:name="Progress",type=string,JSONPath=`.status.progress.summary`
+// +kubebuilder:printcolumn:name="Expected",type=string,JSONPath=`.status.expectedDowntime`,priority=1
 // +kubebuilder:printcolumn:name="Downtime",type=string,JSONPath=`.status.downtime`,priority=1
 // +kubebuilder:printcolumn:name="Message",type=string,JSONPath=`.status.message`,priority=1
 // +kubebuilder:printcolumn:name="Age",type=date,JSONPath=`.metadata.creationTimestamp`
@@ -103,6 +104,11 @@ type VolumeMoveStatus struct {
 	Actor string `json:"actor,omitempty"`
 	// EvictedAt is when the first pod was evicted.
 	EvictedAt *metav1.Time `json:"evictedAt,omitempty"`
+	// ExpectedDowntime is what the last pass should add to a restart of the pods, once a live pass has measured that.
+	// +optional
+	ExpectedDowntime metav1.Duration `json:"expectedDowntime,omitzero"`
+	// LastPass is how long the last pass took.
+	LastPass *metav1.Duration `json:"lastPass,omitempty"`
 	// Downtime is the time from the eviction until the pods were Ready on the new node.
 	Downtime *metav1.Duration `json:"downtime,omitempty"`
 	// CompletedAt is when the move ended. It is deleted a day later.
@@ -139,10 +145,14 @@ type Try struct {
 	Name string `json:"name"`
 	// +listType=atomic
 	Volumes []Volume `json:"volumes"`
-	// Attempt numbers the passes, so that no mover of an earlier one can pass for this one's.
+	// Attempt numbers the pairs of movers, so that no mover of an earlier one can pass for this one's.
 	Attempt int `json:"attempt,omitempty"`
-	// Failures counts the passes that failed.
+	// Failures counts the attempts that failed.
 	Failures int `json:"failures,omitempty"`
+	// InUse says that a pod has been seen to have one of the old volumes.
+	InUse bool `json:"inUse,omitempty"`
+	// LastPassAt is when the last pass began.
+	LastPassAt *metav1.MicroTime `json:"lastPassAt,omitempty"`
 	// Fenced says that the claims' PVs may have been replaced.
 	Fenced bool `json:"fenced,omitempty"`
 	// Outcome is the phase that the try ends in. Queued has it made again.

@@ -8,16 +8,19 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"syscall"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/internal/mover"
 )
 
 func main() {
+	debug.SetGCPercent(25) // Nearly all of the heap is the tree, which stays.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err := run(ctx, os.Args[1:])
+	err := run(ctx, os.Args[1:], os.Stdout)
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "Error:", err)
@@ -27,31 +30,24 @@ func main() {
 
 var errUsage = errors.New("usage: mover (send | receive) FLAGS")
 
-func run(ctx context.Context, args []string) error {
+func run(ctx context.Context, args []string, log io.Writer) error {
 	if len(args) == 0 {
 		return errUsage
 	}
-	var pass mover.Pass
+	var config mover.Config
 	flags := flag.NewFlagSet(args[0], flag.ContinueOnError)
-	pass.AddFlags(flags)
+	config.AddFlags(flags)
 	if err := flags.Parse(args[1:]); err != nil {
 		return err
 	}
-	if pass.Name == "" || pass.Path == "" {
+	if config.Name == "" || config.Path == "" {
 		return errUsage
 	}
-
 	switch args[0] {
 	case "receive":
-		return pass.Receive(ctx, os.Stdout)
+		return config.Receive(ctx, log)
 	case "send":
-		self, err := os.Executable()
-		if err != nil {
-			return err
-		}
-		return pass.Send(ctx, append([]string{self, "connect"}, pass.Args()...), os.Stdout)
-	case "connect": // rsync adds a host's name and its command.
-		return pass.Connect(ctx, flags.Args()[min(flags.NArg(), 1):], os.Stdin, os.Stdout)
+		return config.Send(ctx, log)
 	}
 	return errUsage
 }

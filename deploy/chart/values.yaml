@@ -103,7 +103,7 @@ snapshots:
 # Move volumes between nodes, in classes annotated csi-node-provisioner.io/move: allowed.
 move:
   enabled: false
-  # The Dockerfile's target "mover". Defaults to the main image's repository with "-mover" added, and its tag.
+  # Defaults to the main image, which has the mover too.
   image: ""
   # Most bytes a second for the copy of one volume, such as 100Mi, and at least 1Ki. Empty means no limit.
   bandwidth: ""

@@ -1,85 +1,95 @@
 package mover
 
 import (
-	"errors"
-	"fmt"
-	"hash/fnv"
-	"io"
-	"io/fs"
-	"os"
-	"path/filepath"
+	"path"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
-// A survey sums a volume up, so that a change to it shows.
-type survey struct {
-	// allocated is the bytes without the holes, or zero for a block device.
-	bytes, allocated int64
-	// changes is a hash of the files' change times. A block device has none.
-	changes uint64
+// A node is an entry of the target, as the sender knows it. A pass may be cut short at any
+// point, so its flags say what is still to be done, and are cleared only once that has been sent.
+type node struct {
+	name     string
+	parent   *node
+	children []*node
+	// first is set for a further name of a file, and nothing below it is then used.
+	first *node
+
+	metadata metadata
+	contents contents
+	// stamp is the source's, from before the entry was read. It proves something only in the epoch proven.
+	stamp  stamp
+	proven uint32
+
+	// absent nodes are not on the target yet, unread ones may differ in their contents, and undescribed ones in their metadata.
+	absent, unread, undescribed bool
 }
 
-func (p Pass) survey() (s survey, err error) {
-	if p.Block {
-		device, err := os.Open(p.Path)
-		if err != nil {
-			return s, err
-		}
-		s.bytes, err = device.Seek(0, io.SeekEnd)
-		return s, errors.Join(err, device.Close())
+func (n *node) path() string {
+	if n.parent == nil {
+		return "."
 	}
-	changes := fnv.New64a()
-	err = p.walk(func(path string, stat *unix.Stat_t, twin bool) error {
-		if stat.Mode&unix.S_IFMT == unix.S_IFREG && !twin {
-			s.bytes += stat.Size
-			s.allocated += min(stat.Size, stat.Blocks*512)
-		}
-		_, err := fmt.Fprintln(changes, path, stat.Size, stat.Ctim)
-		return err
-	})
-	s.changes = changes.Sum64()
-	return s, err
+	return join(n.parent.path(), n.name)
 }
 
-// unlinkTwins leaves each file of the target one name. rsync makes the source's hard links again, but breaks none:
-// if two names have parted since the last pass, it would write both files into one.
-func (p Pass) unlinkTwins() error {
-	if p.Block {
-		return nil
+func (n *node) isFile() bool { return n.first == nil && n.metadata.kind() == unix.S_IFREG }
+
+func (n *node) addTo(d *digest, path string) {
+	if n.first != nil {
+		d.addTwin(path, n.first.path())
+		return
 	}
-	var twins []string
-	err := p.walk(func(path string, _ *unix.Stat_t, twin bool) error {
-		if twin {
-			twins = append(twins, path)
-		}
-		return nil
-	})
-	for _, path := range twins {
-		err = errors.Join(err, os.Remove(path))
+	d.addEntry(path, n.metadata)
+	if n.isFile() {
+		d.addContents(&n.contents)
 	}
-	return err
+	for _, child := range n.children {
+		child.addTo(d, join(path, child.name))
+	}
 }
 
-// walk visits all that is in the volume, and says which files it has met under another name. It passes over what vanishes.
-func (p Pass) walk(visit func(path string, stat *unix.Stat_t, twin bool) error) error {
-	met := map[uint64]bool{}
-	return filepath.WalkDir(p.rsyncPath(), func(path string, entry fs.DirEntry, err error) error {
-		var stat unix.Stat_t
-		if err == nil {
-			err = unix.Lstat(path, &stat)
-		}
-		if err != nil {
-			if path != p.rsyncPath() && (errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR)) {
-				return nil
+// learnTarget builds the tree from the receiver's list of what an earlier attempt has left.
+func learnTarget(s *stream, chunks *chunker) (root *node, err error) {
+	// The list is in the order of a walk, so an entry's directory is the entry before it, or above that.
+	var last *node
+	for {
+		m, err := s.receive()
+		switch {
+		case err != nil:
+			return nil, err
+		case m.verb == hasNoMore && root != nil:
+			return root, nil
+		case m.verb == hasChunk && last != nil:
+			last.contents.set(m.offset/chunks.size, m.sum)
+		case m.verb == hasDirectory || m.verb == hasFile:
+			if last, err = listed(m, last); err != nil {
+				return nil, err
 			}
-			return err
+			if last.parent == nil {
+				root = last
+			}
+		default:
+			return nil, errMalformed
 		}
-		p.meter.visited.Add(1)
-		twin := met[stat.Ino]
-		if !entry.IsDir() && stat.Nlink > 1 {
-			met[stat.Ino] = true
+	}
+}
+
+// listed adds an entry of the receiver's list to the tree. before is nil for the root.
+func listed(m message, before *node) (*node, error) {
+	n := &node{name: strings.Clone(path.Base(m.path)), contents: contents{size: m.length}, undescribed: true}
+	n.metadata.mode = unix.S_IFREG
+	if m.verb == hasDirectory {
+		n.metadata.mode = unix.S_IFDIR
+	}
+	if before == nil {
+		return n, nil
+	}
+	for n.parent = before; n.parent != nil; n.parent = n.parent.parent {
+		if n.parent.path() == path.Dir(m.path) {
+			n.parent.children = append(n.parent.children, n)
+			return n, nil
 		}
-		return visit(path, &stat, twin)
-	})
+	}
+	return nil, errMalformed
 }

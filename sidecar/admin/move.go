@@ -14,6 +14,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/plan"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/survey"
 )
@@ -188,7 +189,10 @@ func (p movePlanner) planMove(ctx context.Context, c *model.Claim, to, reason st
 
 // describe says what the move of one volume will do, and whether it will wait for a pod's owner.
 func (p movePlanner) describe(ctx context.Context, v v1alpha1.Volume, pods []*plan.Pod) (_ *survey.MovePlan, wait string, err error) {
-	described := &survey.MovePlan{Bytes: v.Bytes, LivePass: !v.OnePass}
+	described := &survey.MovePlan{Bytes: v.Bytes}
+	if c := p.View.Claims.Get(cache.Key(v.Claim.Namespace, v.Claim.Name)); c != nil && p.View.Class(c.Class) != nil {
+		described.MaxDowntime.Duration = p.View.Class(c.Class).MaxDowntime
+	}
 	// Someone who may not list these two still gets the rest.
 	described.Snapshots, err = p.Sources.Dependents(ctx, model.VolumeOf(v.Original), v.From)
 	if err != nil && !apierrors.IsForbidden(err) {
@@ -202,6 +206,7 @@ func (p movePlanner) describe(ctx context.Context, v v1alpha1.Volume, pods []*pl
 		if pod.Absent || pod.Node == "" || !slices.Contains(pod.Claims, v.Claim.Name) {
 			continue
 		}
+		described.LivePass = !v.OnePass
 		why, err := p.WhyNotEvict(ctx, pod.Namespace, pod.Controller)
 		if err != nil {
 			return nil, "", err

@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
@@ -133,6 +134,7 @@ func (ad *Admin) refreshed(ctx context.Context, m Move) (survey.Move, error) {
 		return survey.Move{
 			From: s.From, To: s.To, Phase: string(cmp.Or(s.Phase, v1alpha1.Queued)), Message: s.Message,
 			Bytes: s.Progress.Bytes, TotalBytes: s.Progress.TotalBytes, BytesPerSecond: s.Progress.BytesPerSecond,
+			ExpectedDowntime: s.ExpectedDowntime, Downtime: ptr.Deref(s.Downtime, metav1.Duration{}),
 		}, nil
 	}
 	c, err := ad.live().Claim(ctx, m.ref())

@@ -49,15 +49,19 @@ type Kubelet struct {
 	// Stop ends all pods and tells nobody, as a power failure would.
 	Stop func()
 
-	mu      sync.Mutex
-	pods    map[types.UID]context.CancelFunc
-	movers  map[string]*Process
-	running sync.WaitGroup
+	mu     sync.Mutex
+	pods   map[types.UID]context.CancelFunc
+	movers map[string]*Process
+	// latest holds each pod as last seen, and projected the directory of its downward API.
+	latest    map[types.UID]*corev1.Pod
+	projected map[types.UID]string
+	running   sync.WaitGroup
 }
 
 // StartKubelet starts running a node's pods.
 func (c *Cluster) StartKubelet(ctx context.Context, options KubeletOptions) (k *Kubelet, err error) {
 	k = &Kubelet{KubeletOptions: options, cluster: c, pods: map[types.UID]context.CancelFunc{}, movers: map[string]*Process{}}
+	k.latest, k.projected = map[types.UID]*corev1.Pod{}, map[types.UID]string{}
 	if k.Mover == "" {
 		if k.Mover, err = Build(ctx, MoverPackage); err != nil {
 			return nil, err
@@ -102,6 +106,8 @@ func (k *Kubelet) sync(alive context.Context, object any, gone bool) {
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	k.latest[pod.UID] = pod
+	k.writeAnnotations(pod.UID)
 	if k.pods[pod.UID] == nil {
 		wanted, stop := context.WithCancel(alive)
 		k.pods[pod.UID] = stop
@@ -145,6 +151,7 @@ func (k *Kubelet) run(ctx context.Context, pod *corev1.Pod) {
 			return
 		}
 	}
+	k.startProjecting(pod, paths)
 	if isMover {
 		k.runMover(ctx, pod, paths)
 		return
@@ -198,6 +205,9 @@ func (k *Kubelet) admits(ctx context.Context, pv *corev1.PersistentVolume) bool 
 func (k *Kubelet) project(ctx context.Context, namespace string, sources ...corev1.VolumeProjection) string {
 	api, files := k.cluster.Client.CoreV1(), map[string][]byte{}
 	for _, source := range sources {
+		if source.DownwardAPI != nil {
+			continue
+		}
 		if source.Secret != nil {
 			secret, err := api.Secrets(namespace).Get(ctx, source.Secret.Name, metav1.GetOptions{})
 			if err != nil {
@@ -228,6 +238,39 @@ func (k *Kubelet) project(ctx context.Context, namespace string, sources ...core
 		}
 	}
 	return dir
+}
+
+func (k *Kubelet) startProjecting(pod *corev1.Pod, paths map[string]string) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if volume, _ := downwardItems(pod); volume != "" {
+		k.projected[pod.UID] = paths[volume]
+		k.writeAnnotations(pod.UID)
+	}
+}
+
+// downwardItems returns the first projected volume that has the downward API and no token, and its files.
+func downwardItems(pod *corev1.Pod) (volume string, items []corev1.DownwardAPIVolumeFile) {
+	for _, v := range pod.Spec.Volumes {
+		for _, source := range ptr.Deref(v.Projected, corev1.ProjectedVolumeSource{}).Sources {
+			if source.DownwardAPI != nil && v.Projected.Sources[0].ServiceAccountToken == nil {
+				return v.Name, source.DownwardAPI.Items
+			}
+		}
+	}
+	return "", nil
+}
+
+// writeAnnotations brings a pod's downward API up to date. k.mu must be held.
+func (k *Kubelet) writeAnnotations(uid types.UID) {
+	if k.projected[uid] == "" {
+		return
+	}
+	_, items := downwardItems(k.latest[uid])
+	for _, item := range items {
+		key := strings.TrimSuffix(strings.TrimPrefix(item.FieldRef.FieldPath, "metadata.annotations['"), "']")
+		_ = os.WriteFile(filepath.Join(k.projected[uid], item.Path), []byte(k.latest[uid].Annotations[key]), 0o600) // The test then times out.
+	}
 }
 
 func (k *Kubelet) runMover(ctx context.Context, pod *corev1.Pod, paths map[string]string) {

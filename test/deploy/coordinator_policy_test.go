@@ -37,14 +37,16 @@ spec:
     - {name: data, persistentVolumeClaim: {claimName: move-x-0-source}}
     - {name: key, projected: {sources: [{secret: {name: move-x}}, {configMap: {name: move-x-salt}}]}}
   containers:
-    - {name: mover, image: mover, securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}, seccompProfile: {type: RuntimeDefault}}}
+    - {name: mover, image: mover, command: [/mover], volumeMounts: [{name: data, mountPath: /data}], securityContext: {
+       allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}, seccompProfile: {type: RuntimeDefault}}}
 `
 	with := func(old, changed string) string { return strings.Replace(mover, old, changed, 1) }
 	const notAMover, notItsOwn, onNode, unconfined = "only mover pods", "its own move's", "no access to its node", "confinement"
 	return []attempt{
 		{"create", mover, "", allowed},
 		{"create", with("image: mover", "image: shell"), "", notAMover},
-		{"create", with("image: mover", "image: mover, command: [sh]"), "", notAMover},
+		{"create", with("[/mover]", "[/csi-node-provisioner]"), "", notAMover},
+		{"create", with("mountPath: /data", "mountPath: /mover, subPath: program"), "", "only at /data and /control"},
 		{"create", with("$site-mover", "$site-sidecar"), "", notAMover},
 		{"create", with("move-x-0-source", "move-y-0-source"), "", notItsOwn},
 		{"create", with("secret: {name: move-x}", "secret: {name: other}"), "", notItsOwn},
@@ -53,7 +55,7 @@ spec:
 		{"create", with("persistentVolumeClaim: {claimName: move-x-0-source}", "hostPath: {path: /data}"), "", notItsOwn},
 		{"create", with("allowPrivilegeEscalation: false", "privileged: true"), "", onNode},
 		{"create", with("image: mover", "image: mover, ports: [{containerPort: 9812, hostPort: 443}]"), "", onNode},
-		{"create", with("drop: [ALL]", "drop: [ALL], add: [SYS_ADMIN]"), "", onNode},
+		{"create", with("drop: [ALL]", "drop: [ALL], add: [SYS_MODULE]"), "", onNode},
 		{"create", mover + `  securityContext: {sysctls: [{name: kernel.shm_rmid_forced, value: "1"}]}`, "", onNode},
 		{"create", with("drop: [ALL]", ""), "", unconfined},
 		{"create", with("allowPrivilegeEscalation: false, ", ""), "", unconfined},
@@ -168,6 +170,7 @@ func testCoordinatorStopsOnlyPodsWithClaims(s *site, client dynamic.Interface) {
 		{"evict", web, "", "must label"},
 		{"evict", database, ours + "deleteOptions: {gracePeriodSeconds: 0}", "grace period"},
 		{"evict", bare, ours, notEvicted},
+		{"patch", web, "metadata: {annotations: {status.csi-node-provisioner.io/order: last-pass}}", "only the order of a mover"},
 		{"delete", waiting, "", allowed},
 		{"delete", database, "", "may delete only movers"},
 		{"delete", web, "", "may delete only movers"},

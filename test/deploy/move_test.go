@@ -26,7 +26,6 @@ storageClasses: [{name: $site, annotations: {csi-node-provisioner.io/move: allow
 // TestMove moves a volume under the chart's accounts and policies, while sidecars may read every Secret.
 func TestMove(t *testing.T) {
 	t.Parallel()
-	tool(t, "rsync")
 	s := newSite(t, "move")
 	s.install(moveValues + "secrets: {enabled: true, allNamespaces: true}")
 	a, b := s.addNode("move-a"), s.addNode("move-b")

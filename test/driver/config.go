@@ -60,6 +60,8 @@ type Config struct {
 	RefuseRepeatedClones bool
 	// ConfirmAnyID has ValidateVolumeCapabilities confirm volumes that do not exist.
 	ConfirmAnyID bool
+	// ClaimsToStage offers STAGE_UNSTAGE_VOLUME, and not its calls. It is for tests without a real kubelet.
+	ClaimsToStage bool
 
 	// Each of these drops a capability, and the calls that it stands for.
 	NoGetCapacity           bool

@@ -50,6 +50,9 @@ func (s *nodeServer) NodeGetCapabilities(context.Context, *csi.NodeGetCapabiliti
 			Type: &csi.NodeServiceCapability_Rpc{Rpc: &csi.NodeServiceCapability_RPC{Type: t}},
 		})
 	}
+	if s.config.ClaimsToStage {
+		offer(csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME)
+	}
 	if s.config.NodeExpansionRequired {
 		offer(csi.NodeServiceCapability_RPC_EXPAND_VOLUME)
 	}

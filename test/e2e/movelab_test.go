@@ -7,7 +7,6 @@ import (
 	"io"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -55,9 +54,6 @@ func newMoveWorld(t *testing.T, args ...string) *moveWorld {
 func withMoves(plain *world, args ...string) *moveWorld {
 	plain.args = []string{"--coordinator=false", "--heartbeat-interval=3s", "--retry-interval-max=2s"}
 	w := &moveWorld{world: plain, acked: map[string]string{}}
-	if _, err := exec.LookPath("rsync"); err != nil && os.Getenv("CI") != "true" {
-		w.Skip("put rsync on PATH to run this test")
-	}
 	w.leader, w.proxy = w.startCoordinator(slices.Concat(moverArgs, args)...)
 	w.Cleanup(func() {
 		if w.Failed() {

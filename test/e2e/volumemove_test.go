@@ -92,8 +92,8 @@ func TestPodIsBackSoonWhenItsLastPassCannotEnd(t *testing.T) {
 		reason, cause string
 	}{
 		"the target's kubelet dies": {func(_ *moveWorld, _, b *node) { b.kubelet.Stop() }, "MoveFailed", "undone"},
-		"the sender is refused": {func(w *moveWorld, _, _ *node) {
-			w.proxy.Intercept(cluster.Writes("pods", http.MethodPost), cluster.Forbid)
+		"the order is refused": {func(w *moveWorld, _, _ *node) {
+			w.proxy.Intercept(cluster.Writes("pods", http.MethodPatch), cluster.Forbid)
 		}, "MoveFailed", "undone"},
 		"the target is cordoned": {func(_ *moveWorld, _, b *node) {
 			b.edit(func(n *corev1.Node) { n.Spec.Unschedulable = true })

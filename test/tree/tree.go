@@ -32,6 +32,7 @@ func Plant(dir string) error {
 		os.Symlink("/etc/passwd", at("outward")), os.Symlink("nowhere", at("dangling")),
 		unix.Mkfifo(at("pipe"), 0o620),
 		unix.Setxattr(at("plain"), "user.origin", []byte("planted"), 0), unix.Setxattr(dir, "user.root", []byte("too"), 0),
+		unix.Setxattr(at("linked"), "user.rsync.%stat", []byte("no one's but the tenant's"), 0),
 		unix.Setxattr(at("listed"), "system.posix_acl_access", acl, 0),
 		plantSparse(at("sparse")),
 		os.Chtimes(at("plain"), time.Time{}, time.Unix(1e9, 123456789)),
@@ -41,6 +42,7 @@ func Plant(dir string) error {
 		err = errors.Join(err,
 			os.Chown(dir, 0, 2000), os.Chown(at("plain"), 1001, 1002), os.Lchown(at("dangling"), 7, 8), os.Chown(at("setuid"), 1001, 0),
 			unix.Setxattr(at("setuid"), "security.capability", netBind, 0), os.Chown(at("deep"), 1001, 1001))
+		_ = unix.Setxattr(at("deep"), "trusted.overlay.opaque", []byte("y"), 0) // Root in a container may not.
 	}
 	return errors.Join(err, os.Chmod(at("setuid"), fs.ModeSetuid|0o755), os.Chmod(dir, fs.ModeSetgid|0o775))
 }
@@ -57,12 +59,12 @@ func plantSparse(path string) error {
 // Describe says, for each path under dir, all that a copy must keep.
 func Describe(dir string) (map[string]string, error) {
 	all, firstName := map[string]string{}, map[uint64]string{}
-	return all, fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
+	return all, filepath.WalkDir(dir+"/", func(path string, entry fs.DirEntry, err error) error {
 		var stat unix.Stat_t
-		path := filepath.Join(dir, name)
-		if err := cmp.Or(err, unix.Lstat(path, &stat)); err != nil {
+		if err := errors.Join(err, unix.Lstat(path, &stat)); err != nil {
 			return err
 		}
+		name, _ := filepath.Rel(dir, path) // It is beneath dir.
 		firstName[stat.Ino] = cmp.Or(firstName[stat.Ino], name)
 		contents, err := contentsOf(path, entry, &stat)
 		all[name] = fmt.Sprintf("mode %o, owner %d:%d, modified %d, same as %q, %s, %q",
@@ -77,16 +79,33 @@ func contentsOf(path string, entry fs.DirEntry, stat *unix.Stat_t) (string, erro
 		return os.Readlink(path)
 	case 0:
 		data, err := os.ReadFile(path)
-		return fmt.Sprintf("%d bytes, %d MiB allocated, sum %x", stat.Size, stat.Blocks>>11, sha256.Sum256(data)), err
+		return fmt.Sprintf("%d bytes, sum %x", stat.Size, sha256.Sum256(data)), err
 	}
-	return "no contents", nil
+	return fmt.Sprint("device ", stat.Rdev), nil
+}
+
+// Allocated returns the bytes that the regular files under dir take up.
+func Allocated(dir string) (bytes int64, err error) {
+	met := map[uint64]bool{}
+	err = filepath.WalkDir(dir+"/", func(path string, entry fs.DirEntry, err error) error {
+		var stat unix.Stat_t
+		if err := errors.Join(err, unix.Lstat(path, &stat)); err != nil {
+			return err
+		}
+		if entry.Type().IsRegular() && !met[stat.Ino] {
+			met[stat.Ino] = true
+			bytes += stat.Blocks * 512
+		}
+		return nil
+	})
+	return bytes, err
 }
 
 func attributesOf(path string) (pairs []string) {
 	names, value := make([]byte, 4096), make([]byte, 4096)
 	size, _ := unix.Llistxattr(path, names) // An entry that can have none has none.
 	for name := range strings.SplitSeq(string(names[:max(size, 0)]), "\x00") {
-		if size, err := unix.Lgetxattr(path, name, value); err == nil && name != "security.selinux" {
+		if size, err := unix.Lgetxattr(path, name, value); err == nil && name != "security.selinux" && !strings.HasPrefix(name, "trusted.SGI_ACL") {
 			pairs = append(pairs, name+"="+string(value[:size]))
 		}
 	}

@@ -33,6 +33,10 @@ spec:
     - jsonPath: .status.progress.summary
       name: Progress
       type: string
+    - jsonPath: .status.expectedDowntime
+      name: Expected
+      priority: 1
+      type: string
     - jsonPath: .status.downtime
       name: Downtime
       priority: 1
@@ -216,7 +220,14 @@ spec:
                 description: EvictedAt is when the first pod was evicted.
                 format: date-time
                 type: string
+              expectedDowntime:
+                description: ExpectedDowntime is what the last pass should add to
+                  a restart of the pods, once a live pass has measured that.
+                type: string
               from:
+                type: string
+              lastPass:
+                description: LastPass is how long the last pass took.
                 type: string
               message:
                 description: Message says what the move waits for, or why it ended
@@ -274,15 +285,23 @@ spec:
                 description: Try is the coordinator's record of the present try.
                 properties:
                   attempt:
-                    description: Attempt numbers the passes, so that no mover of an
-                      earlier one can pass for this one's.
+                    description: Attempt numbers the pairs of movers, so that no mover
+                      of an earlier one can pass for this one's.
                     type: integer
                   failures:
-                    description: Failures counts the passes that failed.
+                    description: Failures counts the attempts that failed.
                     type: integer
                   fenced:
                     description: Fenced says that the claims' PVs may have been replaced.
                     type: boolean
+                  inUse:
+                    description: InUse says that a pod has been seen to have one of
+                      the old volumes.
+                    type: boolean
+                  lastPassAt:
+                    description: LastPassAt is when the last pass began.
+                    format: date-time
+                    type: string
                   name:
                     description: Name starts the names of all that the try creates,
                       and marks its PVs.

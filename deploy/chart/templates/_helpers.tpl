@@ -114,13 +114,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
 {{- define "cnp.moverImage" -}}
-{{- if .Values.move.image }}
-{{- .Values.move.image }}
-{{- else if contains "@" (include "cnp.image" .) }}
-{{- fail "move.image must be set, as the main image has a digest and the mover's is another" }}
-{{- else }}
-{{- .Values.image.repository }}-mover:{{ .Values.image.tag | default .Chart.AppVersion }}
-{{- end }}
+{{- .Values.move.image | default (include "cnp.image" .) }}
 {{- end }}
 
 {{/* Not empty if the coordinator needs its rights for moves: they are on, this upgrade turns them off, or one is still open. */}}

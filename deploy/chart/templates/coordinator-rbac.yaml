@@ -29,6 +29,7 @@
 {{- if include "cnp.endsMoves" . }}
 - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [""], resources: [persistentvolumeclaims, pods, secrets], verbs: [create, delete]}
+- {apiGroups: [""], resources: [pods], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/log], verbs: [get]}
 - {apiGroups: [csi-node-provisioner.io], resources: [volumemoves], verbs: [get, list, watch, create, update, patch, delete]}
 - {apiGroups: [csi-node-provisioner.io], resources: [volumemoves/status], verbs: [update]}

@@ -5,6 +5,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 	"unicode"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -82,4 +83,15 @@ func (s *settings) choice(key, on, off string) (chosen, valid bool) {
 		return false, false
 	}
 	return value == on, true
+}
+
+// duration returns zero if key is not set, or makes no sense.
+func (s *settings) duration(key string) time.Duration {
+	raw, set := s.annotations[key]
+	value, err := time.ParseDuration(strings.ToLower(strings.Join(strings.Fields(raw), "")))
+	if set && (err != nil || value <= 0) {
+		s.problems = append(s.problems, fmt.Sprintf("annotation %s is %.64q, but must be a duration above zero, such as 30s or 2m", key, raw))
+		return 0
+	}
+	return value
 }

@@ -3,6 +3,8 @@ package model
 import (
 	"fmt"
 	"slices"
+	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -24,6 +26,11 @@ type Class struct {
 	CopiesBetweenNodes bool
 	DeletesOnNodeLoss  bool
 	AllowsMoves        bool
+	// MaxDowntime bounds the last pass of a move, unless it is zero. ReadsAll has that read even the files whose times have not changed.
+	MaxDowntime time.Duration
+	ReadsAll    bool
+	// MoveProblem is set if either of those two makes no sense. A move is then refused, as it might do what the owner has ruled out.
+	MoveProblem string
 	// Problems are the annotations that make no sense.
 	Problems []string
 }
@@ -31,7 +38,8 @@ type Class struct {
 // ClassOf reads a class.
 func ClassOf(class *storagev1.StorageClass) *Class {
 	class.ManagedFields = nil
-	s := readSettings(class.Annotations, names.EveryNode, names.EveryNodeAffinity, names.NodeAffinity, names.SourcePlacement, names.OnNodeLoss, names.Move)
+	s := readSettings(class.Annotations, names.EveryNode, names.EveryNodeAffinity, names.NodeAffinity, names.SourcePlacement, names.OnNodeLoss,
+		names.Move, names.MaxDowntime, names.LastPass)
 	c := &Class{StorageClass: class}
 	c.AllowsEveryNode, _ = s.choice(names.EveryNode, "allowed", "denied")
 	c.AffinityByClass, _ = s.choice(names.EveryNodeAffinity, "class", "driver")
@@ -39,6 +47,10 @@ func ClassOf(class *storagev1.StorageClass) *Class {
 	c.CopiesBetweenNodes, _ = s.choice(names.SourcePlacement, "any", "source")
 	c.DeletesOnNodeLoss, _ = s.choice(names.OnNodeLoss, "delete", "keep")
 	c.AllowsMoves, _ = s.choice(names.Move, "allowed", "denied")
+	others := len(s.problems)
+	c.MaxDowntime = s.duration(names.MaxDowntime)
+	c.ReadsAll, _ = s.choice(names.LastPass, "full", "changed")
+	c.MoveProblem = strings.Join(s.problems[others:], "; ")
 	c.Problems = s.problems
 	return c
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/utils/ptr"
@@ -30,6 +31,9 @@ type MoveStatus struct {
 	Bytes int64 `json:"bytes,omitempty"`
 	Total int64 `json:"total,omitempty"`
 	Rate  int64 `json:"rate,omitempty"`
+	// ExpectedDowntime and Downtime are as in the VolumeMove.
+	ExpectedDowntime metav1.Duration `json:"expectedDowntime,omitzero"`
+	Downtime         metav1.Duration `json:"downtime,omitzero"`
 }
 
 // A Move is a claim's request to move, and the answer so far. Either may be empty.

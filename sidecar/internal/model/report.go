@@ -37,6 +37,8 @@ type Report struct {
 	// Serves is what the node does for bound claims.
 	Serves            Operations `json:"serves,omitempty"`
 	PublishesCapacity bool       `json:"publishesCapacity,omitempty"`
+	// Stages says that the driver has NodeStageVolume.
+	Stages bool `json:"driverStages,omitempty"`
 	// Moves says that the sender would lead moves.
 	Moves bool `json:"moves,omitempty"`
 	// Unrouted sidecars watch every claim and need no coordinator.

@@ -24,6 +24,8 @@ const (
 	EveryNode       = Domain + "/every-node"
 	SourcePlacement = Domain + "/source-placement"
 	OnNodeLoss      = Domain + "/on-node-loss"
+	MaxDowntime     = Domain + "/max-downtime"
+	LastPass        = Domain + "/last-pass"
 	// EveryNodeAffinity says whether an every-node PV's affinity asks for the driver's topology keys.
 	EveryNodeAffinity = Domain + "/every-node-affinity"
 	// Move, on a class, allows moves. MoveTo, on a claim, asks for one: to a node, or to AnyNode.
@@ -52,6 +54,8 @@ const (
 	MoveStatus = "status." + Domain + "/move"
 	// MovedBy names the move that an object is part of. It is an annotation on PVs, and a label on the rest.
 	MovedBy = "status." + Domain + "/moved-by"
+	// MoverOrder, on a sender's pod, has it make the last pass.
+	MoverOrder = "status." + Domain + "/order"
 	// Fenced, on a PV that a move has fenced or detached, holds what is needed to give it back.
 	Fenced = "status." + Domain + "/fenced"
 	// Staging, on a claim in our own namespace, asks a node for a volume on behalf of another claim.

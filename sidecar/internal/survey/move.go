@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
@@ -24,6 +26,9 @@ type Move struct {
 	Bytes          int64 `json:"bytes,omitempty"`
 	TotalBytes     int64 `json:"totalBytes,omitempty"`
 	BytesPerSecond int64 `json:"bytesPerSecond,omitempty"`
+	// ExpectedDowntime is what the last pass should add to a restart of the pods. Downtime is how long they were down in all.
+	ExpectedDowntime metav1.Duration `json:"expectedDowntime,omitzero"`
+	Downtime         metav1.Duration `json:"downtime,omitzero"`
 	// Plan is set only for a move that is Planned.
 	Plan *MovePlan `json:"plan,omitempty"`
 }
@@ -34,6 +39,8 @@ type MovePlan struct {
 	Bytes int64 `json:"bytes"`
 	// LivePass says that the bulk is copied while the pods run.
 	LivePass bool `json:"livePass"`
+	// MaxDowntime is the class's limit on the last pass.
+	MaxDowntime metav1.Duration `json:"maxDowntime,omitzero"`
 	// Pods are evicted, and Budgets allow no eviction of them now.
 	Pods    []string `json:"pods,omitempty"`
 	Budgets []string `json:"budgets,omitempty"`
@@ -51,6 +58,9 @@ func (p *MovePlan) String() string {
 	}
 	if len(p.Pods) > 0 {
 		lines = append(lines, "evicts pod "+strings.Join(p.Pods, ", "))
+	}
+	if limit := p.MaxDowntime.Duration; limit > 0 && len(p.Pods) > 0 {
+		lines = append(lines, "only once the last pass is expected to take at most "+limit.String())
 	}
 	for _, budget := range p.Budgets {
 		lines = append(lines, "waits for budget "+budget+", which allows no eviction now; deleting the pod lets the move go on")
@@ -81,6 +91,7 @@ func MoveOf(c *model.Claim) Move {
 		Namespace: c.Namespace, Claim: c.Name, From: status.From,
 		To: cmp.Or(status.To, move.Request), Phase: string(cmp.Or(status.Phase, v1alpha1.Queued)),
 		Message: status.Message, Bytes: status.Bytes, TotalBytes: status.Total, BytesPerSecond: status.Rate,
+		ExpectedDowntime: status.ExpectedDowntime, Downtime: status.Downtime,
 	}
 }
 
@@ -117,5 +128,15 @@ func (m Move) String() string {
 	case m.Message != "":
 		line += ": " + oneLine(m.Message)
 	}
-	return line + m.Plan.String()
+	return line + m.downtime() + m.Plan.String()
+}
+
+func (m Move) downtime() string {
+	switch {
+	case m.Downtime.Duration > 0:
+		return fmt.Sprintf(" (down for %s)", m.Downtime.Duration)
+	case m.ExpectedDowntime.Duration > 0 && !m.Ended():
+		return fmt.Sprintf(" (expect a restart and %s more of downtime)", m.ExpectedDowntime.Duration)
+	}
+	return ""
 }

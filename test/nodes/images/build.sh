@@ -28,23 +28,17 @@ borrow() {
   install -D "$program" "$context/$1/bin/$2"
   ldd "$program" | grep -o '/[^ ]*' | xargs cp --dereference --parents --target-directory "$context/$1"
 }
-borrow rsync rsync
 
-for image in busybox testdriver csi-snapshotter rsync golang; do
+for image in busybox testdriver csi-snapshotter golang; do
   build $image --target $image --build-arg GOROOT="$goroot" --build-arg GOMODCACHE="$modules" \
     --file "$here/Containerfile" "$context"
 done
 
 # The sources keep their paths, which are part of the build cache's keys.
-product() {
-  build "$@" --platform "linux/$(go env GOARCH)" --build-arg VERSION="$version" \
-    --build-arg GO_IMAGE=localhost/golang:test --build-arg MOVER_BASE=localhost/rsync:test \
-    --volume "$goroot:$goroot:ro" --volume "$modules:$modules" --volume "$cache:/gocache" "$here/../../.."
-}
-product csi-node-provisioner
-product csi-node-provisioner-mover --target mover
+build csi-node-provisioner --platform "linux/$(go env GOARCH)" --build-arg VERSION="$version" --build-arg GO_IMAGE=localhost/golang:test \
+  --volume "$goroot:$goroot:ro" --volume "$modules:$modules" --volume "$cache:/gocache" "$here/../../.."
 
-for image in busybox testdriver csi-snapshotter csi-node-provisioner csi-node-provisioner-mover; do
+for image in busybox testdriver csi-snapshotter csi-node-provisioner; do
   buildah push --quiet localhost/$image:test "docker-archive:$out/$image.tar:localhost/$image:test"
 done
 

@@ -12,20 +12,26 @@
 - message: the coordinator may create only mover pods
   expression: >-
     variables.move.startsWith('move-') && object.spec.?serviceAccountName.orValue('') == '{{ include "cnp.name" (list . "mover") }}' &&
-    variables.containers.all(c, c.image == '{{ include "cnp.moverImage" . }}' && !has(c.command) && !has(c.lifecycle) &&
+    variables.containers.all(c, c.image == '{{ include "cnp.moverImage" . }}' && c.?command.orValue([]) == ['/mover'] && !has(c.lifecycle) &&
     !has(c.livenessProbe) && !has(c.readinessProbe) && !has(c.startupProbe))
 - message: a mover may mount only its own move's claims and key
   expression: >-
     object.spec.?volumes.orValue([]).all(v, v.?persistentVolumeClaim.claimName.orValue('').startsWith(variables.move + '-') ||
     (has(v.projected) && v.projected.sources.all(s, s.?secret.name.orValue('') == variables.move ||
-    s.?configMap.name.orValue('') == variables.move + '-salt'))) &&
+    s.?configMap.name.orValue('') == variables.move + '-salt' || has(s.downwardAPI)))) &&
     variables.containers.all(c, !has(c.envFrom) && c.?env.orValue([]).all(e, e.?valueFrom.fieldRef.hasValue()))
+# A volume over /mover would replace the program.
+- message: a mover may mount only at /data and /control
+  expression: >-
+    variables.containers.all(c, c.?volumeMounts.orValue([]).all(m, m.mountPath in ['/data', '/control']) &&
+    c.?volumeDevices.orValue([]).all(d, d.devicePath == '/data') && c.?securityContext.readOnlyRootFilesystem.orValue(false) &&
+    c.?terminationMessagePath.orValue('/dev/termination-log') == '/dev/termination-log')
 - message: a mover may have no access to its node
   expression: >-
     !object.spec.?hostNetwork.orValue(false) && !object.spec.?hostPID.orValue(false) && !object.spec.?hostIPC.orValue(false) &&
     !has(object.spec.resourceClaims) && !object.spec.?securityContext.sysctls.hasValue() &&
     variables.containers.all(c, !has(c.ports) && !c.?securityContext.privileged.orValue(false) &&
-    c.?securityContext.capabilities.add.orValue([]).all(a, a in ['CHOWN', 'DAC_OVERRIDE', 'FOWNER', 'FSETID', 'MKNOD', 'SETFCAP']))
+    c.?securityContext.capabilities.add.orValue([]).all(a, a in ['CHOWN', 'DAC_OVERRIDE', 'FOWNER', 'FSETID', 'MKNOD', 'SETFCAP', 'SYS_ADMIN']))
 - message: a mover must keep the container runtime's confinement
   expression: >-
     object.spec.?securityContext.appArmorProfile.type.orValue('RuntimeDefault') == 'RuntimeDefault' &&
@@ -36,6 +42,17 @@
     c.?securityContext.procMount.orValue('Default') == 'Default' &&
     c.?securityContext.seccompProfile.type.orValue('') == 'RuntimeDefault' &&
     c.?securityContext.appArmorProfile.type.orValue('RuntimeDefault') == 'RuntimeDefault')
+{{- end }}
+
+{{- define "cnp.mover-orders.variables" }}
+{{- include "cnp.changed" (list "metadata" "metadata.annotations") }}
+{{- end }}
+
+{{- define "cnp.mover-orders.validations" }}
+- message: the coordinator may change only the order of a mover
+  expression: >-
+    oldObject.metadata.?labels[?'status.csi-node-provisioner.io/moved-by'].hasValue() && object.spec == oldObject.spec &&
+    variables.changedMetadata.all(k, k == 'annotations') && variables.changedAnnotations.all(k, k == 'status.csi-node-provisioner.io/order')
 {{- end }}
 
 {{- define "cnp.move-objects.variables" }}
@@ -103,6 +120,7 @@ The API server goes through them all, and the label spares everyone else's evict
 {{- if include "cnp.endsMoves" . }}
 {{- $coordinator := dict "root" . "component" "coordinator" "group" "" }}
 {{- include "cnp.policy" (merge (dict "name" "movers" "resource" "pods" "operations" "CREATE") $coordinator) }}
+{{- include "cnp.policy" (merge (dict "name" "mover-orders" "resource" "pods" "operations" "UPDATE") $coordinator) }}
 {{- include "cnp.policy" (merge (dict "name" "move-objects" "resource" "secrets, configmaps" "operations" "CREATE, UPDATE, DELETE") $coordinator) }}
 {{- include "cnp.policy" (merge (dict "name" "staging" "resource" "persistentvolumeclaims" "operations" "CREATE") $coordinator) }}
 {{- include "cnp.policy" (merge (dict "name" "claim-status" "resource" "persistentvolumeclaims/status" "operations" "UPDATE") $coordinator) }}

@@ -2,6 +2,7 @@ package move
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
+	"github.com/csi-node-provisioner/csi-node-provisioner/internal/mover"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/plan"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -210,7 +212,7 @@ func (w *world) startWorkload(pod *corev1.Pod, claims []*corev1.PersistentVolume
 	w.mounts, pod.Status.Phase = mounts, corev1.PodRunning
 }
 
-// runMovers is kubelet and rsync. A mover's Message holds the volume that it has mounted.
+// runMovers is kubelet and the movers. A mover's Message holds the volume that it has mounted, and its Reason the state that it logs.
 func (w *world) runMovers() {
 	for _, pod := range w.pods.all() {
 		move := pod.Labels[names.MovedBy]
@@ -223,15 +225,24 @@ func (w *world) runMovers() {
 			if disk := w.diskOf(name); disk != "" && w.claims.objects[name].DeletionTimestamp == nil && w.secrets.objects[move] != nil {
 				pod.Status = corev1.PodStatus{Phase: corev1.PodRunning, PodIP: string(pod.UID), Message: disk}
 			}
+		case pod.Status.Reason == string(mover.Done) && (!w.stormy || w.chance(2)):
+			pod.Status.Phase = corev1.PodSucceeded
+		case pod.Status.Reason == string(mover.Done):
+		case pod.Status.Reason == "" && strings.HasSuffix(pod.Name, "receive"):
+			pod.Status.Reason = string(mover.Ready)
 		case in(pod, corev1.PodRunning) && strings.HasSuffix(pod.Name, "send") && !w.hung:
-			w.rsync(pod, w.pods.objects[strings.TrimSuffix(pod.Name, "send")+"receive"])
+			w.pass(pod, w.pods.objects[strings.TrimSuffix(pod.Name, "send")+"receive"])
 		}
 	}
 }
 
-func (w *world) rsync(sender, receiver *corev1.Pod) {
+func (w *world) pass(sender, receiver *corev1.Pod) {
 	if !in(receiver, corev1.PodRunning) || !w.up(receiver.Spec.NodeName) || !slices.Contains(sender.Spec.Containers[0].Args, "--address="+receiver.Status.PodIP) {
 		sender.Status.Phase = corev1.PodFailed
+		return
+	}
+	last := sender.Annotations[names.MoverOrder] == mover.LastPass
+	if resting := sender.Status.Reason == string(mover.Ready) && !last; resting && !w.chance(10) {
 		return
 	}
 	from, to := sender.Status.Message, receiver.Status.Message
@@ -247,10 +258,20 @@ func (w *world) rsync(sender, receiver *corev1.Pod) {
 		sender.Status.Phase, receiver.Status.Phase = corev1.PodFailed, corev1.PodFailed
 	case w.stormy && w.chance(12): // The target could not sync.
 		sender.Status.Phase, receiver.Status.Phase = corev1.PodSucceeded, corev1.PodFailed
-	default:
+	case last:
 		w.note("copy %s to %s", from, to)
-		w.disks[to], sender.Status.Phase, receiver.Status.Phase = content, corev1.PodSucceeded, corev1.PodSucceeded
+		w.disks[to], sender.Status.Reason, receiver.Status.Reason = content, string(mover.Done), string(mover.Done)
+	default:
+		w.disks[to], sender.Status.Reason = content, string(mover.Ready)
 	}
+}
+
+func (w *world) moverLog(_ context.Context, name string) ([]byte, error) {
+	lost := w.killed || (w.stormy && w.chance(20))
+	if pod := w.pods.objects[name]; pod != nil && w.up(pod.Spec.NodeName) && !lost {
+		return json.Marshal(mover.Status{State: mover.State(pod.Status.Reason), Estimate: time.Second})
+	}
+	return nil, errLost
 }
 
 // admit stands in for the queue. In a storm it may start a second move of the claims, as two coordinators can.

@@ -109,3 +109,5 @@ func (c liveCluster) Node(name string) nodeStatus {
 	}
 	return status
 }
+
+func (c liveCluster) Class(name string) *model.Class { return c.planner.View.Class(name) }

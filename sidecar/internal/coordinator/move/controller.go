@@ -197,7 +197,7 @@ func nextLook(status v1alpha1.VolumeMoveStatus) time.Duration {
 	if status.Actor != "" {
 		longest = idleLook
 	}
-	if status.Phase == v1alpha1.Copying && status.Progress.Work > 0 {
+	if !status.Try.Fenced && status.Progress.Work > 0 {
 		return time.Second
 	}
 	return min(max(time.Since(status.AdvancedAt.Time)/10, quickLook), longest)

@@ -10,29 +10,54 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
-	"github.com/csi-node-provisioner/csi-node-provisioner/internal/mover"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/transfer"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
-// maxFailures bounds the passes that may fail in one try.
+// maxFailures bounds the attempts that may fail in one try.
 const maxFailures = 3
 
-// copyLive makes the first pass, while the workload runs.
+// copyLive copies while the workload runs.
 func (r *run) copyLive(ctx context.Context) (v1alpha1.Phase, error) {
-	live := slices.DeleteFunc(slices.Clone(r.parts), func(p part) bool { return p.OnePass })
-	if err := r.copy(ctx, transfer.Live, live); err != nil {
-		return "", err
+	_, err := r.catchUp(ctx)
+	return v1alpha1.Evicting, err
+}
+
+// catchUp returns the pods that have the old volumes, once all is ready for the last pass.
+func (r *run) catchUp(ctx context.Context) ([]*corev1.Pod, error) {
+	pods, err := r.users(ctx)
+	if err != nil {
+		return nil, err
 	}
-	for _, p := range live {
-		if err := r.noteCopied(ctx, p); err != nil {
-			return "", err
+	stage := transfer.Live
+	if r.workloadIsDown(pods) {
+		stage = transfer.StandBy
+	}
+	report, err := r.copy(ctx, stage)
+	if err != nil {
+		return nil, err
+	}
+	r.status.Progress = v1alpha1.Progress{}
+	r.expectDowntime(report.Progress.Estimate)
+	return pods, r.each(func(p part) error {
+		if !slices.Contains(report.CaughtUp, p.name) {
+			return nil
 		}
+		return r.noteCopied(ctx, p)
+	})
+}
+
+// workloadIsDown does not take a restart for that, or the pod would be kept down for the whole copy.
+func (r *run) workloadIsDown(pods []*corev1.Pod) bool {
+	absence := timer{r.try().Name, "workload"}
+	if len(pods) > 0 {
+		r.try().InUse = true
+		r.timers.Delete(absence)
+		return false
 	}
-	r.try().Attempt++
-	return v1alpha1.Evicting, nil
+	return !r.try().InUse || r.timers.Left(absence, r.grace/3) <= 0
 }
 
 // noteCopied dates a new volume, in case it outlives the old.
@@ -49,30 +74,30 @@ func dateCopy(pv *corev1.PersistentVolume) {
 	metav1.SetMetaDataAnnotation(&pv.ObjectMeta, names.CopiedAt, time.Now().UTC().Format(time.RFC3339))
 }
 
-// copy returns nil once the parts have reached a stage.
-func (r *run) copy(ctx context.Context, stage transfer.Stage, parts []part) error {
-	report, err := r.copier.Run(ctx, r.job(parts...), stage)
+// copy returns no error once the parts have reached a stage.
+func (r *run) copy(ctx context.Context, stage transfer.Stage) (transfer.Report, error) {
+	report, err := r.copier.Run(ctx, r.job(r.parts...), stage)
 	if err != nil {
-		return err
+		return report, err
 	}
-	r.noteProgress(report.Progress)
-	for _, p := range parts {
+	for _, p := range r.parts {
 		if bytes := report.Oversized[p.name]; bytes > 0 {
 			p.DataBytes = bytes
-			return r.elsewhere("claim %s holds %s, and node %s has room for %s", p.Claim.Name, model.Size(bytes), r.status.To, model.Size(p.Room))
+			return report, r.elsewhere("claim %s holds %s, and node %s has room for %s", p.Claim.Name, model.Size(bytes), r.status.To, model.Size(p.Room))
 		}
 		if report.Unmountable == p.name {
 			p.OnePass = true
-			return r.startPassOver("the movers to start again without claim %s, which cannot be mounted twice", p.Claim.Name)
+			return report, r.startPassOver("the movers to start again without claim %s, which cannot be mounted twice", p.Claim.Name)
 		}
 	}
 	if report.Failure != "" {
-		return r.passFailed(report.Failure)
+		return report, r.passFailed(report.Failure)
 	}
 	if report.Waiting != "" {
-		return waitFor("%s", report.Waiting)
+		r.noteProgress(report.Progress)
+		return report, waitFor("%s", report.Waiting)
 	}
-	return nil
+	return report, nil
 }
 
 func (r *run) passFailed(why string) error {
@@ -88,21 +113,24 @@ func (r *run) passFailed(why string) error {
 
 func (r *run) startPassOver(format string, args ...any) error {
 	r.try().Attempt++
+	r.status.Progress = v1alpha1.Progress{}
 	if !r.try().Fenced {
 		r.status.AdvancedAt = now()
 	}
 	return waitFor(format, args...)
 }
 
-// noteProgress takes a reading, which may be nil. One without work only shows that no log could be read.
-func (r *run) noteProgress(read *mover.Progress) {
-	last := r.status.Progress
-	if read == nil || read.Work == 0 || (read.Bytes == last.Bytes && read.Work == last.Work) {
+// noteProgress passes over a reading with less work than the last, which only shows that a log could not be read.
+func (r *run) noteProgress(read transfer.Progress) {
+	if read.Work <= r.status.Progress.Work {
 		return
 	}
 	r.status.Progress = v1alpha1.Progress{Bytes: read.Bytes, TotalBytes: read.Total, BytesPerSecond: read.Rate, Work: read.Work}
 	if read.Total > 0 {
 		r.status.Progress.Summary = fmt.Sprintf("%.0f%%", 100*float64(read.Bytes)/float64(read.Total))
+	}
+	if read.Total > 0 && read.Pass > 1 {
+		r.status.Progress.Summary += fmt.Sprint(" of pass ", read.Pass)
 	}
 	r.status.AdvancedAt = now()
 }

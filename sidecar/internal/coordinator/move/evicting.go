@@ -10,25 +10,24 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/transfer"
 )
 
 // awaitEviction finds out all that can be known while the pods run, and waits until each may be evicted.
 func (r *run) awaitEviction(ctx context.Context) (v1alpha1.Phase, error) {
-	if err := r.copy(ctx, transfer.StandBy, r.parts); err != nil {
+	pods, err := r.catchUp(ctx)
+	if err != nil {
 		return "", err
 	}
 	if err := r.checkNodes(); err != nil {
-		return "", err
-	}
-	pods, err := r.users(ctx)
-	if err != nil {
 		return "", err
 	}
 	for _, pod := range pods {
 		if err := r.evict(ctx, pod, true); err != nil {
 			return "", err
 		}
+	}
+	if err := r.checkDowntime(pods); err != nil {
+		return "", err
 	}
 	if err := r.checkPlacement(ctx); err != nil {
 		return "", err

@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 )
@@ -23,6 +26,9 @@ func (r *run) fence(ctx context.Context) (v1alpha1.Phase, error) {
 	}
 	if err := r.clearSources(ctx); err != nil {
 		return "", err
+	}
+	if held == nil {
+		r.try().LastPassAt = new(metav1.NewMicroTime(time.Now().Truncate(time.Microsecond)))
 	}
 	return v1alpha1.Syncing, held
 }

@@ -41,6 +41,7 @@ type cluster interface {
 	// Successors counts a claim's pods that are Ready on a node, and names one that is not.
 	Successors(ctx context.Context, claim *corev1.ObjectReference, node string) (ready int, unready string, err error)
 	Node(name string) nodeStatus
+	Class(name string) *model.Class
 }
 
 // A nodeStatus is what a move needs to know of a node.
@@ -243,7 +244,8 @@ func (r *run) job(parts ...part) transfer.Job {
 	}
 	for _, p := range parts {
 		job.Volumes = append(job.Volumes, transfer.Volume{
-			Name: p.name, From: p.From, To: r.status.To, SourceClaim: p.sourceName(), TargetClaim: p.targetName(), Block: p.Block, Room: p.Room,
+			Name: p.name, From: p.From, To: r.status.To, SourceClaim: p.sourceName(), TargetClaim: p.targetName(),
+			Block: p.Block, Live: !p.OnePass, ReadAll: r.classOf(p).ReadsAll, Size: p.Bytes, Room: p.Room,
 		})
 	}
 	return job

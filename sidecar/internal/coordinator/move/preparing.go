@@ -95,7 +95,11 @@ func (r *run) stageSource(ctx context.Context, p part) (*corev1.PersistentVolume
 	if err != nil {
 		return nil, err
 	}
-	if source != nil && source.Status.Phase == corev1.VolumeReleased {
+	// A claim that the PV controller sees before its PV waits 15s for the next look.
+	if source == nil || source.Status.Phase == "" || source.Status.Phase == corev1.VolumePending {
+		return nil, waitFor("PV %s to be available", p.sourceName())
+	}
+	if source.Status.Phase == corev1.VolumeReleased {
 		return nil, undo(v1alpha1.Failed, "claim %s was deleted", cache.Key(r.namespace, p.sourceName()))
 	}
 	claim := r.stagingClaim(p.sourceName(), p, model.Bytes(p.Original.Spec.Capacity.Storage()), nil)

@@ -52,6 +52,7 @@ func (r *run) finish(ctx context.Context) error {
 	if outcome == v1alpha1.Queued {
 		r.status.Setbacks = append(r.status.Setbacks, setbackOf(r.status))
 		r.status.EvictedAt = nil
+		r.status.ExpectedDowntime = metav1.Duration{}
 	}
 	settle(r.move, outcome, why)
 	if err := r.save(ctx); err != nil {

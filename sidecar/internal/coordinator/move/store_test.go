@@ -3,6 +3,7 @@ package move
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -158,4 +159,18 @@ func (m podMemory) List(_ context.Context, options metav1.ListOptions) (*corev1.
 		}
 	}
 	return list, nil
+}
+
+// Patch takes the one patch that a pod gets.
+func (m podMemory) Patch(_ context.Context, name string, _ types.PatchType, patch []byte, options metav1.PatchOptions, _ ...string) (*corev1.Pod, error) {
+	return nil, m.w.write("patch "+name, func() error {
+		pod := m.objects[name]
+		if pod == nil {
+			return apierrors.NewNotFound(anyResource, name)
+		}
+		if len(options.DryRun) > 0 {
+			return nil
+		}
+		return json.Unmarshal(patch, pod)
+	})
 }

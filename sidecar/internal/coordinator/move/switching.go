@@ -20,7 +20,7 @@ func (r *run) switchOver(ctx context.Context) (v1alpha1.Phase, error) {
 	return v1alpha1.Retiring, nil
 }
 
-// seal removes the movers and their claims. Those of the last pass have succeeded, so there is no need to wait for their nodes.
+// seal removes the movers and their claims. They have finished, so there is no need to wait for their nodes.
 func (r *run) seal(ctx context.Context) error {
 	if r.sealed {
 		return nil

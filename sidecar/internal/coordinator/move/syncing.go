@@ -1,7 +1,9 @@
 package move
 
 import (
+	"cmp"
 	"context"
+	"errors"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -18,7 +20,9 @@ func (r *run) copyRest(ctx context.Context) (v1alpha1.Phase, error) {
 	if err := r.clearSources(ctx); err != nil {
 		return "", err
 	}
-	if err := r.copy(ctx, transfer.Last, r.parts); err != nil {
+	if _, err := r.copy(ctx, transfer.Last); errors.As(err, new(waiting)) {
+		return "", cmp.Or(r.checkOverrun(), err)
+	} else if err != nil {
 		return "", err
 	}
 	if err := r.checkNode(r.status.To); err != nil {
@@ -38,6 +42,7 @@ func (r *run) copyRest(ctx context.Context) (v1alpha1.Phase, error) {
 	for i, p := range r.parts {
 		p.Next = next[i]
 	}
+	r.status.LastPass = &metav1.Duration{Duration: r.lastPassSoFar().Round(downtimeStep)}
 	r.try().Outcome = v1alpha1.Done
 	return v1alpha1.Switching, nil
 }

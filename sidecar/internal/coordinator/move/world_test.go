@@ -55,6 +55,7 @@ type world struct {
 	nodes        map[string]placement.NodeState
 	heard        map[string]time.Time
 	budgetBlocks bool
+	maxDowntime  time.Duration
 	// teams holds the label that each claim's owner last gave its PV.
 	teams map[string]string
 	// served holds the new volumes that a workload has had, and the names of their own PVs, as their nodes remember them.
@@ -81,6 +82,7 @@ func newWorld(t *testing.T, seed uint64) *world {
 		teams: map[string]string{}, served: map[string]string{}, ownPVs: map[string]string{},
 	}
 	w.linger = 2 + 10*w.dice.IntN(2)
+	w.maxDowntime = 20 * time.Second * time.Duration(w.dice.IntN(2))
 	w.moves = newMemory[v1alpha1.VolumeMove](w, nil)
 	w.configMaps = newMemory[corev1.ConfigMap](w, nil)
 	w.secrets = newMemory[corev1.Secret](w, nil)
@@ -113,11 +115,10 @@ func newWorld(t *testing.T, seed uint64) *world {
 }
 
 func (w *world) newMachine() *machine {
-	noLog := func(context.Context, string) []byte { return nil }
 	return &machine{
 		cluster: w, namespace: ownNamespace, driver: testDriver, grace: 30 * time.Second,
 		pvs: w.pvs, staging: w.claims, configMaps: w.configMaps,
-		copier: &transfer.Movers{Pods: podMemory{w.pods}, Secrets: w.secrets, ConfigMaps: w.configMaps, Log: noLog},
+		copier: &transfer.Movers{Pods: podMemory{w.pods}, Secrets: w.secrets, ConfigMaps: w.configMaps, Log: w.moverLog},
 	}
 }
 
@@ -260,3 +261,5 @@ func (w *world) Node(name string) nodeStatus {
 	}
 	return status
 }
+
+func (w *world) Class(string) *model.Class { return &model.Class{MaxDowntime: w.maxDowntime} }

@@ -150,6 +150,8 @@ func Source(v *state.View, c *model.Claim) (string, error) {
 		return "", Refusal{why: "its PV is missing, or is part of another move", Passing: true}
 	case v.Class(c.Class) == nil || !v.Class(c.Class).AllowsMoves:
 		return "", Refuse("class %s is not annotated %s=allowed", c.Class, names.Move)
+	case v.Class(c.Class).MoveProblem != "":
+		return "", Refuse("in class %s, %s", c.Class, v.Class(c.Class).MoveProblem)
 	case pv.EveryNode:
 		return "", Refuse("it has a volume on every node")
 	case pv.StandsIn():
@@ -194,12 +196,16 @@ func (p *Planner) volumeOf(ctx context.Context, c *model.Claim) (v1alpha1.Volume
 	if finalizer := replace.Obstacle(pv); finalizer != "" {
 		return v1alpha1.Volume{}, Refuse("its PV has the finalizer %s, which would keep it from being made again", finalizer)
 	}
+	block := ptr.Deref(pv.Spec.VolumeMode, "") == corev1.PersistentVolumeBlock
+	// Kubelet stages a device once, under the name of one PV, and cannot publish it for a second.
+	h := p.View.Heartbeat(from)
+	stagedDevice := block && h != nil && h.Stages
 	return v1alpha1.Volume{
 		Claim:   c.Subject(),
 		From:    from,
 		Bytes:   model.Bytes(pv.Spec.Capacity.Storage()),
-		Block:   ptr.Deref(pv.Spec.VolumeMode, "") == corev1.PersistentVolumeBlock,
-		OnePass: slices.Contains(pv.Spec.AccessModes, corev1.ReadWriteOncePod),
+		Block:   block,
+		OnePass: stagedDevice || slices.Contains(pv.Spec.AccessModes, corev1.ReadWriteOncePod),
 		Original: &corev1.PersistentVolume{
 			ObjectMeta: metav1.ObjectMeta{Name: pv.Name, UID: pv.UID, Labels: pv.Labels, Annotations: pv.Annotations}, Spec: pv.Spec,
 		},

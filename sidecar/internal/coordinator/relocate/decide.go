@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
@@ -106,6 +107,7 @@ func statusOf(c *model.Claim, m *v1alpha1.VolumeMove) model.MoveStatus {
 		Phase: cmp.Or(s.Phase, v1alpha1.Queued), Request: c.Move().Request, Move: m.Name,
 		From: s.From, To: cmp.Or(s.To, move.Target(m)), Message: fmt.Sprintf("%.600s", s.Message),
 		Bytes: s.Progress.Bytes, Total: s.Progress.TotalBytes, Rate: s.Progress.BytesPerSecond,
+		ExpectedDowntime: s.ExpectedDowntime, Downtime: ptr.Deref(s.Downtime, metav1.Duration{}),
 	}
 	if s.Try != nil {
 		for _, v := range s.Try.Volumes {

@@ -1,21 +1,27 @@
 package transfer
 
 import (
+	"slices"
+
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1validation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/yaml"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/internal/mover"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
-// Where a mover finds its volume and its key.
+// Where a mover finds its volume, and its key and order.
 const (
 	volumePath = "/data"
-	keyDir     = "/key"
+	controlDir = "/control"
 )
+
+const containerName = "mover"
 
 // PodSettings are the parts of a mover's pod that an admin may choose.
 type PodSettings struct {
@@ -36,24 +42,42 @@ func ParsePodSettings(text string) (settings PodSettings, err error) {
 	return settings, metav1validation.ValidateLabels(settings.Labels, field.NewPath("labels")).ToAggregate()
 }
 
+// attributesCapability is what it takes even to learn that a file has a trusted.* attribute.
+const attributesCapability corev1.Capability = "SYS_ADMIN"
+
 // capabilities let a sender read any file, and a receiver give each its owner, mode and attributes.
 var capabilities = map[string][]corev1.Capability{
-	send:    {"DAC_OVERRIDE"},
-	receive: {"CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP"},
+	send:    {"DAC_OVERRIDE", attributesCapability},
+	receive: {"CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP", attributesCapability},
+}
+
+// seesAllAttributes reports whether a mover still has the capability that it was made with. A device has no attributes.
+func seesAllAttributes(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool {
+		granted := ptr.Deref(ptr.Deref(c.SecurityContext, corev1.SecurityContext{}).Capabilities, corev1.Capabilities{})
+		return c.Name == containerName && (len(c.VolumeDevices) > 0 || slices.Contains(granted.Add, attributesCapability))
+	})
 }
 
 func (p pair) receiverPod() *corev1.Pod { return p.pod(receive, p.volume.To, p.volume.TargetClaim) }
 
 func (p pair) senderPod() *corev1.Pod {
-	p.pass.Address = p.receiver.Status.PodIP
-	return p.pod(send, p.volume.From, p.volume.SourceClaim)
+	p.config.Address = p.receiver.pod.Status.PodIP
+	pod := p.pod(send, p.volume.From, p.volume.SourceClaim)
+	if p.stage == Last {
+		pod.Annotations[names.MoverOrder] = mover.LastPass
+	}
+	return pod
 }
 
 // pod mounts one staging claim and the job's key, and nothing else.
 func (p pair) pod(role, node, claim string) *corev1.Pod {
-	meta := p.job.Owned(p.pass.Name + "-" + role)
+	meta := p.job.Owned(p.config.Name + "-" + role)
 	meta.Labels = labels.Merge(p.Pod.Labels, meta.Labels)
-	meta.Annotations = p.Pod.Annotations
+	meta.Annotations = labels.Merge(p.Pod.Annotations, nil)
+	delete(meta.Annotations, names.MoverOrder)
+	// Kubelet has a volume relabelled for SELinux unless its source is read-only. Some drivers would make a device so for the workload too.
+	data := &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim, ReadOnly: role == send && !p.volume.Block}
 	return &corev1.Pod{ObjectMeta: meta, Spec: corev1.PodSpec{
 		NodeName:                      node,
 		Tolerations:                   []corev1.Toleration{{Operator: corev1.TolerationOpExists}},
@@ -65,8 +89,8 @@ func (p pair) pod(role, node, claim string) *corev1.Pod {
 		EnableServiceLinks:            new(false),
 		Containers:                    []corev1.Container{p.container(role)},
 		Volumes: []corev1.Volume{
-			{Name: "data", VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim}}},
-			{Name: "key", VolumeSource: corev1.VolumeSource{Projected: p.key()}},
+			{Name: "data", VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: data}},
+			{Name: "control", VolumeSource: corev1.VolumeSource{Projected: p.control()}},
 		},
 	}}
 }
@@ -74,12 +98,13 @@ func (p pair) pod(role, node, claim string) *corev1.Pod {
 func (p pair) container(role string) corev1.Container {
 	podIP := &corev1.EnvVarSource{FieldRef: &corev1.ObjectFieldSelector{FieldPath: "status.podIP"}}
 	container := corev1.Container{
-		Name:                     "mover",
+		Name:                     containerName,
 		Image:                    p.Image,
-		Args:                     append([]string{role}, p.pass.Args()...),
+		Command:                  []string{"/mover"},
+		Args:                     append([]string{role}, p.config.Args()...),
 		Env:                      []corev1.EnvVar{{Name: "POD_IP", ValueFrom: podIP}},
 		Resources:                p.Pod.Resources,
-		VolumeMounts:             []corev1.VolumeMount{{Name: "key", MountPath: keyDir, ReadOnly: true}},
+		VolumeMounts:             []corev1.VolumeMount{{Name: "control", MountPath: controlDir, ReadOnly: true}},
 		TerminationMessagePolicy: corev1.TerminationMessageFallbackToLogsOnError,
 		SecurityContext: &corev1.SecurityContext{
 			RunAsUser: new(int64(0)), AllowPrivilegeEscalation: new(false), ReadOnlyRootFilesystem: new(true),
@@ -90,6 +115,7 @@ func (p pair) container(role string) corev1.Container {
 		},
 	}
 	if p.volume.Block {
+		container.SecurityContext.Capabilities.Add = []corev1.Capability{"DAC_OVERRIDE"}
 		container.VolumeDevices = []corev1.VolumeDevice{{Name: "data", DevicePath: volumePath}}
 	} else {
 		container.VolumeMounts = append(container.VolumeMounts, corev1.VolumeMount{Name: "data", MountPath: volumePath, ReadOnly: role == send})
@@ -97,13 +123,15 @@ func (p pair) container(role string) corev1.Container {
 	return container
 }
 
-// key holds both halves of the key. Neither is in the pod itself, which sidecars may read.
-func (p pair) key() *corev1.ProjectedVolumeSource {
+// control holds the order, and both halves of the key. Neither half is in the pod itself, which sidecars may read.
+func (p pair) control() *corev1.ProjectedVolumeSource {
+	order := &corev1.ObjectFieldSelector{FieldPath: "metadata.annotations['" + names.MoverOrder + "']"}
 	return &corev1.ProjectedVolumeSource{Sources: []corev1.VolumeProjection{
 		{Secret: &corev1.SecretProjection{LocalObjectReference: corev1.LocalObjectReference{Name: p.job.Name}}},
 		{ConfigMap: &corev1.ConfigMapProjection{
 			LocalObjectReference: corev1.LocalObjectReference{Name: p.job.saltName()},
 			Items:                []corev1.KeyToPath{{Key: mover.RecordHalf, Path: mover.RecordHalf}},
 		}},
+		{DownwardAPI: &corev1.DownwardAPIProjection{Items: []corev1.DownwardAPIVolumeFile{{Path: mover.OrderFile, FieldRef: order}}}},
 	}}
 }

@@ -13,7 +13,7 @@ func TestPodSettingsCannotTakeAMoverFromItsMove(t *testing.T) {
 		t.Fatal(err)
 	}
 	movers := &Movers{Settings: Settings{Pod: settings}}
-	pod := movers.pairFor(Job{Name: "move-x"}, Volume{}, Live, nil).receiverPod()
+	pod := movers.pairFor(Job{Name: "move-x"}, Volume{}, Live).receiverPod()
 	if pod.Labels["team"] != "storage" || pod.Labels[names.MovedBy] != "move-x" || pod.Spec.PriorityClassName != "high" {
 		t.Errorf("the pod is %v", pod)
 	}

@@ -5,18 +5,16 @@ package transfer
 import (
 	"context"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
-	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/internal/mover"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
@@ -25,7 +23,7 @@ type Job struct {
 	// Name starts the names of all that is made for it, and Owner has those collected if the move is removed.
 	Name  string
 	Owner metav1.OwnerReference
-	// Attempt numbers the pass. A new number starts it over.
+	// Attempt numbers the movers. A new number replaces them, and the new ones go on from what the target holds.
 	Attempt int
 	Volumes []Volume
 	// MountTime is how long a live pass waits for a volume that is in use to be mounted.
@@ -38,17 +36,19 @@ type Volume struct {
 	From, To                 string
 	SourceClaim, TargetClaim string
 	Block                    bool
-	// Room is the most data that the target has space for, or zero if that is not known.
-	Room int64
+	// Live volumes can be read while the workload runs. ReadAll ones are read whole in every pass.
+	Live, ReadAll bool
+	// Size is the capacity, and Room the most data that the target has space for, or zero if that is not known.
+	Size, Room int64
 }
 
 // A Stage is how far a job is to be taken.
 type Stage int
 
 const (
-	// Live copies while the workload runs.
+	// Live catches up with the running workload, and gets ready for the last pass.
 	Live Stage = iota
-	// StandBy gets as ready for the last pass as can be while the workload runs.
+	// StandBy only gets ready, as for a workload that is down already.
 	StandBy
 	// Last makes the target equal to the source, and flushes it.
 	Last
@@ -59,25 +59,49 @@ type Report struct {
 	// Waiting says what the job waits for.
 	Waiting string
 	// Failure says why the attempt will not succeed.
-	Failure string
-	// Progress is nil unless it has just been read.
-	Progress *mover.Progress
+	Failure  string
+	Progress Progress
+	// CaughtUp names the volumes whose copy is as close as live passes get it.
+	CaughtUp []string
 	// Unmountable names a volume that the driver does not mount beside its workload.
 	Unmountable string
 	// Oversized holds the bytes of data of the volumes that do not fit their Room.
 	Oversized map[string]int64
 }
 
+// Progress sums up a job's present passes.
+type Progress struct {
+	// Pass is the lowest of their numbers. Bytes of Total have been dealt with, at Rate bytes a second.
+	Pass               int
+	Bytes, Total, Rate int64
+	// Work grows for as long as any mover does anything.
+	Work int64
+	// Estimate is how long the last pass should take. It is a sum, as the volumes may well share a disk and a link.
+	Estimate time.Duration
+}
+
+func (p *Progress) add(sender mover.Status) {
+	if p.Pass == 0 || (sender.Pass > 0 && sender.Pass < p.Pass) {
+		p.Pass = sender.Pass
+	}
+	p.Bytes += sender.Bytes
+	p.Total += sender.Total
+	p.Rate += sender.Rate
+	p.Work += sender.Work
+	p.Estimate += sender.Estimate
+}
+
 // Pods is what is needed of the pods in our namespace.
 type Pods interface {
 	client.Store[corev1.Pod]
 	List(context.Context, metav1.ListOptions) (*corev1.PodList, error)
+	Patch(ctx context.Context, name string, kind types.PatchType, patch []byte, options metav1.PatchOptions, subresources ...string) (*corev1.Pod, error)
 }
 
 // Settings shape the movers.
 type Settings struct {
 	Image, ServiceAccount string
-	// Bandwidth is in bytes a second, or zero for no limit.
+	// Bandwidth limits live passes. It is in bytes a second, or zero for no limit.
 	Bandwidth int64
 	Pod       PodSettings
 }
@@ -88,11 +112,8 @@ type Movers struct {
 	Pods       Pods
 	Secrets    client.Store[corev1.Secret]
 	ConfigMaps client.Store[corev1.ConfigMap]
-	// Log returns the end of a pod's log, or nothing if that cannot be read.
-	Log func(ctx context.Context, pod string) []byte
-
-	// measured holds when each job's progress was last read.
-	measured loop.Map[string, time.Time]
+	// Log returns the end of a pod's log.
+	Log func(ctx context.Context, pod string) ([]byte, error)
 }
 
 // Prepare makes the key by which a job's movers know each other. Half of it is in a ConfigMap, which sidecars cannot read.
@@ -135,20 +156,18 @@ func (m *Movers) Run(ctx context.Context, job Job, stage Stage) (report Report, 
 		return report, err
 	}
 	for _, v := range job.Volumes {
-		if err := m.pairFor(job, v, stage, current).advance(ctx, &report); err != nil {
+		if err := m.pairFor(job, v, stage).advance(ctx, current, &report); err != nil {
 			return report, err
 		}
 	}
-	report.Progress = m.measure(ctx, job, pods)
 	return report, nil
 }
 
-func (j Job) attemptName() string { return fmt.Sprint("-pass", j.Attempt) }
+func (j Job) attemptName() string { return fmt.Sprint("-copy", j.Attempt) }
 
 // Stop removes a job's movers, and first their key: a create that is still on its way then does no harm.
 // It says what it waits for, or returns "". With force it does not wait for a node to confirm that its pods have stopped.
 func (m *Movers) Stop(ctx context.Context, job Job, force bool) (waiting string, err error) {
-	m.measured.Delete(job.Name)
 	if err := client.Delete(ctx, m.Secrets, job.Name); err != nil {
 		return "", err
 	}
@@ -188,35 +207,4 @@ func (m *Movers) remove(ctx context.Context, pods []*corev1.Pod, force bool) (wa
 		}
 	}
 	return waiting, nil
-}
-
-// measure sums up the progress of the movers that run, at most once a second. They have no access to the API, so it reads their logs.
-func (m *Movers) measure(ctx context.Context, job Job, pods []*corev1.Pod) *mover.Progress {
-	sending := slices.ContainsFunc(pods, func(pod *corev1.Pod) bool { return strings.HasSuffix(pod.Name, send) && started(pod) })
-	if last, _ := m.measured.Get(job.Name); !sending || time.Since(last) < time.Second {
-		return nil
-	}
-	m.measured.Set(job.Name, time.Now())
-	var sum mover.Progress
-	for _, pod := range pods {
-		if !started(pod) {
-			continue
-		}
-		one := mover.LastProgress(m.Log(ctx, pod.Name))
-		sum.Bytes += one.Bytes
-		sum.Total += one.Total
-		sum.Rate += one.Rate
-		sum.Work += one.Work
-	}
-	return &sum
-}
-
-// LogOf returns the Log function for a namespace's pods.
-func LogOf(pods typedcorev1.PodInterface) func(context.Context, string) []byte {
-	return func(ctx context.Context, pod string) []byte {
-		ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
-		defer cancel()
-		log, _ := pods.GetLogs(pod, &corev1.PodLogOptions{TailLines: new(int64(5)), LimitBytes: new(int64(16 << 10))}).DoRaw(ctx)
-		return log
-	}
 }

@@ -93,6 +93,7 @@ var (
 		{verbs: "update", group: v1alpha1.Resource.Group, resource: v1alpha1.Resource.Resource + "/status", namespaced: true},
 	}}
 	Move = &Feature{"moving volumes", slices.Concat(EndMoves.rules, SeeMoves.rules, []rule{
+		{verbs: "patch", resource: "pods", namespaced: true},
 		{verbs: "list", group: "apps", resource: "statefulsets"},
 		{verbs: "list", group: "apps", resource: "deployments"},
 		{verbs: "get", group: "batch", resource: "jobs"},
