@@ -104,11 +104,19 @@ func peakMiB(b *testing.B, running *exec.Cmd) (peak float64) {
 	return peak / 1024
 }
 
+// certified returns a key in the form that the older movers take.
+func certified(b *testing.B) string {
+	dir := b.TempDir()
+	run(b, "openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=mover", "-addext", "subjectAltName=DNS:mover",
+		"-keyout", filepath.Join(dir, "tls.key"), "-out", filepath.Join(dir, "tls.crt"))
+	return dir
+}
+
 // lastPassByRsync returns the seconds that the older movers take.
 func lastPassByRsync(b *testing.B, from, to string, block bool) float64 {
 	program, err := cluster.BuildRelease(b.Context(), rsyncRelease, cluster.MoverPackage)
 	check(b, err)
-	args := []string{"--name=bench", "--address=" + ownAddress(), "--key-dir=" + newKey(b), "--final", fmt.Sprint("--block=", block)}
+	args := []string{"--name=bench", "--address=" + ownAddress(), "--key-dir=" + certified(b), "--final", fmt.Sprint("--block=", block)}
 	receiver := exec.CommandContext(b.Context(), program, append([]string{"receive", "--path=" + to}, args...)...)
 	sender := exec.CommandContext(b.Context(), program, append([]string{"send", "--path=" + from}, args...)...)
 	sender.Stderr, receiver.Stderr = os.Stderr, os.Stderr

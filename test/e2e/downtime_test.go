@@ -96,6 +96,7 @@ func TestMoveThatWaitsKeepsItsCopyFreshWithOnePairOfMovers(t *testing.T) {
 	last := w.movers()
 	equal(w.world, "the movers of the last pass", []types.UID{last[0].UID, last[1].UID}, []types.UID{first[0].UID, first[1].UID})
 	goOn()
+	w.awaitPhase("data", "Done")
 	w.awaitWriting("data", b)
 }
 
