@@ -73,6 +73,11 @@ type Config struct {
 	MoverPod     string
 	MovesPerNode int
 
+	// BlockerPod is like MoverPod.
+	BlockerImage, BlockerServiceAccount, BlockerPod string
+	// WebhookConfiguration names the ValidatingWebhookConfiguration that a coordinator on its own serves at WebhookAddress.
+	WebhookConfiguration, WebhookAddress string
+
 	HTTPEndpoint, MetricsPath string
 	EnablePprof               bool
 }

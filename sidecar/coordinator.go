@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/eviction"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
@@ -17,6 +18,9 @@ func coordinatorExtras(c Config) []*rbac.Feature {
 	extras := []*rbac.Feature{rbac.PatchClaims, rbac.LabelNodes, rbac.WithdrawCapacity, rbac.SeePods, rbac.RouteSnapshots, rbac.Recover}
 	if c.MoverImage != "" {
 		extras = append(extras, rbac.Move)
+	}
+	if c.BlockerImage != "" {
+		extras = append(extras, rbac.HoldDrains)
 	}
 	return extras
 }
@@ -36,6 +40,8 @@ type coordinator struct {
 	self   events.Subject
 	// view is nil outside a term, and until it is full.
 	view atomic.Pointer[state.View]
+	// judge is likewise. It is nil itself unless the process serves the eviction webhook.
+	judge *atomic.Pointer[eviction.Judge]
 }
 
 // vouchesForItself reports whether the coordinator's Lease can stand in for its

@@ -55,6 +55,9 @@ func (co *coordinator) serve(ctx context.Context, promoted <-chan struct{}) (unf
 	defer co.view.Store(nil)
 
 	caches := t.view.Caches()
+	if t.idle != nil {
+		caches = append(caches, t.idle.All, t.idle.Budgets)
+	}
 	work := func(ctx context.Context) { follow(ctx, caches, t.runFromStandby, t.runOncePromoted) }
 	watchFitness := func(ctx context.Context) {
 		defer stop()

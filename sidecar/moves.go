@@ -13,6 +13,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
 
 // buildMover runs moves as far as the coordinator may. With moves off, it still ends those that are open, and answers the claims that ask.
@@ -29,12 +30,15 @@ func (t *term) buildMover() runner {
 			o.MoveAPI = t.clients.volumeMoves(o.Namespace)
 			caches = append(caches, o.Moves)
 		}
-		parts := []runner{relocate.New(relocate.Options{
+		asking := relocate.Options{
 			View: t.view, Live: client.Live{API: t.clients.coordinator.CoreV1()}, Writer: t.writer, Events: t.recorder,
 			MoveAPI: o.MoveAPI, Moves: o.Moves, Off: o.Off,
-		}).Run}
+		}
+		moves := move.New(o)
+		follower := relocate.NewFollower(relocate.FollowerOptions{Options: asking, Planner: moves.Planner(), Idle: t.idle, Grace: o.Grace})
+		parts := []runner{relocate.New(asking).Run, follower.Run}
 		if mayEnd {
-			parts = append(parts, move.New(o).Run)
+			parts = append(parts, moves.Run)
 		}
 		follow(ctx, caches, parts...)
 	}
@@ -55,8 +59,8 @@ func (t *term) moveRights(ctx context.Context) (mayEnd, maySee bool, err error) 
 
 func (t *term) moveOptions() move.Options {
 	c := t.config
-	bandwidth, _ := c.moverBandwidth()              // It has been validated,
-	pod, _ := transfer.ParsePodSettings(c.MoverPod) // and so has this.
+	bandwidth, _ := c.moverBandwidth()           // It has been validated,
+	pod, _ := model.ParsePodSettings(c.MoverPod) // and so has this.
 	o := move.Options{
 		View: t.view, API: t.clients.moves, Watch: t.clients.watch, Sources: t.sources, Events: t.recorder, Metrics: t.metrics,
 		Namespace: c.leaseNamespace(), Grace: c.RescueGrace, PerNode: c.MovesPerNode,

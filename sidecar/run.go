@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"time"
 
 	csimetrics "github.com/kubernetes-csi/csi-lib-utils/metrics"
@@ -158,6 +159,17 @@ func (p *process) runCoordinator(ctx context.Context, server *server) error {
 	self := &corev1.ObjectReference{
 		APIVersion: "coordination.k8s.io/v1", Kind: "Lease", Namespace: c.leaseNamespace(), Name: names.CoordinatorLease(c.Driver),
 	}
+	serveWebhook, judge, err := p.webhook(ctx)
+	if err != nil {
+		return err
+	}
+	if serveWebhook != nil {
+		var serving sync.WaitGroup
+		defer serving.Wait()
+		ctx, stop := context.WithCancel(ctx)
+		defer stop()
+		serving.Go(func() { serveWebhook(ctx) })
+	}
 	for ctx.Err() == nil {
 		server.waitingFor("the API server, and permission to coordinate")
 		grant, err := p.reviewer.Await(ctx, warnOfRevocation(recorder, self))
@@ -167,7 +179,7 @@ func (p *process) runCoordinator(ctx context.Context, server *server) error {
 		registry := prometheus.NewRegistry()
 		co := &coordinator{
 			config: c, clients: p.clients, driver: c.Driver, grant: grant,
-			metrics: metrics.NewCluster(registry), events: recorder, self: self,
+			metrics: metrics.NewCluster(registry), events: recorder, self: self, judge: judge,
 		}
 		co.join(identity, true, registry)
 		server.show(func() string { return "" }, registry)

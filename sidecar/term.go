@@ -5,6 +5,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/diagnose"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/idle"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/immediate"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/lostnode"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/rescue"
@@ -33,6 +34,8 @@ type term struct {
 	promoted <-chan struct{}
 	// snapshots is nil until the snapshot router is built, and if that is off.
 	snapshots retain.Snapshots
+	// idle is nil unless drains are held.
+	idle *idle.Pods
 }
 
 // A controller is one thing that the coordinator does.
@@ -48,6 +51,7 @@ type controller struct {
 var controllers = []controller{
 	{name: "route", build: (*term).buildRouter, inStandby: true},
 	{name: "immediate", build: (*term).buildPlacer, inStandby: true},
+	{name: "evictions", build: (*term).buildJudge, inStandby: true},
 	{name: "volumes", build: (*term).buildVolumeRouter},
 	{name: "rescue", build: (*term).buildRescuer},
 	{name: "lostnode", build: (*term).buildRecoverer},
@@ -72,6 +76,7 @@ func (co *coordinator) newTerm(ctx context.Context, promoted <-chan struct{}) *t
 	t.throttle = standby.New(standby.Options{View: t.view, Promoted: promoted, TakeOver: co.takeOver})
 	t.writer = client.NewWriter(api.CoreV1(), t.recorder, co.grant.Allows(rbac.PatchClaims))
 	t.writer.Throttle = t.throttle
+	t.idle = t.idlePods()
 	t.recorder.Muted = t.throttle.StandingBy
 	return t
 }
@@ -153,15 +158,6 @@ func (t *term) buildSnapshotRouter() runner {
 	})
 	t.snapshots = router
 	return router.Run
-}
-
-func (t *term) buildRetainer() runner {
-	if !t.grant.Allows(rbac.LabelNodes) {
-		return nil
-	}
-	return retain.New(retain.Options{
-		View: t.view, Nodes: t.clients.coordinator.CoreV1().Nodes(), Snapshots: t.snapshots, Grace: t.config.RescueGrace,
-	}).Run
 }
 
 func (t *term) buildRetirer() runner {

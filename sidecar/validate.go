@@ -9,7 +9,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/transfer"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/capacity"
 )
 
@@ -52,7 +52,17 @@ func (c Config) sharedChecks() *checks {
 	if c.MoverServiceAccount != "" {
 		k.name(fmt.Sprintf("--mover-service-account %q", c.MoverServiceAccount), c.MoverServiceAccount, validation.IsDNS1123Subdomain)
 	}
-	_, err := transfer.ParsePodSettings(c.MoverPod)
+	k.require(!strings.ContainsFunc(c.BlockerImage, unicode.IsSpace), "--blocker-image is %q, but must have no spaces", c.BlockerImage)
+	if c.BlockerServiceAccount != "" {
+		k.name(fmt.Sprintf("--blocker-service-account %q", c.BlockerServiceAccount), c.BlockerServiceAccount, validation.IsDNS1123Subdomain)
+	}
+	if c.WebhookConfiguration != "" {
+		k.name(fmt.Sprintf("--webhook-configuration %q", c.WebhookConfiguration), c.WebhookConfiguration, validation.IsDNS1123Subdomain)
+		k.require(c.BlockerImage != "", "--webhook-configuration needs --blocker-image")
+	}
+	_, err := model.ParsePodSettings(c.BlockerPod)
+	k.require(err == nil, "--blocker-pod is not valid: %v", err)
+	_, err = model.ParsePodSettings(c.MoverPod)
 	k.require(err == nil, "--mover-pod is not valid: %v", err)
 	_, err = c.moverBandwidth()
 	k.require(err == nil, "--mover-bandwidth is %q, but %v", c.MoverBandwidth, err)

@@ -75,6 +75,9 @@ const (
 	ReasonRequested = "Requested"
 	ReasonDrain     = "Drain"
 	ReasonClone     = "Clone"
+	// A move for ReasonFull must give the volumes the sizes that their claims ask for.
+	ReasonFull          = "Full"
+	ReasonUnschedulable = "Unschedulable"
 )
 
 // ConditionSucceeded is Unknown until a move has ended. Its reason is the phase.
@@ -92,6 +95,8 @@ type VolumeMoveStatus struct {
 	Driver string `json:"driver,omitempty"`
 	From   string `json:"from,omitempty"`
 	To     string `json:"to,omitempty"`
+	// NeedsNode says that the move has not begun because no node suits.
+	NeedsNode bool `json:"needsNode,omitempty"`
 	// Progress is that of the present pass.
 	// +optional
 	Progress Progress `json:"progress,omitzero"`

@@ -19,7 +19,7 @@ func newCleanupCommand() *cobra.Command {
 	c := &cleanupCommand{}
 	cmd := &cobra.Command{
 		Use:   "cleanup --driver NAME",
-		Short: "Remove a driver's labels and Leases after uninstalling",
+		Short: "Remove a driver's labels, blockers and Leases after uninstalling",
 		Args:  onlyFlags,
 		RunE:  c.run,
 	}
@@ -28,6 +28,8 @@ func newCleanupCommand() *cobra.Command {
 	addDryRunFlag(cmd, &c.options.DryRun, "Only print what would be removed; this works while the sidecars run")
 	cmd.Flags().BoolVar(&c.options.Capacity, "capacity", false,
 		"Also delete the driver's CSIStorageCapacity objects; leave this off if external-provisioner has taken them over")
+	cmd.Flags().BoolVar(&c.options.NodesOnly, "nodes-only", false,
+		"Remove only the driver's labels and annotations on Nodes, without waiting for its sidecars to stop")
 	cobra.CheckErr(cmd.MarkFlagRequired("driver"))
 	return cmd
 }

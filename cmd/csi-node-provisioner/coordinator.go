@@ -18,6 +18,9 @@ scale to zero. Give the sidecars --coordinator=false, and both the same NAMESPAC
 	}
 	o.addSharedFlags(cmd.Flags())
 	cmd.Flags().StringVar(&o.Driver, "driver", "", "The name of the CSI driver.")
+	cmd.Flags().StringVar(&o.WebhookConfiguration, "webhook-configuration", "",
+		"Name of the ValidatingWebhookConfiguration for evictions, whose CA bundle the coordinator keeps. The webhook is off if empty.")
+	cmd.Flags().StringVar(&o.WebhookAddress, "webhook-address", ":9813", "Address at which the eviction webhook listens.")
 	return cmd
 }
 

@@ -33,9 +33,13 @@ func (o *options) addSharedFlags(f *pflag.FlagSet) {
 	f.StringVar(&o.MoverServiceAccount, "mover-service-account", "",
 		"Service account of the mover pods, for its image pull secrets. Their namespace's default if empty.")
 	f.StringVar(&o.MoverBandwidth, "mover-bandwidth", "0",
-		"Most bytes a second that the copy of one volume may send, such as 100Mi; 0 for no limit.")
+		"Most bytes a second that a live pass of one volume may send, such as 100Mi; 0 for no limit.")
 	f.StringVar(&o.MoverPod, "mover-pod", "", "JSON with the labels, annotations, priorityClassName and resources of the mover pods.")
 	f.IntVar(&o.MovesPerNode, "moves-per-node", o.MovesPerNode, "Most moves that may copy to or from one node at once.")
+	f.StringVar(&o.BlockerImage, "blocker-image", "", "This program's own image, for the pods that hold the drain of a node with data. No drain is held without it.")
+	f.StringVar(&o.BlockerServiceAccount, "blocker-service-account", "",
+		"Service account of the blocker pods, for its image pull secrets. They are deleted along with it.")
+	f.StringVar(&o.BlockerPod, "blocker-pod", "", "JSON with the labels, annotations, priorityClassName and resources of the blocker pods.")
 	f.StringVar(&o.HTTPEndpoint, "http-endpoint", "", "Address for /metrics, /healthz and /readyz, such as :8080. Off if empty.")
 	f.StringVar(&o.metricsAddress, "metrics-address", "", "An older name for --http-endpoint.")
 	f.StringVar(&o.MetricsPath, "metrics-path", o.MetricsPath, "HTTP path at which --http-endpoint serves the metrics.")

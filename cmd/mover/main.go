@@ -1,6 +1,6 @@
 //go:build linux
 
-// Command mover runs in the pods that copy a volume to another node. Only the coordinator starts it.
+// Command mover runs in the pods that copy a volume to another node, and idles in those that hold a drain. Only the coordinator starts it.
 package main
 
 import (
@@ -28,11 +28,15 @@ func main() {
 	}
 }
 
-var errUsage = errors.New("usage: mover (send | receive) FLAGS")
+var errUsage = errors.New("usage: mover (send FLAGS | receive FLAGS | idle)")
 
 func run(ctx context.Context, args []string, log io.Writer) error {
 	if len(args) == 0 {
 		return errUsage
+	}
+	if args[0] == "idle" {
+		<-ctx.Done()
+		return nil
 	}
 	var config mover.Config
 	flags := flag.NewFlagSet(args[0], flag.ContinueOnError)

@@ -36,6 +36,19 @@ metadata:
     app.kubernetes.io/instance: "example"
     app.kubernetes.io/component: coordinator
 ---
+# Source: csi-node-provisioner/templates/drain.yaml
+# It has no permissions, and its token is never mounted. It carries the pull secrets, and the blockers are deleted with it.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: example-blocker
+  namespace: "example-csi"
+  labels:
+    app.kubernetes.io/name: csi-node-provisioner
+    app.kubernetes.io/instance: "example"
+    app.kubernetes.io/component: blocker
+automountServiceAccountToken: false
+---
 # Source: csi-node-provisioner/templates/sidecar-rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -102,6 +115,10 @@ rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update, patch]}
   - {apiGroups: [""], resources: [persistentvolumes, nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    resourceNames: [example-evictions]
+    verbs: [get, list, watch, update]
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get]}
@@ -151,6 +168,9 @@ metadata:
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
   - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, delete]}
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [get]}
 ---
 # Source: csi-node-provisioner/templates/sidecar-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -183,6 +203,23 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: example-sidecar}
 subjects:
   - {kind: ServiceAccount, name: example-sidecar, namespace: "example-csi"}
+---
+# Source: csi-node-provisioner/templates/drain.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: example-evictions
+  namespace: "example-csi"
+  labels:
+    app.kubernetes.io/name: csi-node-provisioner
+    app.kubernetes.io/instance: "example"
+    app.kubernetes.io/component: evictions
+spec:
+  selector:
+    app.kubernetes.io/name: csi-node-provisioner
+    app.kubernetes.io/instance: "example"
+    app.kubernetes.io/component: coordinator
+  ports: [{name: https, port: 443, targetPort: 9813}]
 ---
 # Source: csi-node-provisioner/templates/daemonset.yaml
 apiVersion: apps/v1
@@ -378,6 +415,11 @@ spec:
             - coordinator
             - --driver=local.example.com
             - --http-endpoint=:9811
+            - --blocker-image=csi-node-provisioner:v0.1.0
+            - --blocker-service-account=example-blocker
+            - "--blocker-pod={\"annotations\":{},\"labels\":{},\"priorityClassName\":\"system-node-critical\",\"resources\":{\"requests\":{\"cpu\":\"1m\",\"memory\":\"16Mi\"}}}"
+            - --webhook-configuration=example-evictions
+            - --webhook-address=:9813
           env:
             - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
           image: "csi-node-provisioner:v0.1.0"
@@ -408,6 +450,24 @@ spec:
             runAsUser: 65532
             seccompProfile:
               type: RuntimeDefault
+---
+# Source: csi-node-provisioner/templates/drain.yaml
+# The coordinators fill in the CA bundle.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: example-evictions
+webhooks:
+  - name: evictions.csi-node-provisioner.io
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {name: example-evictions, namespace: "example-csi"}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
+    # The blockers hold a drain without it.
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: NoneOnDryRun
 ---
 # Source: csi-node-provisioner/templates/csidriver.yaml
 apiVersion: storage.k8s.io/v1
@@ -666,6 +726,114 @@ spec:
         object.spec == oldObject.spec && (request.resource.resource == 'volumesnapshots' ?
         variables.changedMetadata.all(k, k == 'finalizers') :
         object.spec.driver == 'local.example.com' && variables.changedMetadata.all(k, k in ['labels', 'annotations', 'finalizers']))
+---
+# Source: csi-node-provisioner/templates/policy/coordinator.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-coordinator-pod-deletions
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [DELETE], resources: [pods]}
+  matchConditions:
+    - name: coordinator
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-coordinator'
+  variables:
+    - name: own
+      expression: >-
+        request.namespace == 'example-csi' &&
+        ['status.csi-node-provisioner.io/moved-by', 'status.csi-node-provisioner.io/idle'].exists(k, oldObject.metadata.?labels[?k].hasValue())
+    - name: waiting
+      expression: >-
+        !has(oldObject.spec.nodeName) && oldObject.spec.?volumes.orValue([]).exists(v, has(v.persistentVolumeClaim) || has(v.ephemeral))
+  validations:
+    - message: the coordinator may delete only movers, idle pods, and pods that have a claim and no node
+      expression: variables.own || variables.waiting
+---
+# Source: csi-node-provisioner/templates/policy/drain.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-coordinator-idle-pods
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [pods]}
+  matchConditions:
+    - name: coordinator
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-coordinator'
+  variables:
+    - name: container
+      expression: dyn(object.spec.containers[0])
+  validations:
+    - message: the coordinator may create only idle pods
+      expression: >-
+        size(object.spec.containers) == 1 && !has(object.spec.initContainers) &&
+        object.spec.?serviceAccountName.orValue('') == 'example-blocker' &&
+        variables.container.image == 'csi-node-provisioner:v0.1.0' && variables.container.?command.orValue([]) == ['/mover', 'idle'] &&
+        variables.container.all(k, k in ['name', 'image', 'command', 'resources', 'securityContext', 'imagePullPolicy',
+        'terminationMessagePath', 'terminationMessagePolicy'])
+    - message: an idle pod may have no volume, and no access to its node
+      expression: >-
+        !has(object.spec.volumes) && !has(object.spec.resourceClaims) && !object.spec.?securityContext.sysctls.hasValue() &&
+        !object.spec.?hostNetwork.orValue(false) && !object.spec.?hostPID.orValue(false) && !object.spec.?hostIPC.orValue(false) &&
+        !variables.container.?securityContext.privileged.orValue(false) && !variables.container.?securityContext.capabilities.add.hasValue() &&
+        variables.container.?securityContext.runAsNonRoot.orValue(false)
+---
+# Source: csi-node-provisioner/templates/policy/drain.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-coordinator-budgets
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: ["policy"], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [poddisruptionbudgets]}
+  matchConditions:
+    - name: coordinator
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-coordinator'
+  variables:
+    - name: subject
+      expression: "request.operation == 'CREATE' ? object : oldObject"
+  validations:
+    - message: the coordinator may write only the budgets of blockers
+      expression: >-
+        variables.subject.metadata.name.startsWith('blocker-') &&
+        variables.subject.spec.?selector.matchLabels[?'status.csi-node-provisioner.io/idle-name'].orValue('') == variables.subject.metadata.name
+---
+# Source: csi-node-provisioner/templates/policy/drain.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: example-coordinator-webhook
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: ["admissionregistration.k8s.io"], apiVersions: ["*"], operations: [UPDATE], resources: [validatingwebhookconfigurations]}
+  matchConditions:
+    - name: coordinator
+      expression: request.userInfo.username == 'system:serviceaccount:example-csi:example-coordinator'
+  variables:
+    - name: changedMetadata
+      expression: >-
+        [dyn(oldObject).?metadata.orValue({})].map(was, [dyn(object).?metadata.orValue({})].map(now,
+        was.filter(k, !(k in now) || was[k] != now[k]) + now.filter(k, !(k in was))))[0][0]
+        .filter(k, !(k in ['managedFields', 'resourceVersion', 'generation']))
+    - name: was
+      expression: dyn(oldObject.webhooks[0])
+    - name: now
+      expression: dyn(object.webhooks[0])
+  validations:
+    - message: the coordinator may change only its webhook's CA bundle
+      expression: >-
+        size(variables.changedMetadata) == 0 && size(object.webhooks) == 1 && size(variables.now) == size(variables.was) &&
+        variables.now.all(k, k == 'clientConfig' || (k in variables.was && variables.now[k] == variables.was[k])) &&
+        variables.now.clientConfig.?service == variables.was.clientConfig.?service && variables.now.clientConfig.?url == variables.was.clientConfig.?url
 ---
 # Source: csi-node-provisioner/templates/policy/keep-bound.yaml
 # While a move or adopt makes a claim's PV again, Kubernetes would call the claim Lost for a moment.
@@ -968,6 +1136,42 @@ metadata:
   name: example-coordinator-snapshot-marks
 spec:
   policyName: example-coordinator-snapshot-marks
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/coordinator.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-coordinator-pod-deletions
+spec:
+  policyName: example-coordinator-pod-deletions
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/drain.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-coordinator-idle-pods
+spec:
+  policyName: example-coordinator-idle-pods
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/drain.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-coordinator-budgets
+spec:
+  policyName: example-coordinator-budgets
+  validationActions: [Deny]
+---
+# Source: csi-node-provisioner/templates/policy/drain.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: example-coordinator-webhook
+spec:
+  policyName: example-coordinator-webhook
   validationActions: [Deny]
 ---
 # Source: csi-node-provisioner/templates/policy/keep-bound.yaml

@@ -56,10 +56,17 @@ func (t *target) changeTree(m message) error {
 	if err != nil {
 		return err
 	}
-	if m.verb == describe {
-		return e.describe(wanted)
+	if m.verb == create {
+		return t.create(e, m.path, wanted)
 	}
-	return t.create(e, m.path, wanted)
+	stat, err := e.stat()
+	if err != nil {
+		return err
+	}
+	if file := t.files[idOf(&stat)]; file != nil {
+		file.changed = unix.Timespec{} // The clock may not have ticked since.
+	}
+	return e.describe(&stat, wanted)
 }
 
 func (t *target) create(e entry, path string, m metadata) error {
@@ -81,12 +88,13 @@ func (t *target) createFile(e entry, path string) error {
 	if err != nil {
 		return err
 	}
-	t.current = &openFile{File: file, path: path, contents: &contents{}}
+	created := &known{}
+	t.current = &openFile{File: file, path: path, contents: &created.contents}
 	var stat unix.Stat_t
 	if err := unix.Fstat(int(file.Fd()), &stat); err != nil {
 		return err
 	}
-	t.files[idOf(&stat)] = t.current.contents
+	t.files[idOf(&stat)] = created
 	return nil
 }
 
@@ -105,7 +113,7 @@ func (t *target) use(path string) error {
 	if t.files[id] == nil {
 		return errors.Join(errStranger, file.Close())
 	}
-	t.current = &openFile{File: file, path: path, contents: t.files[id]}
+	t.current = &openFile{File: file, path: path, contents: &t.files[id].contents}
 	return nil
 }
 

@@ -144,12 +144,8 @@ func sized(limit int, read func([]byte) (int, error)) ([]byte, error) {
 }
 
 // describe gives an entry its metadata. The order matters: a new owner clears capabilities and the set-ID bits.
-func (e entry) describe(m metadata) error {
-	before, err := e.stat()
-	if err != nil {
-		return err
-	}
-	if metadataOf(&before).kind() != m.kind() {
+func (e entry) describe(before *unix.Stat_t, m metadata) error {
+	if kindOf(before) != m.kind() {
 		return errMalformed
 	}
 	if before.Uid != m.uid || before.Gid != m.gid {

@@ -15,12 +15,20 @@ type target struct {
 	*volume
 	chunks *chunker
 	meter  *meter
-	// files holds the contents of each regular file. A device has the zero ID.
-	files map[fileID]*contents
+	// files holds each regular file. A device has the zero ID.
+	files map[fileID]*known
 	// capacity is that of a device.
 	capacity int64
 	// current is the file that was written last, or nil.
 	current *openFile
+}
+
+// known is what a receiver keeps of a regular file.
+type known struct {
+	contents
+	// attributes are as they were read while the file had the time of change changed. Reading them takes longer than all the rest of a digest.
+	attributes string
+	changed    unix.Timespec
 }
 
 // openTarget reads what the volume holds, which may be left from an earlier attempt or, on a device, from an earlier user.
@@ -29,7 +37,7 @@ func openTarget(ctx context.Context, c Config, chunks *chunker, m *meter) (*targ
 	if err != nil {
 		return nil, err
 	}
-	t := &target{volume: v, chunks: chunks, meter: m, files: map[fileID]*contents{}}
+	t := &target{volume: v, chunks: chunks, meter: m, files: map[fileID]*known{}}
 	r := &reader{chunks: chunks, meter: m}
 	if v.isDevice() {
 		err = t.surveyDevice(ctx, r)
@@ -70,7 +78,7 @@ func (t *target) survey(ctx context.Context, r *reader, e entry, stat *unix.Stat
 
 // remember reads a file, and closes it.
 func (t *target) remember(ctx context.Context, r *reader, file *os.File, id fileID, size int64) error {
-	c := &contents{size: size}
+	c := &known{contents: contents{size: size}}
 	t.files[id] = c
 	err := r.read(ctx, file, size, func(index int64, _ []byte, s sum) error {
 		c.set(index, s)
@@ -104,7 +112,7 @@ func (t *target) list(s *stream) (err error) {
 
 var errStranger = errors.New("something else has put it on the target")
 
-func (t *target) listFile(s *stream, path string, c *contents) error {
+func (t *target) listFile(s *stream, path string, c *known) error {
 	if c == nil {
 		return errStranger
 	}
@@ -134,11 +142,11 @@ func (t *target) verify() ([]byte, error) {
 // addTo takes all but the sums from the disk. It also forgets the files that have been removed.
 func (t *target) addTo(d *digest) error {
 	if t.isDevice() {
-		d.addContents(t.files[fileID{}])
+		d.addContents(&t.files[fileID{}].contents)
 		return nil
 	}
-	known := t.files
-	t.files = make(map[fileID]*contents, len(known))
+	before := t.files
+	t.files = make(map[fileID]*known, len(before))
 	firsts := map[fileID]string{}
 	return t.walk(func(path string, e entry, stat *unix.Stat_t) error {
 		t.meter.work.Add(1)
@@ -150,19 +158,30 @@ func (t *target) addTo(d *digest) error {
 		if hasTwins(stat) {
 			firsts[id] = path
 		}
-		m, err := e.metadata(stat)
-		if err != nil {
+		if kindOf(stat) != unix.S_IFREG {
+			m, err := e.metadata(stat)
+			d.addEntry(path, m)
 			return err
 		}
-		d.addEntry(path, m)
-		if m.kind() != unix.S_IFREG {
-			return nil
-		}
-		if known[id] == nil || known[id].size != stat.Size {
-			return errStranger
-		}
-		t.files[id] = known[id]
-		d.addContents(known[id])
-		return nil
+		t.files[id] = before[id]
+		return before[id].addTo(d, path, e, stat)
 	})
+}
+
+// addTo is for a file that may be nil.
+func (k *known) addTo(d *digest, path string, e entry, stat *unix.Stat_t) (err error) {
+	if k == nil || k.size != stat.Size {
+		return errStranger
+	}
+	if k.changed != stat.Ctim {
+		if k.attributes, err = e.attributes(); err != nil {
+			return err
+		}
+		k.changed = stat.Ctim
+	}
+	m := metadataOf(stat)
+	m.attributes = k.attributes
+	d.addEntry(path, m)
+	d.addContents(&k.contents)
+	return nil
 }

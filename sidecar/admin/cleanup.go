@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -12,6 +13,8 @@ import (
 	"k8s.io/client-go/util/retry"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/idle"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kept"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -27,11 +30,16 @@ type CleanupOptions struct {
 	// Capacity also deletes the CSIStorageCapacity objects. Leave it off if another
 	// provisioner has adopted them.
 	Capacity bool
+	// NodesOnly removes just the marks on Nodes, and needs no right but to them. It does not wait for the sidecars to stop.
+	NodesOnly bool
 }
 
-// Cleanup removes a driver's labels, Node annotations and Leases once its sidecars and coordinator
+// Cleanup removes a driver's labels, Node annotations, blockers and Leases once its sidecars and coordinator
 // are gone, and calls done for each removal. It touches no volume, and no finalizer.
 func (ad *Admin) Cleanup(ctx context.Context, typed string, o CleanupOptions, done func(what string)) error {
+	if o.NodesOnly {
+		return ad.cleanNodes(ctx, strings.TrimSpace(typed), o.DryRun, done)
+	}
 	driver, err := ad.cluster.FindDriver(ctx, typed)
 	if err != nil {
 		return err
@@ -50,12 +58,23 @@ func (ad *Admin) Cleanup(ctx context.Context, typed string, o CleanupOptions, do
 
 	c := &cleaner{State: s, api: ad.cluster.API, dryRun: o.DryRun, done: done}
 	c.unmarkNodes(ctx)
+	c.deleteIdlePods(ctx)
 	c.unrouteClaims(ctx)
 	c.unrouteVolumes(ctx)
 	c.deleteLeases(ctx, leases)
 	if o.Capacity {
 		c.deleteCapacities(ctx)
 	}
+	return errors.Join(c.errs...)
+}
+
+func (ad *Admin) cleanNodes(ctx context.Context, driver string, dryRun bool, done func(what string)) error {
+	view := state.New(state.Options{Client: ad.cluster.API, Driver: driver})
+	if err := view.Nodes.Load(ctx); err != nil {
+		return fmt.Errorf("list Nodes: %w", err)
+	}
+	c := &cleaner{State: &survey.State{View: view}, api: ad.cluster.API, dryRun: dryRun, done: done}
+	c.unmarkNodes(ctx)
 	return errors.Join(c.errs...)
 }
 
@@ -85,6 +104,11 @@ func (c *cleaner) unmarkNodes(ctx context.Context) {
 				return patchMetadata(ctx, c.api.CoreV1().Nodes(), node.Name, client.Fields{"labels": labels})
 			})
 		}
+		if node.Drain.Evicting {
+			c.remove("the mark of a drain on node/"+node.Name, func() error {
+				return patchMetadata(ctx, c.api.CoreV1().Nodes(), node.Name, client.Fields{"annotations": client.Fields{names.Draining: nil}})
+			})
+		}
 		if kept.Marked(node, c.Driver) {
 			c.remove("the autoscalers' annotations on node/"+node.Name, func() error { return c.unprotect(ctx, node.Name) })
 		}
@@ -109,6 +133,28 @@ func (c *cleaner) unprotect(ctx context.Context, name string) error {
 		return errors.New("the Node keeps changing; run this again")
 	}
 	return err
+}
+
+func (c *cleaner) deleteIdlePods(ctx context.Context) {
+	ours := metav1.ListOptions{LabelSelector: idle.Selector(c.Driver).Labels}
+	for namespace := range c.LeaseNamespaces {
+		pods, budgets := c.api.CoreV1().Pods(namespace), c.api.PolicyV1().PodDisruptionBudgets(namespace)
+		podList, err := pods.List(ctx, ours)
+		if err != nil {
+			c.errs = append(c.errs, fmt.Errorf("list the blockers: %w", err))
+			continue
+		}
+		for _, pod := range podList.Items {
+			c.remove("pod/"+namespace+"/"+pod.Name, func() error { return pods.Delete(ctx, pod.Name, *metav1.NewDeleteOptions(0)) })
+		}
+		budgetList, err := budgets.List(ctx, ours)
+		if err != nil && (len(podList.Items) > 0 || !apierrors.IsForbidden(err)) {
+			c.errs = append(c.errs, fmt.Errorf("list the blockers' budgets: %w", err))
+		}
+		for _, budget := range budgetList.Items {
+			c.remove("poddisruptionbudget/"+namespace+"/"+budget.Name, func() error { return budgets.Delete(ctx, budget.Name, metav1.DeleteOptions{}) })
+		}
+	}
 }
 
 func (c *cleaner) unrouteClaims(ctx context.Context) {

@@ -9,12 +9,14 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/idle"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/retain"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kept"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 )
 
@@ -23,6 +25,8 @@ type holdings struct {
 	*retain.Census
 	// moves counts the unfinished moves from or to each node.
 	moves map[string]int
+	// blockers finds the running ones by their nodes.
+	blockers *cache.Index[model.IdlePod]
 	// uncounted says what is left out, and why.
 	uncounted string
 }
@@ -37,6 +41,11 @@ func (i *Inspector) holdings(ctx context.Context, s *clusterState) (holdings, er
 	case err != nil && !apierrors.IsNotFound(err):
 		return holdings{}, fmt.Errorf("list snapshots: %w", err)
 	}
+	idlePods := cache.New(i.cluster.API.CoreV1().Pods(s.Namespace), idle.Selector(s.Driver), model.IdlePodOf)
+	if err := idlePods.Load(ctx); err != nil {
+		return holdings{}, fmt.Errorf("list the blockers: %w", err)
+	}
+	held.blockers = idlePods.IndexBy(func(pod *model.IdlePod) string { return state.When(pod.Role == names.Blocker && pod.Running, pod.Node) })
 	onNode := contents.IndexBy(func(c *model.Content) string { return state.When(c.Driver == s.Driver, c.Node) })
 	held.Census = retain.NewCensus(s.View, onNode.Count)
 	held.Survey()
@@ -62,6 +71,8 @@ func (s *clusterState) count(status *NodeStatus, held holdings, found findings.F
 	status.Moves = held.moves[status.Node]
 	if node := s.Nodes.Get(status.Node); node != nil {
 		status.AtRisk = data.Lasting() && !kept.Protected(node)
+		status.Cordoned = node.Cordoned
+		status.Drain = s.drainOf(node, held)
 	}
 	others, _ := status.besides()
 	heard := s.Heartbeat(status.Node) != nil || status.State == string(placement.NoDriver)

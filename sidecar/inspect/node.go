@@ -62,6 +62,12 @@ func (i *Inspector) explainNode(ctx context.Context, driver, name string) (e Exp
 		}
 	}
 	e = s.judgeNode(node, summarize(items, "pending claim"))
+	if d := node.Drain; d != nil && d.Waiting && e.Stuck {
+		e.Cause += " " + d.Cause
+		e.Advice += " " + d.Advice
+	} else if d != nil && d.Waiting {
+		e = Explanation{Reason: "DrainHeld", Stuck: d.Stuck, Cause: d.Cause, Advice: d.Advice}
+	}
 	e.Items = items
 	e.Cause += describeHoldings(node, e.Reason == nodeReady, held.uncounted)
 	return e, nil
@@ -83,6 +89,9 @@ func describeHoldings(node NodeStatus, volumesSaid bool, uncounted string) (text
 	}
 	if node.AtRisk {
 		text += " An autoscaler may remove it with its data."
+	}
+	if node.Drain != nil && !node.Drain.Waiting {
+		text += " " + strings.Replace(node.Drain.Cause, " is held ", " would be held ", 1)
 	}
 	if uncounted != "" {
 		text += " Its " + uncounted + "."

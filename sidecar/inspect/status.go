@@ -69,7 +69,10 @@ type NodeStatus struct {
 	// Empty says that nothing is on the node, with or without a PV, apart from its copies of every-node volumes.
 	Empty bool `json:"empty,omitempty"`
 	// AtRisk says that the node has data to keep, and that an autoscaler may remove it.
-	AtRisk bool `json:"atRisk,omitempty"`
+	AtRisk   bool `json:"atRisk,omitempty"`
+	Cordoned bool `json:"cordoned,omitempty"`
+	// Drain is nil if a drain would pass, and rightly so.
+	Drain *Drain `json:"drain,omitempty"`
 	// Classes is sorted by name.
 	Classes     []ClassSpace `json:"classes,omitempty"`
 	Pending     []string     `json:"pending,omitempty"`
@@ -106,7 +109,7 @@ func (s DriverStatus) Troubled() bool {
 
 // troubled is false of a node without the driver, and of one with an orphan, which may be retained data.
 func (n NodeStatus) troubled() bool {
-	if len(n.Missing) > 0 || len(n.Displaced) > 0 {
+	if len(n.Missing) > 0 || len(n.Displaced) > 0 || (n.Drain != nil && n.Drain.Stuck) {
 		return true
 	}
 	ours := n.State != string(placement.NoDriver) && n.State != string(placement.Foreign)

@@ -49,6 +49,7 @@ func (s DriverStatus) String() string {
 	for _, n := range s.Nodes {
 		n.addRows(p)
 	}
+	p.List("Held drains", s.heldDrains())
 	p.List("Also on the nodes", s.besides())
 	p.List("Pending claims", describeEach(s.PendingClaims, PendingClaim.describe))
 	p.List("Moves", describeEach(s.Moves, Move.String))
@@ -71,14 +72,27 @@ func describeEach[T any](items []T, describe func(T) string) (lines []string) {
 // addRows adds a row for each class. The first also describes the node.
 func (n NodeStatus) addRows(p *survey.Page) {
 	if len(n.Classes) == 0 {
-		p.Line("%s\t%s\t%s\t%d\t-\t-", n.Node, n.State, n.volumesCell(), len(n.Pending))
+		p.Line("%s\t%s\t%s\t%d\t-\t-", n.Node, n.stateCell(), n.volumesCell(), len(n.Pending))
 		return
 	}
 	first := n.Classes[0]
-	p.Line("%s\t%s\t%s\t%d\t%s\t%s", n.Node, n.State, n.volumesCell(), len(n.Pending), first.Class, first.bar())
+	p.Line("%s\t%s\t%s\t%d\t%s\t%s", n.Node, n.stateCell(), n.volumesCell(), len(n.Pending), first.Class, first.bar())
 	for _, class := range n.Classes[1:] {
 		p.Line("\t\t\t\t%s\t%s", class.Class, class.bar())
 	}
+}
+
+func (n NodeStatus) stateCell() string {
+	return n.State + state.When(n.Cordoned, ", cordoned") + state.When(n.Drain != nil && n.Drain.Waiting, ", held")
+}
+
+func (s DriverStatus) heldDrains() (lines []string) {
+	for _, n := range s.Nodes {
+		if n.Drain != nil && n.Drain.Waiting {
+			lines = append(lines, n.Drain.Cause+" "+n.Drain.Advice)
+		}
+	}
+	return lines
 }
 
 func (c PendingClaim) describe() string {
@@ -143,21 +157,18 @@ func (s DriverStatus) risks() (lines []string) {
 	}
 	if len(exposed) > 0 {
 		lines = append(lines, fmt.Sprintf("an autoscaler may remove %s with data: %s; allow patch on nodes, or run: kubectl annotate --overwrite node NODE %s=true %s=true",
-			model.Count(len(exposed), "node"), firstFew(exposed), names.ScaleDownDisabled, names.DoNotDisrupt))
+			model.Count(len(exposed), "node"), model.FirstFew(exposed), names.ScaleDownDisabled, names.DoNotDisrupt))
+	}
+	for _, n := range s.Nodes {
+		if n.Drain != nil && !n.Drain.Held {
+			lines = append(lines, n.Drain.Cause+" "+n.Drain.Advice)
+		}
 	}
 	if len(s.Unpinned) > 0 {
 		lines = append(lines, fmt.Sprintf("a pod may start away from the data of %s: %s; see \"Pinning\" in docs/drivers.md",
-			model.Count(len(s.Unpinned), "PV"), firstFew(s.Unpinned)))
+			model.Count(len(s.Unpinned), "PV"), model.FirstFew(s.Unpinned)))
 	}
 	return lines
-}
-
-func firstFew(items []string) string {
-	const few = 5
-	if len(items) > few {
-		return fmt.Sprintf("%s and %d more", strings.Join(items[:few], ", "), len(items)-few)
-	}
-	return strings.Join(items, ", ")
 }
 
 // unaudited says each reason once, since it is usually the same on every node.

@@ -35,8 +35,29 @@ func (c *Cluster) AddNode(ctx context.Context, name string, labels map[string]st
 	if err != nil {
 		return fmt.Errorf("create node %s: %w", name, err)
 	}
+	return c.addCSINode(ctx, node)
+}
 
+// BootNode does for a Node that an autoscaler has created what its kubelet would: it makes it Ready, and gives it a CSINode.
+func (c *Cluster) BootNode(ctx context.Context, name string) error {
+	err := c.UpdateNode(ctx, name, func(node *corev1.Node) error {
+		metav1.SetMetaDataLabel(&node.ObjectMeta, corev1.LabelHostname, readyNode(name).Labels[corev1.LabelHostname])
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	status, _ := json.Marshal(map[string]any{"status": map[string]any{"conditions": readyNode(name).Status.Conditions}})
+	node, err := c.Client.CoreV1().Nodes().PatchStatus(ctx, name, status)
+	if err != nil {
+		return err
+	}
+	return c.addCSINode(ctx, node)
+}
+
+func (c *Cluster) addCSINode(ctx context.Context, node *corev1.Node) error {
 	// The garbage collector may not have got to an earlier namesake's CSINode.
+	name := node.Name
 	csiNodes := c.Client.StorageV1().CSINodes()
 	if err := csiNodes.Delete(ctx, name, metav1.DeleteOptions{}); err != nil && !apierrors.IsNotFound(err) {
 		return fmt.Errorf("delete the old CSINode %s: %w", name, err)

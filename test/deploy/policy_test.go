@@ -85,7 +85,7 @@ func TestNoSidecarTakesThePVThatAdoptReplaces(t *testing.T) {
 	s := newSite(t, "replaced")
 	install := []string{"install", s.name, chart, "--set", s.expand("driver.name=$driver,driver.container.image=driver,daemonSet.nodeSelector.example\\.com/site=$site")}
 	s.helm(install...)
-	s.helm("uninstall", s.name)
+	s.helm("uninstall", s.name, "--no-hooks") // No kubelet would run the Job.
 	// Without these, the API server might never show the next installation's policy a record.
 	kubectl(t, "", "get", "validatingadmissionpolicy,validatingadmissionpolicybinding", s.name+"-sidecar-replacements")
 	s.helm(install...)

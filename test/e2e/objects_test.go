@@ -312,7 +312,8 @@ func (w *world) run(name string) {
 func (w *world) awaitUnschedulable(name string) {
 	w.Helper()
 	w.eventually("pod "+name+" to be unschedulable", func() bool {
-		return slices.ContainsFunc(must(w.api.CoreV1().Pods(w.name).Get(w.ctx, name, metav1.GetOptions{}))(w).Status.Conditions,
+		pod, err := w.api.CoreV1().Pods(w.name).Get(w.ctx, name, metav1.GetOptions{})
+		return found(w, pod, err) != nil && slices.ContainsFunc(pod.Status.Conditions,
 			func(c corev1.PodCondition) bool { return c.Reason == corev1.PodReasonUnschedulable })
 	})
 }

@@ -43,7 +43,7 @@ func startControlPlane(t testing.TB) *controlPlane {
 		},
 		ControllerManagerArgs: []string{
 			// These add to the harness's own.
-			"--controllers=daemonset-controller,deployment-controller,replicaset-controller,root-ca-certificate-publisher-controller",
+			"--controllers=daemonset-controller,deployment-controller,job-controller,replicaset-controller,root-ca-certificate-publisher-controller",
 			"--root-ca-file=" + certFile,
 		},
 	})

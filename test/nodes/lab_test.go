@@ -74,15 +74,19 @@ func (l *lab) awaitReady(t testing.TB, m *machine) {
 // install waits for the pods' probes to pass, under the chart's own RBAC and policy.
 func (l *lab) install(t testing.TB) {
 	t.Helper()
-	helm := exec.CommandContext(t.Context(), "helm", "install", releaseName, "../../deploy/chart",
-		"--namespace", releaseNamespace, "--create-namespace", "--values", "testdata/values.yaml")
-	helm.Env = []string{"KUBECONFIG=" + l.Kubeconfig, "HOME=" + l.Dir}
-	_, err := output(helm)
-	check(t, err)
+	l.helm(t, "install", releaseName, "../../deploy/chart", "--namespace", releaseNamespace, "--create-namespace", "--values", "testdata/values.yaml")
 	for _, workload := range []string{"daemonset/" + releaseName + "-sidecar", "deployment/" + releaseName + "-coordinator"} {
 		_, err := l.kubectl("--namespace", releaseNamespace, "rollout", "status", workload)
 		check(t, err)
 	}
+}
+
+func (l *lab) helm(t testing.TB, args ...string) {
+	t.Helper()
+	helm := exec.CommandContext(t.Context(), "helm", args...)
+	helm.Env = []string{"KUBECONFIG=" + l.Kubeconfig, "HOME=" + l.Dir}
+	_, err := output(helm)
+	check(t, err)
 }
 
 // kubectl has a deadline of its own, because it also runs after a test has ended.

@@ -35,6 +35,9 @@ func boot(t testing.TB, name string, n int, kubeconfig clientcmdapi.Config) *mac
 	m := &machine{name: name, dir: dir, logDir: filepath.Join(dir, "log")}
 	check(t, os.Mkdir(m.logDir, 0o755))
 	check(t, os.Mkdir(filepath.Join(dir, "root"), 0o755))
+	if _, benchmark := t.(*testing.B); benchmark {
+		check(t, os.Mkdir(filepath.Join(dir, "volumes"), 0o755))
+	}
 	check(t, clientcmd.WriteToFile(kubeconfig, filepath.Join(dir, "credentials", "kubeconfig")))
 	cgroups, err := makeCgroups(filepath.Base(work) + "-" + filepath.Base(dir))
 	check(t, err)

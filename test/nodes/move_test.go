@@ -83,12 +83,7 @@ func writingPodIsMovedAndBack(t testing.TB, l *lab) {
 	for _, to := range []string{otherThan(home), home} {
 		left := l.dataDir(t, writerClaim)
 		l.move(t, writerClaim, to)
-		l.awaitRunningOn(t, "writer-0", to)
-		lines := acked.awaitWrite(t)
-		log := l.exec(t, metav1.NamespaceDefault, "writer-0", "main", "cat", "/data/log") + "\n"
-		if lost := slices.DeleteFunc(lines, func(line string) bool { return strings.Contains(log, line) }); len(lost) > 0 {
-			t.Errorf("On %s, %d acknowledged writes are missing", to, len(lost))
-		}
+		l.wantAllWrites(t, acked, to, "cat", "/data/log")
 		if diff := cmp.Diff(planted, describe(to)); diff != "" {
 			t.Errorf("On %s, the files differ (-planted +moved):\n%s", to, diff)
 		}

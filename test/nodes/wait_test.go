@@ -26,8 +26,13 @@ func check(t testing.TB, err error) {
 // eventually waits until probe has no objection.
 func eventually(t testing.TB, what string, probe func() error) {
 	t.Helper()
+	eventuallyWithin(t, patience, what, probe)
+}
+
+func eventuallyWithin(t testing.TB, limit time.Duration, what string, probe func() error) {
+	t.Helper()
 	var objection error
-	if err := wait.PollUntilContextTimeout(t.Context(), pollInterval, patience, true, func(context.Context) (bool, error) {
+	if err := wait.PollUntilContextTimeout(t.Context(), pollInterval, limit, true, func(context.Context) (bool, error) {
 		objection = probe()
 		return objection == nil, nil
 	}); err != nil {

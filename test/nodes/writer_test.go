@@ -12,6 +12,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 const writerClaim = "data-writer-0"
@@ -28,6 +30,14 @@ type ledger struct {
 // startWriter returns the writer's ledger and its node, once it writes.
 func (l *lab) startWriter(t testing.TB) (*ledger, string) {
 	t.Helper()
+	acked := l.applyWriter(t, "testdata/writer.yaml")
+	acked.awaitWrite(t)
+	return acked, l.awaitRunning(t, "writer-0").Spec.NodeName
+}
+
+// applyWriter takes a manifest, and pairs of texts to replace in it.
+func (l *lab) applyWriter(t testing.TB, path string, replacements ...string) *ledger {
+	t.Helper()
 	listener, err := net.Listen("tcp", "10.200.0.1:0")
 	check(t, err)
 	t.Cleanup(func() { check(t, listener.Close()) })
@@ -41,11 +51,29 @@ func (l *lab) startWriter(t testing.TB) (*ledger, string) {
 		}
 	}()
 
-	manifest, err := os.ReadFile("testdata/writer.yaml")
+	manifest, err := os.ReadFile(path)
 	check(t, err)
-	check(t, l.Apply(t.Context(), strings.Replace(string(manifest), "LEDGER", strings.Replace(listener.Addr().String(), ":", " ", 1), 1)))
-	acked.awaitWrite(t)
-	return acked, l.awaitRunning(t, "writer-0").Spec.NodeName
+	replacements = append(replacements, "LEDGER", strings.Replace(listener.Addr().String(), ":", " ", 1))
+	check(t, l.Apply(t.Context(), strings.NewReplacer(replacements...).Replace(string(manifest))))
+	return acked
+}
+
+// wantAllWrites waits for the writer to write on a node, and checks that it has lost nothing. read is the command that prints its lines.
+func (l *lab) wantAllWrites(t testing.TB, acked *ledger, node string, read ...string) {
+	t.Helper()
+	l.awaitRunningOn(t, "writer-0", node)
+	lines := acked.awaitWrite(t)
+	log := l.exec(t, metav1.NamespaceDefault, "writer-0", "main", read...) + "\n"
+	if lost := slices.DeleteFunc(lines, func(line string) bool { return strings.Contains(log, line) }); len(lost) > 0 {
+		t.Errorf("On %s, %d acknowledged writes are missing", node, len(lost))
+	}
+}
+
+// startTiming forgets the gaps so far.
+func (a *ledger) startTiming() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.longestGap = 0
 }
 
 func (a *ledger) add(line string) {

@@ -92,3 +92,17 @@ groups:
         annotations:
           summary: "Moves of {{ $labels.job }} that make no progress: {{ $value }}."
           description: A pod may be down meanwhile. Run csi-node-provisioner status to see what each waits for.
+      - alert: CSINodeProvisionerDrainHeld
+        expr: max by (job, node) (csi_node_provisioner_held_drains) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The drain of node {{ $labels.node }} waits for its data."
+          description: "Clouds overrule a hold after a time. For the volumes and the ways out, run csi-node-provisioner explain node/{{ $labels.node }}."
+      - alert: CSINodeProvisionerNodeNotHeld
+        expr: max by (job, node) (csi_node_provisioner_unheld_nodes) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A drain of node {{ $labels.node }} would not wait for its data."
+          description: It has no running blocker. Run csi-node-provisioner status, and see the Node's events.

@@ -233,6 +233,10 @@ spec:
                 description: Message says what the move waits for, or why it ended
                   as it did.
                 type: string
+              needsNode:
+                description: NeedsNode says that the move has not begun because no
+                  node suits.
+                type: boolean
               phase:
                 description: A Phase says how far a move has come. Objects and annotations
                   hold it, so no value may change.

@@ -107,7 +107,7 @@ move:
   enabled: false
   # Defaults to the main image, which has the mover too.
   image: ""
-  # Most bytes a second for the copy of one volume, such as 100Mi, and at least 1Ki. Empty means no limit.
+  # Most bytes a second for a live pass of one volume, such as 100Mi, and at least 1Ki. Empty means no limit.
   bandwidth: ""
   # Most moves that copy to or from one node at once.
   perNode: 2
@@ -122,6 +122,25 @@ move:
   imagePullSecrets: []
   # Lets movers reach each other, and nothing else.
   networkPolicy: true
+
+# Hold the drain of a node that has data, if a controller may replace it or a class asks with csi-node-provisioner.io/on-drain.
+drain:
+  enabled: true
+  # The rest is for the blockers: one idle pod on each such node. Add limits if the namespace's quota counts those.
+  resources:
+    requests: {cpu: 1m, memory: 16Mi}
+  # With a lower one, a blocker could be preempted, or refused by a full node. Empty means none.
+  priorityClassName: system-node-critical
+  podLabels: {}
+  podAnnotations: {}
+  # Keeps a workload running while its node's drain is held. The API server must be able to reach the coordinators.
+  webhook:
+    enabled: true
+    port: 9813
+
+# Run a Job after helm uninstall, which removes our annotations from the Nodes.
+uninstallHook:
+  enabled: true
 
 # Needed by classes that name any Secret.
 secrets:

@@ -127,9 +127,8 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 {{- end }}
 
-{{/* The value of --mover-pod. Under --reuse-values, the priority class may be missing without having been removed. */}}
-{{- define "cnp.moverPod" -}}
-{{- $move := .Values.move }}
-{{- dict "labels" $move.podLabels "annotations" $move.podAnnotations "resources" $move.resources
-      "priorityClassName" (dig "priorityClassName" "system-node-critical" $move) | toJson }}
+{{/* The value of --mover-pod or --blocker-pod. Under --reuse-values, the priority class may be missing without having been removed. */}}
+{{- define "cnp.podSettings" -}}
+{{- dict "labels" .podLabels "annotations" .podAnnotations "resources" .resources
+      "priorityClassName" (dig "priorityClassName" "system-node-critical" .) | toJson }}
 {{- end }}

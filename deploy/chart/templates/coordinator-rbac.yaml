@@ -16,6 +16,12 @@
 - {apiGroups: [batch], resources: [jobs], verbs: [get]}
 - {apiGroups: [kubevirt.io], resources: [virtualmachines], verbs: [get]}
 {{- end }}
+{{- if and .Values.drain.enabled .Values.drain.webhook.enabled }}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [validatingwebhookconfigurations]
+  resourceNames: [{{ include "cnp.name" (list . "evictions") }}]
+  verbs: [get, list, watch, update]
+{{- end }}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get]}
@@ -26,6 +32,11 @@
 {{- define "cnp.coordinator.namespacedRules" }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [get, list, watch, delete]}
+{{- if .Values.drain.enabled }}
+- {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, delete]}
+- {apiGroups: [""], resources: [serviceaccounts], verbs: [get]}
+{{- end }}
 {{- if include "cnp.endsMoves" . }}
 - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [""], resources: [persistentvolumeclaims, pods, secrets], verbs: [create, delete]}

@@ -47,8 +47,17 @@ spec:
             - --mover-image={{ include "cnp.moverImage" . }}
             - --mover-service-account={{ include "cnp.name" (list . "mover") }}
             - --mover-bandwidth={{ .Values.move.bandwidth | default 0 }}
-            - {{ print "--mover-pod=" (include "cnp.moverPod" .) | quote }}
+            - {{ print "--mover-pod=" (include "cnp.podSettings" .Values.move) | quote }}
             - --moves-per-node={{ int .Values.move.perNode }}
+            {{- end }}
+            {{- if .Values.drain.enabled }}
+            - --blocker-image={{ include "cnp.image" . }}
+            - --blocker-service-account={{ include "cnp.name" (list . "blocker") }}
+            - {{ print "--blocker-pod=" (include "cnp.podSettings" .Values.drain) | quote }}
+            {{- if .Values.drain.webhook.enabled }}
+            - --webhook-configuration={{ include "cnp.name" (list . "evictions") }}
+            - --webhook-address=:{{ .Values.drain.webhook.port }}
+            {{- end }}
             {{- end }}
             {{- range .Values.coordinator.extraArgs }}
             - {{ quote . }}

@@ -25,6 +25,10 @@ type Volume struct {
 	*model.Volume
 	Claim *model.Claim
 	Class *model.Class
+	// MovedClaim is the key of the user's claim, while the PV is part of a move.
+	MovedClaim string
+	// Superseded says that a move has left the volume behind, and that the claim's present one is well.
+	Superseded bool
 }
 
 // Count counts the kept ones among a node's PVs, and the volumes that its report adds to them.

@@ -12,15 +12,16 @@ import (
 // Cluster metrics are set by the coordinator, and are zero on other processes.
 // A sidecar that does without a coordinator sets the audit's for its own node.
 type Cluster struct {
-	Rescues             *prometheus.CounterVec
-	WaitingClaims       prometheus.Gauge
-	OrphanedVolumes     *prometheus.GaugeVec
-	MissingVolumes      *prometheus.GaugeVec
-	LostNodes           prometheus.Gauge
-	LostNodeBrake       prometheus.Gauge
-	LostVolumes         prometheus.Counter
-	Moves, StalledMoves prometheus.Gauge
-	MovesEnded          *prometheus.CounterVec
+	Rescues                 *prometheus.CounterVec
+	WaitingClaims           prometheus.Gauge
+	OrphanedVolumes         *prometheus.GaugeVec
+	MissingVolumes          *prometheus.GaugeVec
+	LostNodes               prometheus.Gauge
+	LostNodeBrake           prometheus.Gauge
+	LostVolumes             prometheus.Counter
+	Moves, StalledMoves     prometheus.Gauge
+	MovesEnded              *prometheus.CounterVec
+	HeldDrains, UnheldNodes *prometheus.GaugeVec
 }
 
 // NewCluster registers the cluster metrics.
@@ -44,6 +45,10 @@ func NewCluster(r prometheus.Registerer) *Cluster {
 		Moves:        with.NewGauge(opts("moves", "Moves that are under way.")),
 		StalledMoves: with.NewGauge(opts("stalled_moves", "Moves that have made no progress for five minutes.")),
 		MovesEnded:   with.NewCounterVec(prometheus.CounterOpts(opts("moves_total", "Moves that have ended, by how.")), []string{"result"}),
+		HeldDrains: with.NewGaugeVec(opts("held_drains",
+			"1 for a node that is cordoned or being removed, and whose drain waits for its data."), []string{"node"}),
+		UnheldNodes: with.NewGaugeVec(opts("unheld_nodes",
+			"1 for a node whose drain should wait for its data, and that has no running blocker."), []string{"node"}),
 	}
 	// A counter that first appears at 1 shows no increase.
 	for _, reason := range []names.Reason{names.NodeGone, names.NoDriver, names.SidecarDown, names.DriverUnavailable, names.NodeFailing, names.PodIncomplete} {
@@ -67,6 +72,8 @@ func (m *Cluster) EndTerm() {
 	m.LostNodeBrake.Set(0)
 	m.OrphanedVolumes.Reset()
 	m.MissingVolumes.Reset()
+	m.HeldDrains.Reset()
+	m.UnheldNodes.Reset()
 }
 
 // Node describes a sidecar.

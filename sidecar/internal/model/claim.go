@@ -33,7 +33,8 @@ type Claim struct {
 	Class string
 	// Provisioner is the driver that Kubernetes has asked for a volume, once it has.
 	Provisioner string
-	Bytes       int64
+	// Bytes is what the claim asks for, and Capacity what its status says that it has.
+	Bytes, Capacity int64
 	// Volume is the PV that the claim is bound to, or asks for by name.
 	Volume string
 	// Selected is the node that is to make the volume. It is the truth, and Route a hint.
@@ -78,6 +79,8 @@ type Claim struct {
 	Afresh bool
 	// Needs is what a bound claim waits for its node to do.
 	Needs Operations
+	// KubeletCannotGrow says that its last try at a resize has failed.
+	KubeletCannotGrow bool
 	// ModifyBegun says that some controller has taken up the change of the claim's attributes.
 	ModifyBegun bool
 	// Protected claims carry the finalizer of a clone's source, and Snapshotting ones that of a snapshot that is being taken.
@@ -100,6 +103,7 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		Class:           intern(storagehelpers.GetPersistentVolumeClaimClass(pvc)),
 		Provisioner:     intern(cmp.Or(pvc.Annotations[names.StorageProvisioner], pvc.Annotations[names.BetaStorageProvisioner])),
 		Bytes:           Bytes(asked),
+		Capacity:        Bytes(pvc.Status.Capacity.Storage()),
 		Created:         pvc.CreationTimestamp.Unix(),
 		Bound:           pvc.Status.Phase == corev1.ClaimBound,
 		Volume:          pvc.Spec.VolumeName,
@@ -118,6 +122,9 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		move:            moveOf(s.text(names.MoveTo), pvc.Annotations[names.MoveStatus]),
 		Protected:       slices.Contains(pvc.Finalizers, names.CloneFinalizer),
 	}
+	c.KubeletCannotGrow = slices.ContainsFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
+		return c.Type == corev1.PersistentVolumeClaimNodeResizeError
+	})
 	c.Afresh, _ = s.choice(names.StartAfresh, "true", "false")
 	s.checkLabels(pvc.Labels, names.RouteLabel)
 	c.Problems = s.problems

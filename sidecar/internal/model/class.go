@@ -29,7 +29,10 @@ type Class struct {
 	// MaxDowntime bounds the last pass of a move, unless it is zero. ReadsAll has that read even the files whose times have not changed.
 	MaxDowntime time.Duration
 	ReadsAll    bool
-	// MoveProblem is set if either of those two makes no sense. A move is then refused, as it might do what the owner has ruled out.
+	// OnDrain is empty unless the class says.
+	OnDrain                               OnDrain
+	MovesWhenFull, MovesWhenUnschedulable bool
+	// MoveProblem is set if MaxDowntime or ReadsAll makes no sense. A move is then refused, as it might do what the owner has ruled out.
 	MoveProblem string
 	// Problems are the annotations that make no sense.
 	Problems []string
@@ -39,7 +42,7 @@ type Class struct {
 func ClassOf(class *storagev1.StorageClass) *Class {
 	class.ManagedFields = nil
 	s := readSettings(class.Annotations, names.EveryNode, names.EveryNodeAffinity, names.NodeAffinity, names.SourcePlacement, names.OnNodeLoss,
-		names.Move, names.MaxDowntime, names.LastPass)
+		names.Move, names.MaxDowntime, names.LastPass, names.OnDrain, names.OnFull, names.OnUnschedulable)
 	c := &Class{StorageClass: class}
 	c.AllowsEveryNode, _ = s.choice(names.EveryNode, "allowed", "denied")
 	c.AffinityByClass, _ = s.choice(names.EveryNodeAffinity, "class", "driver")
@@ -47,6 +50,7 @@ func ClassOf(class *storagev1.StorageClass) *Class {
 	c.CopiesBetweenNodes, _ = s.choice(names.SourcePlacement, "any", "source")
 	c.DeletesOnNodeLoss, _ = s.choice(names.OnNodeLoss, "delete", "keep")
 	c.AllowsMoves, _ = s.choice(names.Move, "allowed", "denied")
+	c.readMoveTriggers(&s)
 	others := len(s.problems)
 	c.MaxDowntime = s.duration(names.MaxDowntime)
 	c.ReadsAll, _ = s.choice(names.LastPass, "full", "changed")

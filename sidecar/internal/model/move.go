@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -27,6 +28,8 @@ type MoveStatus struct {
 	From    string `json:"from,omitempty"`
 	To      string `json:"to,omitempty"`
 	Message string `json:"message,omitempty"`
+	// Actor is who must act for the move to go on.
+	Actor string `json:"actor,omitempty"`
 	// Bytes of Total have been dealt with in the present pass, at Rate bytes a second.
 	Bytes int64 `json:"bytes,omitempty"`
 	Total int64 `json:"total,omitempty"`
@@ -82,12 +85,17 @@ func (s Staging) Claim() *corev1.ObjectReference { return ClaimRef(s.Namespace, 
 type moveMarks struct {
 	movedBy, standsFor, retired, vouchFor string
 	problems                              []string
+	// remade is when the PV was created, if it replaces another.
+	remade time.Time
 }
 
 func moveMarksOf(pv *corev1.PersistentVolume) *moveMarks {
 	s := readSettings(pv.Annotations, names.EveryNode, names.ConfirmDelete)
-	marks := moveMarks{pv.Annotations[names.MovedBy], pv.Annotations[names.StandsFor], pv.Annotations[names.Retired], pv.Annotations[names.VouchFor], s.problems}
-	if cmp.Or(marks.movedBy, marks.standsFor, marks.retired, marks.vouchFor) == "" && marks.problems == nil {
+	marks := moveMarks{pv.Annotations[names.MovedBy], pv.Annotations[names.StandsFor], pv.Annotations[names.Retired], pv.Annotations[names.VouchFor], s.problems, time.Time{}}
+	if pv.Annotations[names.Replaces] != "" {
+		marks.remade = pv.CreationTimestamp.Time
+	}
+	if cmp.Or(marks.movedBy, marks.standsFor, marks.retired, marks.vouchFor) == "" && marks.remade.IsZero() && marks.problems == nil {
 		return nil
 	}
 	return new(marks)
@@ -107,6 +115,9 @@ func (v *Volume) RetiredFrom() string { return ptr.Deref(v.marks, moveMarks{}).r
 
 // VouchFor returns the UIDs of the PVs whose deletion waits for this PV's node to vouch for its volume.
 func (v *Volume) VouchFor() []string { return strings.Fields(ptr.Deref(v.marks, moveMarks{}).vouchFor) }
+
+// RemadeAt returns when the PV took the place of another of its name, or zero.
+func (v *Volume) RemadeAt() time.Time { return ptr.Deref(v.marks, moveMarks{}).remade }
 
 // Lineage is the name that a PV shares with those that stand for it in moves.
 func (v *Volume) Lineage() string { return cmp.Or(v.StandsFor(), v.Name) }

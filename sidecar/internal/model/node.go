@@ -22,6 +22,7 @@ type Node struct {
 	Allocatable     corev1.ResourceList
 	Cordoned        bool
 	NotReady        bool
+	Drain           DrainState
 	// Retention has the autoscalers' annotations that keep a node, and the drivers' marks that answer for them.
 	Retention map[string]string
 	// Created is by the API server's clock.
@@ -45,6 +46,7 @@ func NodeOf(node *corev1.Node) *Node {
 		Retention:       retentionOf(node),
 		Taints:          node.Spec.Taints,
 		Allocatable:     node.Status.Allocatable,
+		Drain:           drainStateOf(node),
 		Cordoned:        node.Spec.Unschedulable,
 		NotReady: slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
 			return c.Type == corev1.NodeReady && c.Status != corev1.ConditionTrue

@@ -104,6 +104,11 @@ func claimsOf(pod *corev1.Pod) (claims []string) {
 	return slices.Compact(claims)
 }
 
+// ClaimKeysOf returns the keys of the claims that a pod mounts.
+func ClaimKeysOf(pod *corev1.Pod) []string {
+	return (&Pod{Namespace: pod.Namespace, Claims: claimsOf(pod)}).ClaimKeys()
+}
+
 // ClaimKeys returns the keys of the claims that the pod mounts.
 func (p *Pod) ClaimKeys() []string {
 	keys := make([]string, len(p.Claims))

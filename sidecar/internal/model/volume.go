@@ -21,6 +21,7 @@ type Volume struct {
 	// Driver and Handle are empty unless it is a CSI volume.
 	Driver, Handle string
 	Class          string
+	Bytes          int64
 	// Claim is the key of the claim that the volume is or was bound to.
 	Claim string
 	// ClaimUID is empty while the volume is only reserved for the claim's name.
@@ -59,6 +60,7 @@ func VolumeOf(pv *corev1.PersistentVolume) *Volume {
 		UID:             pv.UID,
 		ResourceVersion: pv.ResourceVersion,
 		Class:           intern(storagehelpers.GetPersistentVolumeClass(pv)),
+		Bytes:           Bytes(pv.Spec.Capacity.Storage()),
 		Creator:         intern(creatorOf(pv)),
 		Route:           intern(pv.Labels[names.RouteLabel]),
 		Affinity:        AffinityOf(pv.Spec.NodeAffinity),

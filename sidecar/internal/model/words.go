@@ -1,7 +1,9 @@
 package model
 
 import (
+	"fmt"
 	"strconv"
+	"strings"
 
 	"k8s.io/apimachinery/pkg/api/resource"
 )
@@ -25,4 +27,13 @@ func Count(n int, noun string) string {
 		noun += "s"
 	}
 	return strconv.Itoa(n) + " " + noun
+}
+
+// FirstFew lists some items, and counts the rest.
+func FirstFew(items []string) string {
+	const few = 5
+	if len(items) > few {
+		return fmt.Sprintf("%s and %d more", strings.Join(items[:few], ", "), len(items)-few)
+	}
+	return strings.Join(items, ", ")
 }

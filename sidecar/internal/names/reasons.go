@@ -73,6 +73,10 @@ const (
 
 // Reasons about moves.
 const (
+	DrainHeld     Reason = "DrainHeld"
+	DrainReleased Reason = "DrainReleased"
+	DrainNotHeld  Reason = "DrainNotHeld"
+
 	MoveRefused   Reason = "MoveRefused"
 	MoveStarted   Reason = "MoveStarted"
 	MoveWaiting   Reason = "MoveWaiting"

@@ -110,6 +110,11 @@ func taintStatus(taint corev1.Taint) Status {
 	return Status{Reason: Tainted, Subject: taint.Key}
 }
 
+// HasConditionTaint reports whether a node keeps pods away for a reason that will pass.
+func HasConditionTaint(node *model.Node) bool {
+	return slices.ContainsFunc(node.Taints, func(taint corev1.Taint) bool { return repels(&taint) && isConditionTaint(taint.Key) })
+}
+
 // isConditionTaint reports whether a taint marks a node's condition rather than its purpose.
 func isConditionTaint(key string) bool {
 	return slices.ContainsFunc([]string{

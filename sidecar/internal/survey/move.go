@@ -104,7 +104,8 @@ func MoveAsked(c *model.Claim) bool {
 // OpenMoves returns the moves that are asked for or under way, and those that failed.
 func (s *State) OpenMoves() (moves []Move) {
 	for _, c := range s.Claims.List() {
-		if s.Class(c.Class) != nil && (MoveAsked(c) || c.Move().Status.Phase == v1alpha1.Failed) {
+		phase := c.Move().Status.Phase
+		if s.Class(c.Class) != nil && (MoveAsked(c) || phase == v1alpha1.Failed || phase == v1alpha1.Refused) {
 			moves = append(moves, MoveOf(c))
 		}
 	}

@@ -45,6 +45,10 @@ make_disk() {
   read_only "$assets" assets
   read_only "$dir/credentials" credentials
   mount --bind "$dir/log" var/log
+  if [ -d "$dir/volumes" ]; then # Benchmarks keep them on the host's disk.
+    mkdir var/lib/testdriver
+    mount --bind "$dir/volumes" var/lib/testdriver
+  fi
   cp -a /etc/alternatives /etc/ld.so.cache etc/
   cp -L /etc/os-release etc/
   echo root:x:0:0::/:/bin/sh >etc/passwd

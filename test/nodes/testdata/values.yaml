@@ -69,5 +69,7 @@ storageClasses:
     volumeBindingMode: Immediate
   - name: movable
     annotations: {csi-node-provisioner.io/move: allowed}
+  - name: following
+    annotations: {csi-node-provisioner.io/move: allowed, csi-node-provisioner.io/on-drain: move}
   - name: everywhere
     annotations: {csi-node-provisioner.io/every-node: allowed}

@@ -2,7 +2,7 @@
 A policy on the sidecar's writes to one resource, or on .component's, and its binding. Its variables
 and validations come from the templates "cnp.<name>.variables" and "cnp.<name>.validations".
 With .paramKind and .paramRef, a write must pass against each such object that exists.
-With .labels, only objects that have them are checked. With .keep, both outlive the release.
+With .labels or .condition, only objects that match are checked. With .keep, both outlive the release.
 */}}
 {{- define "cnp.policy" -}}
 {{- $root := .root }}
@@ -36,6 +36,10 @@ spec:
   matchConditions:
     - name: {{ $component }}
       expression: request.userInfo.username == 'system:serviceaccount:{{ $root.Release.Namespace }}:{{ $account }}'
+    {{- with .condition }}
+    - name: object
+      expression: {{ quote . }}
+    {{- end }}
   variables:
     {{- if not .component }}
     - name: node

@@ -60,17 +60,18 @@
 {{- end }}
 
 {{- define "cnp.pod-deletions.variables" }}
-- name: mover
+- name: own
   expression: >-
-    request.namespace == '{{ .Release.Namespace }}' && oldObject.metadata.?labels[?'status.csi-node-provisioner.io/moved-by'].hasValue()
+    request.namespace == '{{ .Release.Namespace }}' &&
+    ['status.csi-node-provisioner.io/moved-by', 'status.csi-node-provisioner.io/idle'].exists(k, oldObject.metadata.?labels[?k].hasValue())
 - name: waiting
   expression: >-
     !has(oldObject.spec.nodeName) && oldObject.spec.?volumes.orValue([]).exists(v, has(v.persistentVolumeClaim) || has(v.ephemeral))
 {{- end }}
 
 {{- define "cnp.pod-deletions.validations" }}
-- message: the coordinator may delete only movers, and pods that have a claim and no node
-  expression: variables.mover || variables.waiting
+- message: the coordinator may delete only movers, idle pods, and pods that have a claim and no node
+  expression: variables.own || variables.waiting
 {{- end }}
 
 {{- $coordinator := dict "root" . "component" "coordinator" }}
@@ -79,6 +80,6 @@
 {{- include "cnp.policy" (merge (dict "name" "node-marks" "group" "" "resource" "nodes" "operations" "UPDATE") $coordinator) }}
 {{- include "cnp.policy" (merge (dict "name" "snapshot-marks" "group" "snapshot.storage.k8s.io"
       "resource" "volumesnapshots, volumesnapshotcontents" "operations" "UPDATE") $coordinator) }}
-{{- if or (include "cnp.endsMoves" .) .Values.coordinator.deleteOnNodeLoss }}
+{{- if or (include "cnp.endsMoves" .) .Values.coordinator.deleteOnNodeLoss .Values.drain.enabled }}
 {{- include "cnp.policy" (merge (dict "name" "pod-deletions" "group" "" "resource" "pods" "operations" "DELETE") $coordinator) }}
 {{- end }}

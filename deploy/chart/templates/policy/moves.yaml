@@ -119,7 +119,8 @@ The API server goes through them all, and the label spares everyone else's evict
 
 {{- if include "cnp.endsMoves" . }}
 {{- $coordinator := dict "root" . "component" "coordinator" "group" "" }}
-{{- include "cnp.policy" (merge (dict "name" "movers" "resource" "pods" "operations" "CREATE") $coordinator) }}
+{{- $notIdle := ternary (print "!" (include "cnp.isIdle" .)) "" .Values.drain.enabled }}
+{{- include "cnp.policy" (merge (dict "name" "movers" "resource" "pods" "operations" "CREATE" "condition" $notIdle) $coordinator) }}
 {{- include "cnp.policy" (merge (dict "name" "mover-orders" "resource" "pods" "operations" "UPDATE") $coordinator) }}
 {{- include "cnp.policy" (merge (dict "name" "move-objects" "resource" "secrets, configmaps" "operations" "CREATE, UPDATE, DELETE") $coordinator) }}
 {{- include "cnp.policy" (merge (dict "name" "staging" "resource" "persistentvolumeclaims" "operations" "CREATE") $coordinator) }}

@@ -16,6 +16,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/plan"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
 // liveCluster is the cluster of a coordinator.
@@ -57,8 +58,8 @@ func (c liveCluster) WhyNotEvict(ctx context.Context, pod *corev1.Pod) (string, 
 	return c.planner.WhyNotEvict(ctx, pod.Namespace, ptr.Deref(metav1.GetControllerOf(pod), metav1.OwnerReference{}))
 }
 
-// evictionLabels let the chart's policy pick out our evictions, as its check is too costly to run on everyone's.
-var evictionLabels = map[string]string{"app.kubernetes.io/managed-by": "csi-node-provisioner"}
+// evictionLabels let our evictions pass the webhook, and the chart's policy pick them out: its check is too costly to run on everyone's.
+var evictionLabels = map[string]string{names.ManagedByLabel: names.Manager}
 
 // Evict does not let the client wait out a refusal, which would hold a worker.
 func (c liveCluster) Evict(ctx context.Context, pod *corev1.Pod, dryRun bool) error {

@@ -293,3 +293,6 @@ func (c *Controller) count(context.Context) (time.Duration, error) {
 	c.Metrics.StalledMoves.Set(stalled)
 	return loop.ResyncPeriod, nil
 }
+
+// Planner returns the planner that the moves go by.
+func (c *Controller) Planner() *plan.Planner { return c.planner }

@@ -65,7 +65,7 @@ func (r *run) stage(ctx context.Context, p part) error {
 	}
 	size := p.Bytes
 	if p.Block {
-		size = model.Bytes(source.Spec.Capacity.Storage())
+		size = max(size, model.Bytes(source.Spec.Capacity.Storage()))
 	}
 	claim := r.stagingClaim(p.targetName(), p, size, cmp.Or(p.Original, source).Spec.VolumeAttributesClassName)
 	target, err := r.staged(ctx, askFor(claim, p, r.status.To, false))

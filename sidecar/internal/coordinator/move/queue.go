@@ -170,7 +170,7 @@ func inTurn(moves []*v1alpha1.VolumeMove, served map[string]time.Time) []*v1alph
 
 // priority is lower for the moves that go first.
 func priority(move *v1alpha1.VolumeMove) int {
-	if strings.EqualFold(strings.TrimSpace(move.Spec.Reason), v1alpha1.ReasonDrain) {
+	if hasReason(move, v1alpha1.ReasonDrain) {
 		return 0
 	}
 	return 1
@@ -193,6 +193,7 @@ func (q *queue) consider(ctx context.Context, r round, move *v1alpha1.VolumeMove
 		settle(move, v1alpha1.Queued, err.Error())
 	}
 	move.Status.Driver = q.View.Driver
+	move.Status.NeedsNode = refusal.NeedsNode
 	if equality.Semantic.DeepEqual(before, &move.Status) {
 		return nil
 	}
@@ -250,7 +251,9 @@ func (q *queue) decide(ctx context.Context, r round, move *v1alpha1.VolumeMove) 
 }
 
 func (q *queue) start(ctx context.Context, r round, move *v1alpha1.VolumeMove, claims []*model.Claim) error {
-	planned, err := q.planner.Plan(ctx, plan.Request{Claims: claims, To: Target(move), Setbacks: move.Status.Setbacks})
+	planned, err := q.planner.Plan(ctx, plan.Request{
+		Claims: claims, To: Target(move), MustGrow: hasReason(move, v1alpha1.ReasonFull), Setbacks: move.Status.Setbacks,
+	})
 	if err != nil {
 		return err
 	}

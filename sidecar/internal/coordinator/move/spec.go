@@ -66,3 +66,7 @@ func checkSpec(spec v1alpha1.VolumeMoveSpec) error {
 	}
 	return nil
 }
+
+func hasReason(move *v1alpha1.VolumeMove, reason string) bool {
+	return clean(move.Spec.Reason) == clean(reason)
+}

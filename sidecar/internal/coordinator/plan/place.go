@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
@@ -22,23 +23,25 @@ import (
 )
 
 // place finds the plan's target, or checks the one that it has.
-func (p *Planner) place(g *group, plan Plan, from string, setbacks []v1alpha1.Setback) (Plan, error) {
+func (p *Planner) place(g *group, plan Plan, from string, r Request) (Plan, error) {
 	candidates, err := p.candidates(plan, from)
 	if err != nil {
 		return Plan{}, err
 	}
 	request := p.request(g, plan.Volumes)
-	for _, setback := range setbacks {
+	for _, setback := range r.Setbacks {
 		request.FailedOn = append(request.FailedOn, setback.Node)
 	}
-	request.Needs = p.needs(plan.Volumes, setbacks)
-	node, statuses := placement.Choose(request, candidates)
-	if node == "" && p.shrinkToRequests(plan.Volumes) {
-		request.Needs = p.needs(plan.Volumes, setbacks)
-		node, statuses = placement.Choose(request, candidates)
+	var node string
+	var statuses []placement.Status
+	for _, plan.Volumes = range p.sizings(plan.Volumes, r.MustGrow) {
+		request.Needs = p.needs(plan.Volumes, r.Setbacks)
+		if node, statuses = placement.Choose(request, candidates); node != "" {
+			break
+		}
 	}
 	if node == "" {
-		refusal := Refusal{why: "no other node suits. " + strings.TrimSuffix(placement.Summary(request, statuses), ".")}
+		refusal := Refusal{why: "no other node suits. " + strings.TrimSuffix(placement.Summary(request, statuses), "."), NeedsNode: plan.To == ""}
 		if plan.To != "" {
 			refusal.why = fmt.Sprintf("node %s does not suit: %s", plan.To, statuses[0])
 		}
@@ -70,12 +73,15 @@ func (p *Planner) candidates(plan Plan, from string) (candidates []placement.Can
 		}
 	}
 	if len(candidates) == 0 {
-		return nil, Refusal{why: "no other node is in service", Passing: true}
+		return nil, Refusal{why: "no other node is in service", Passing: true, NeedsNode: true}
 	}
 	return candidates, nil
 }
 
 func (p *Planner) checkTarget(plan Plan, node *model.Node) error {
+	if node.Leaving() || (node.Closed() && plan.To == "") {
+		return Refuse("node %s is itself being drained", node.Name)
+	}
 	for _, v := range plan.Volumes {
 		if v.From != node.Name && p.View.Admitter(model.AffinityOf(v.Original.Spec.NodeAffinity))(node) {
 			return Refuse("the PV of claim %s admits node %s already, so the two nodes may share their storage", v.Claim.Name, node.Name)
@@ -102,16 +108,24 @@ func (p *Planner) needs(volumes []v1alpha1.Volume, setbacks []v1alpha1.Setback) 
 	return needs
 }
 
-// shrinkToRequests has file systems ask for no more than their claims do, and reports whether that is any less.
-// Some drivers give every volume the size of its whole disk.
-func (p *Planner) shrinkToRequests(volumes []v1alpha1.Volume) (shrunk bool) {
+// sizings returns the sizes to try, the best first: grown as the claims ask, as they are, and no larger than the claims ask.
+// The last is for drivers that give every volume the size of its whole disk.
+func (p *Planner) sizings(volumes []v1alpha1.Volume, mustGrow bool) [][]v1alpha1.Volume {
+	grown, shrunk, exact := slices.Clone(volumes), slices.Clone(volumes), slices.Clone(volumes)
 	for i, v := range volumes {
-		if asked := p.claimOf(v).Bytes; !v.Block && asked > 0 && asked < v.Bytes {
-			volumes[i].Bytes = asked
-			shrunk = true
+		asked := cmp.Or(p.claimOf(v).Bytes, v.Bytes)
+		grown[i].Bytes = max(v.Bytes, asked)
+		exact[i].Bytes = grown[i].Bytes
+		if !v.Block {
+			shrunk[i].Bytes = min(v.Bytes, asked)
+			exact[i].Bytes = asked
 		}
 	}
-	return shrunk
+	sizings := [][]v1alpha1.Volume{grown, volumes, shrunk}
+	if mustGrow {
+		sizings = [][]v1alpha1.Volume{grown, exact}
+	}
+	return slices.CompactFunc(sizings, slices.Equal)
 }
 
 // allotRoom tells each volume how much data it may bring. Without quotas, a volume can hold more than its size.
@@ -189,6 +203,9 @@ func (p *Planner) Obstacle(ctx context.Context, to string, volumes []v1alpha1.Vo
 	if node == nil || volumes[0].Original == nil {
 		return "", nil
 	}
+	if node.Leaving() {
+		return "it is being drained", nil
+	}
 	var claims []*model.Claim
 	for _, v := range volumes {
 		claims = append(claims, p.claimOf(v))
@@ -207,6 +224,12 @@ func (p *Planner) Obstacle(ctx context.Context, to string, volumes []v1alpha1.Vo
 		return status.String(), nil
 	}
 	return "", nil
+}
+
+// ObstacleAt says why a claim's pods cannot run on the node that has its volume, or returns "".
+func (p *Planner) ObstacleAt(ctx context.Context, c *model.Claim, home string) (string, error) {
+	pv := &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: c.Volume}}
+	return p.Obstacle(ctx, home, []v1alpha1.Volume{{Claim: c.Subject(), Original: pv}})
 }
 
 // planClone plans a clone or restore that is made at its source, and moved to its selected node before it binds.

@@ -32,6 +32,8 @@ type Refusal struct {
 	why string
 	// Passing refusals are for a node that is out of service, as it is in an upgrade.
 	Passing bool
+	// NeedsNode refusals are those that a new node might end.
+	NeedsNode bool
 }
 
 func (r Refusal) Error() string { return r.why }
@@ -45,6 +47,8 @@ type Request struct {
 	Claims []*model.Claim
 	// To is empty for any other node.
 	To string
+	// MustGrow rules out the nodes that have no room for a pending resize.
+	MustGrow bool
 	// Setbacks are those of the move's earlier tries. Their nodes are the last resort.
 	Setbacks []v1alpha1.Setback
 }
@@ -119,7 +123,7 @@ func (p *Planner) Plan(ctx context.Context, r Request) (Plan, error) {
 	if len(plan.Volumes) == 0 {
 		return plan, nil
 	}
-	return p.place(g, plan, from, r.Setbacks)
+	return p.place(g, plan, from, r)
 }
 
 // agreedTarget returns the node that the request or any of the claims asks for, or "" if none does.

@@ -17,6 +17,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
 // A Pod is one that has not ended.
@@ -34,6 +35,9 @@ type Pod struct {
 func podOf(object *corev1.Pod) *Pod {
 	if object.Status.Phase == corev1.PodSucceeded || object.Status.Phase == corev1.PodFailed {
 		return nil
+	}
+	if object.Labels[names.IdleLabel] == names.Placeholder {
+		return nil // It makes way for the pod that it stands for.
 	}
 	pod := &Pod{Pod: model.AnyPodOf(object), Ready: model.PodReady(object)}
 	if len(pod.Claims) > 0 {

@@ -50,10 +50,16 @@ func decide(c *model.Claim, moves []*v1alpha1.VolumeMove, pv *model.Volume, node
 		return decideUnbound(c, moves, current, v)
 	case c.Move().Request != "":
 		return decideRequest(c, own, current, node, v)
-	case current == nil && len(moves) > 0 && moves[0].Status.Phase == v1alpha1.Failed && !moves[0].Spec.Cancel:
+	case current == nil && len(moves) > 0 && leftUndone(moves[0]):
 		v.status = statusOf(c, moves[0])
 	}
 	return v
+}
+
+// leftUndone reports whether a move that has ended is still of concern. Whoever makes a VolumeMove sees it refused, but nobody watches a class's.
+func leftUndone(m *v1alpha1.VolumeMove) bool {
+	unseen := m.Status.Phase == v1alpha1.Refused && m.Annotations[names.Automatic] != ""
+	return unseen || (m.Status.Phase == v1alpha1.Failed && !m.Spec.Cancel)
 }
 
 func decideRequest(c *model.Claim, own, current *v1alpha1.VolumeMove, node string, v verdict) verdict {
@@ -105,7 +111,7 @@ func statusOf(c *model.Claim, m *v1alpha1.VolumeMove) model.MoveStatus {
 	s := m.Status
 	status := model.MoveStatus{
 		Phase: cmp.Or(s.Phase, v1alpha1.Queued), Request: c.Move().Request, Move: m.Name,
-		From: s.From, To: cmp.Or(s.To, move.Target(m)), Message: fmt.Sprintf("%.600s", s.Message),
+		From: s.From, To: cmp.Or(s.To, move.Target(m)), Message: fmt.Sprintf("%.600s", s.Message), Actor: s.Actor,
 		Bytes: s.Progress.Bytes, Total: s.Progress.TotalBytes, Rate: s.Progress.BytesPerSecond,
 		ExpectedDowntime: s.ExpectedDowntime, Downtime: ptr.Deref(s.Downtime, metav1.Duration{}),
 	}

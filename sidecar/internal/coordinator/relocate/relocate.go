@@ -1,5 +1,5 @@
-// Package relocate knows why a volume should move: its claim's annotation asks for it, or it is a clone whose
-// pod cannot run at its source. It only creates VolumeMoves, and shows on each claim how its move stands.
+// Package relocate knows why a volume should move: its claim's annotation asks for it, its class calls for it, or it is
+// a clone whose pod cannot run at its source. It only creates VolumeMoves, and shows on each claim how its move stands.
 package relocate
 
 import (
@@ -198,7 +198,7 @@ func (r *Relocator) ask(ctx context.Context, c *model.Claim, moves []*v1alpha1.V
 		}
 		annotations = map[string]string{names.AskedBy: askedBy(c)}
 	}
-	object := &v1alpha1.VolumeMove{ObjectMeta: metav1.ObjectMeta{Name: nameFor(c, moves), Annotations: annotations}, Spec: spec}
+	object := &v1alpha1.VolumeMove{ObjectMeta: metav1.ObjectMeta{Name: nameFor(c, moves, spec.Reason), Annotations: annotations}, Spec: spec}
 	err := client.Create(ctx, r.MoveAPI, object)
 	if client.Rejected(err) || apierrors.IsNotFound(err) {
 		return 0, r.refuse(ctx, c, "its VolumeMove cannot be created: "+err.Error())
@@ -227,8 +227,8 @@ func (r *Relocator) askAgain(ctx context.Context, c *model.Claim, refused *v1alp
 }
 
 // nameFor is the same for as long as the same moves are known, so a cache that is behind causes no second one.
-func nameFor(c *model.Claim, moves []*v1alpha1.VolumeMove) string {
-	known := []string{askedBy(c), c.Selected}
+func nameFor(c *model.Claim, moves []*v1alpha1.VolumeMove, reason string) string {
+	known := []string{askedBy(c), c.Selected, reason}
 	for _, m := range moves {
 		known = append(known, string(m.UID))
 	}

@@ -2,6 +2,7 @@ package retain
 
 import (
 	"slices"
+	"strings"
 	"sync"
 
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -10,7 +11,9 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kept"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 )
 
 // A Census says what is on each node. PVs with the same creator and affinity share a
@@ -96,11 +99,15 @@ func (c *Census) VolumesOn(node string) (pvs []*model.Volume) {
 }
 
 // KeptOn counts what would be lost with a node. A displaced volume counts where its PV points, and where it is reported.
-func (c *Census) KeptOn(node string) kept.Data {
-	var volumes []kept.Volume
-	for _, pv := range c.VolumesOn(node) {
-		volumes = append(volumes, kept.Volume{Volume: pv, Claim: c.view.Claims.Get(pv.Claim), Class: c.view.Class(pv.Class)})
-	}
+func (c *Census) KeptOn(node string) kept.Data { return c.count(node, c.described(node)) }
+
+// HoldOn returns what keeps a node from being drained.
+func (c *Census) HoldOn(node *model.Node) kept.Hold {
+	volumes := c.described(node.Name)
+	return kept.HoldOf(node, volumes, c.count(node.Name, volumes))
+}
+
+func (c *Census) count(node string, volumes []kept.Volume) kept.Data {
 	var report model.Report
 	if h := c.view.Heartbeat(node); h != nil {
 		report = h.Report
@@ -108,4 +115,23 @@ func (c *Census) KeptOn(node string) kept.Data {
 	data := kept.Count(volumes, report)
 	data.Snapshots = c.snapshots(node)
 	return data
+}
+
+func (c *Census) described(node string) (volumes []kept.Volume) {
+	for _, pv := range c.VolumesOn(node) {
+		v := kept.Volume{Volume: pv, Claim: c.view.Claims.Get(pv.Claim), Class: c.view.Class(pv.Class), MovedClaim: pv.Claim}
+		if current := c.view.Volumes.Get(pv.StandsFor()); current != nil {
+			v.MovedClaim = current.Claim
+			v.Superseded = strings.HasSuffix(pv.Name, names.SourceSuffix) && c.isWell(current)
+		}
+		volumes = append(volumes, v)
+	}
+	return volumes
+}
+
+// isWell goes by what is alive now, so an old copy holds its node again if the new one is lost.
+func (c *Census) isWell(pv *model.Volume) bool {
+	node := c.view.Owner(pv).Node
+	state := c.view.NodeState(node)
+	return (state == placement.Serving || state == placement.Failing) && !c.view.Heartbeat(node).Misses(pv.Name)
 }

@@ -1,9 +1,10 @@
-// Package retain keeps autoscalers from removing the nodes that have data.
+// Package retain keeps the nodes that have data: autoscalers do not choose them, and their drains wait.
 package retain
 
 import (
 	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"reflect"
 	"slices"
@@ -11,9 +12,12 @@ import (
 
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/idle"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kept"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/metrics"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 )
@@ -32,17 +36,24 @@ type Options struct {
 	Nodes typedcorev1.NodeInterface
 	// Snapshots is nil where RBAC hides them.
 	Snapshots Snapshots
+	// Idle is nil if there are no blockers.
+	Idle    *idle.Pods
+	Events  *events.Recorder
+	Metrics *metrics.Cluster
 	// Grace is how long a node must have been empty to be let go.
 	Grace time.Duration
 }
 
-// A Retainer keeps the autoscalers' annotations on the nodes that have kept data.
+// A Retainer keeps the autoscalers' annotations on the nodes that have kept data, and blockers on those that hold their drains.
 type Retainer struct {
 	Options
 	census *Census
 	marker *kept.Marker
 	survey loop.Task
 	nodes  *loop.Loop[string]
+	// unheld times the blockers that have lost their reason, and starting those that do not run.
+	unheld, starting loop.Timers[string]
+	replacements     *loop.Damper
 }
 
 const (
@@ -54,7 +65,7 @@ const (
 
 // New returns a retainer that follows o.View.
 func New(o Options) *Retainer {
-	r := &Retainer{Options: o, marker: kept.NewMarker(o.Nodes, o.View.Driver, o.Grace)}
+	r := &Retainer{Options: o, marker: kept.NewMarker(o.Nodes, o.View.Driver, o.Grace), replacements: loop.NewDamper(2, 30*time.Second)}
 	r.census = NewCensus(o.View, r.snapshotsOn)
 	r.census.Survey()
 	r.survey = loop.NewTask(r.syncPlaces, loop.Options{})
@@ -68,6 +79,9 @@ func New(o Options) *Retainer {
 	o.View.Nodes.OnChange(r.nodeChanged)
 	o.View.Heartbeats.OnChange(r.heartbeatChanged)
 	o.View.Classes.OnEach(func(*model.Class) { r.queueAll() })
+	if o.Idle != nil {
+		r.followBlockers()
+	}
 	if o.Snapshots != nil {
 		o.Snapshots.OnNodeChange(r.queue)
 	}
@@ -116,10 +130,13 @@ func (r *Retainer) nodeChanged(old, current *model.Node) {
 	switch {
 	case current == nil:
 		r.marker.Forget(old.Name)
+		r.queue(old.Name)
 		r.survey.KickAfter(gather)
 	case old == nil || !maps.Equal(old.Labels, current.Labels):
 		r.queue(current.Name)
 		r.survey.KickAfter(gather)
+	case old.Drain != current.Drain || old.Cordoned != current.Cordoned:
+		r.nodes.Add(current.Name)
 	case !maps.Equal(old.Retention, current.Retention):
 		r.queue(current.Name)
 	}
@@ -149,10 +166,15 @@ func (r *Retainer) syncPlaces(context.Context) (time.Duration, error) {
 func (r *Retainer) syncNode(ctx context.Context, name string) (time.Duration, error) {
 	node := r.View.Nodes.Get(name)
 	if node == nil {
-		return 0, nil
+		return 0, r.unblock(ctx, name)
 	}
-	again, err := r.marker.Sync(ctx, node, r.census.KeptOn(name), r.knowsAll(name))
-	return cmp.Or(again, resync), err
+	// Each does its part even if the other fails.
+	holdAgain, holdErr := r.syncHold(ctx, node)
+	markAgain, markErr := r.marker.Sync(ctx, node, r.census.KeptOn(name), r.knowsAll(name))
+	if node.Closed() {
+		return loop.Sooner(loop.Sooner(holdAgain, markAgain), loop.ResyncPeriod), errors.Join(holdErr, markErr)
+	}
+	return cmp.Or(loop.Sooner(holdAgain, markAgain), resync), errors.Join(holdErr, markErr)
 }
 
 // knowsAll reports whether a node that seems empty is. A sidecar that is down cannot report volumes without a PV.

@@ -103,3 +103,6 @@ func TwinWarning(h *model.Heartbeat, twin string) string {
 	return fmt.Sprintf("Nodes %s and %s both report the topology %s, so the scheduler cannot tell their capacity or their volumes apart. "+
 		"Have the driver report a key whose value is unique to each node.", h.Node, twin, h.Segment)
 }
+
+// AnyLeaving reports whether some node is being drained.
+func (v *View) AnyLeaving() bool { return !v.leaving.Empty() }

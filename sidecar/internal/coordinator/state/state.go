@@ -65,7 +65,7 @@ type View struct {
 	claimsFrom, claimsColocated *cache.Index[model.Claim]
 	targets, helpers            *cache.Index[model.Claim]
 	withoutOrigin               *cache.Index[model.Volume]
-	nodesReady                  *cache.Index[model.Node]
+	nodesReady, leaving         *cache.Index[model.Node]
 	podsOf, untried, setAside   *cache.Index[model.Pod]
 	heartbeatOf, inSegment      *cache.Index[model.Heartbeat]
 	copying                     *cache.Index[model.Heartbeat]
@@ -149,6 +149,7 @@ func (v *View) index() {
 		}
 		return drivers
 	})
+	v.leaving = v.Nodes.IndexBy(func(node *model.Node) string { return When(node.Leaving(), Nowhere) })
 	v.podsOf = v.Pods.Index((*model.Pod).ClaimKeys)
 	v.heartbeatOf = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Node })
 	v.inSegment = v.Heartbeats.IndexBy(func(h *model.Heartbeat) string { return h.Segment.String() })

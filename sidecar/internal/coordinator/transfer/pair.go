@@ -120,7 +120,7 @@ func (p pair) cannotMount() bool {
 // failure says why the attempt will not succeed, or returns "".
 func (p pair) failure() string {
 	lostReceiver := p.receiver.pod == nil && p.sender.pod != nil
-	lostSender := p.sender.pod == nil && p.receiver.State == mover.Done
+	lostSender := p.sender.pod == nil && (p.receiver.State == mover.Done || p.receiver.Cut)
 	ordered := p.sender.pod != nil && p.sender.pod.Annotations[names.MoverOrder] != ""
 	switch {
 	case lostReceiver || lostSender:

@@ -5,11 +5,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
-	metav1validation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/utils/ptr"
-	"sigs.k8s.io/yaml"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/internal/mover"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -22,25 +19,6 @@ const (
 )
 
 const containerName = "mover"
-
-// PodSettings are the parts of a mover's pod that an admin may choose.
-type PodSettings struct {
-	Labels            map[string]string           `json:"labels"`
-	Annotations       map[string]string           `json:"annotations"`
-	PriorityClassName string                      `json:"priorityClassName"`
-	Resources         corev1.ResourceRequirements `json:"resources"`
-}
-
-// ParsePodSettings reads JSON or YAML, which may be empty. Without resources, a mover requests just enough to pass a quota.
-func ParsePodSettings(text string) (settings PodSettings, err error) {
-	if err := yaml.UnmarshalStrict([]byte(text), &settings); err != nil {
-		return settings, err
-	}
-	if settings.Resources.Requests == nil && settings.Resources.Limits == nil {
-		settings.Resources.Requests = corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("10m"), corev1.ResourceMemory: resource.MustParse("32Mi")}
-	}
-	return settings, metav1validation.ValidateLabels(settings.Labels, field.NewPath("labels")).ToAggregate()
-}
 
 // attributesCapability is what it takes even to learn that a file has a trusted.* attribute.
 const attributesCapability corev1.Capability = "SYS_ADMIN"
@@ -74,6 +52,7 @@ func (p pair) senderPod() *corev1.Pod {
 func (p pair) pod(role, node, claim string) *corev1.Pod {
 	meta := p.job.Owned(p.config.Name + "-" + role)
 	meta.Labels = labels.Merge(p.Pod.Labels, meta.Labels)
+	meta.Labels["cluster.x-k8s.io/drain"] = "skip" // Cluster API would evict each new mover.
 	meta.Annotations = labels.Merge(p.Pod.Annotations, nil)
 	delete(meta.Annotations, names.MoverOrder)
 	// Kubelet has a volume relabelled for SELinux unless its source is read-only. Some drivers would make a device so for the workload too.
@@ -103,7 +82,7 @@ func (p pair) container(role string) corev1.Container {
 		Command:                  []string{"/mover"},
 		Args:                     append([]string{role}, p.config.Args()...),
 		Env:                      []corev1.EnvVar{{Name: "POD_IP", ValueFrom: podIP}},
-		Resources:                p.Pod.Resources,
+		Resources:                p.Pod.ResourcesOr(corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("10m"), corev1.ResourceMemory: resource.MustParse("32Mi")}),
 		VolumeMounts:             []corev1.VolumeMount{{Name: "control", MountPath: controlDir, ReadOnly: true}},
 		TerminationMessagePolicy: corev1.TerminationMessageFallbackToLogsOnError,
 		SecurityContext: &corev1.SecurityContext{

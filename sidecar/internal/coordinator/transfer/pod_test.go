@@ -4,11 +4,12 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
 func TestPodSettingsCannotTakeAMoverFromItsMove(t *testing.T) {
-	settings, err := ParsePodSettings(`{"labels": {"team": "storage", "` + names.MovedBy + `": "other"}, "priorityClassName": "high"}`)
+	settings, err := model.ParsePodSettings(`{"labels": {"team": "storage", "` + names.MovedBy + `": "other"}, "priorityClassName": "high"}`)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -24,7 +25,7 @@ func TestPodSettingsCannotTakeAMoverFromItsMove(t *testing.T) {
 
 func TestMistakesInPodSettingsAreNamed(t *testing.T) {
 	for text, want := range map[string]string{`{"label": {}}`: `"label"`, `{"labels": {"a b": "c"}}`: "a b"} {
-		if _, err := ParsePodSettings(text); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := model.ParsePodSettings(text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v", text, err)
 		}
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/internal/mover"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
@@ -103,7 +104,7 @@ type Settings struct {
 	Image, ServiceAccount string
 	// Bandwidth limits live passes. It is in bytes a second, or zero for no limit.
 	Bandwidth int64
-	Pod       PodSettings
+	Pod       model.PodSettings
 }
 
 // Movers copies each volume between a pair of pods.

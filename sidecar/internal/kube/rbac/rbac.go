@@ -98,6 +98,12 @@ var (
 		{verbs: "list", group: "apps", resource: "deployments"},
 		{verbs: "get", group: "batch", resource: "jobs"},
 	})}
+	HoldDrains = &Feature{"holding drains", []rule{
+		{verbs: "list watch create delete", resource: "pods", namespaced: true},
+		{verbs: "list watch create delete", group: "policy", resource: "poddisruptionbudgets", namespaced: true},
+		{verbs: "get", resource: "serviceaccounts", namespaced: true},
+		{verbs: "patch", resource: "nodes"},
+	}}
 	Recover = &Feature{"recovery from lost nodes", []rule{
 		{verbs: "delete", resource: "persistentvolumeclaims"},
 		{verbs: "get delete", resource: "persistentvolumes"},
@@ -106,7 +112,10 @@ var (
 )
 
 // risks says what can happen to data while a feature is off.
-var risks = map[*Feature]string{LabelNodes: "autoscalers may remove nodes that have volumes"}
+var risks = map[*Feature]string{
+	LabelNodes: "autoscalers may remove nodes that have volumes",
+	HoldDrains: "a drain does not wait for a node's data",
+}
 
 // lack says which rules would turn f on.
 func (f *Feature) lack(rules []string) string {
