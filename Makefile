@@ -31,6 +31,7 @@ skipped:
 	@command -v helm >/dev/null || echo "Skipped, as helm is not on the PATH: the tests of the chart."
 	@command -v promtool >/dev/null || echo "Skipped, as promtool is not on the PATH: the tests of the alerts."
 	@command -v rsync >/dev/null || echo "Skipped, as rsync is not on the PATH: the tests that compare the mover with it."
+	@test -n "$(KARPENTER)" -a -n "$(CLUSTER_AUTOSCALER)" || echo "Skipped, unless KARPENTER or CLUSTER_AUTOSCALER is set: the tests beside those."
 	@test -n "$(PEER)" || echo "Skipped, as PEER is not set: the tests beside external-provisioner."
 	@echo "Not run: make test-race, and make test-disks and make test-nodes, which mount volumes and need root."
 

@@ -34,13 +34,14 @@ func (t *term) buildMover() runner {
 			View: t.view, Live: client.Live{API: t.clients.coordinator.CoreV1()}, Writer: t.writer, Events: t.recorder,
 			MoveAPI: o.MoveAPI, Moves: o.Moves, Off: o.Off,
 		}
-		moves := move.New(o)
-		follower := relocate.NewFollower(relocate.FollowerOptions{Options: asking, Planner: moves.Planner(), Idle: t.idle, Grace: o.Grace})
-		parts := []runner{relocate.New(asking).Run, follower.Run}
+		following := relocate.FollowerOptions{Options: asking, Idle: t.idle, Grace: o.Grace}
+		parts := []runner{relocate.New(asking).Run}
 		if mayEnd {
+			moves := move.New(o)
+			following.Planner = moves.Planner()
 			parts = append(parts, moves.Run)
 		}
-		follow(ctx, caches, parts...)
+		follow(ctx, caches, append(parts, relocate.NewFollower(following).Run)...)
 	}
 }
 

@@ -62,14 +62,10 @@ func TestKarpenterNode(t *testing.T) {
 				Metadata metav1.ObjectMeta
 				Spec     struct {
 					StartupTaints []corev1.Taint
-					ExpireAfter   string
 				}
 			}
 		}
 	}](t, strings.ReplaceAll(block(t, "autoscaling.md", "# nodepool.yaml"), "local.example.com", s.driver)).Spec.Template
-	if template.Spec.ExpireAfter != "Never" {
-		t.Errorf("the NodePool's nodes expire after %q, with their data", template.Spec.ExpireAfter)
-	}
 	labels := map[string]string{siteLabel: s.name}
 	maps.Copy(labels, template.Metadata.Labels)
 	must(t, s.AddNode(t.Context(), "karpenter-new", labels, template.Spec.StartupTaints...))

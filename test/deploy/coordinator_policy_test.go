@@ -18,6 +18,7 @@ func TestCoordinatorPolicy(t *testing.T) {
 	client := dynamic.NewForConfigOrDie(config)
 
 	for kind, attempts := range map[string]func(*site) []attempt{
+		"idle pods": idleAttempts, "webhook": webhookAttempts,
 		"movers": moverAttempts, "records": recordAttempts, "volumes": coordinatorVolumeAttempts, "claims": coordinatorClaimAttempts,
 		"nodes": coordinatorNodeAttempts, "contents": coordinatorContentAttempts,
 	} {
@@ -62,6 +63,48 @@ spec:
 		{"create", with("RuntimeDefault", "Unconfined"), "", unconfined},
 		{"create", mover + "  securityContext: {appArmorProfile: {type: Unconfined}}", "", unconfined},
 		{"create", with("namespace: $site", "namespace: default"), "", "cannot create"},
+	}
+}
+
+func idleAttempts(*site) []attempt {
+	const blocker = `
+apiVersion: v1
+kind: Pod
+metadata: {name: blocker-x, namespace: $site, labels: {status.csi-node-provisioner.io/idle: blocker}}
+spec:
+  serviceAccountName: $site-blocker
+  automountServiceAccountToken: false
+  containers: [{name: blocker, image: "IMAGE", command: [/mover, idle], securityContext: {runAsNonRoot: true}}]
+`
+	const budget = `{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: blocker-x, namespace: $site},
+  spec: {minAvailable: 1, selector: {matchLabels: {status.csi-node-provisioner.io/idle-name: blocker-x}}}}`
+	with := func(old, changed string) string {
+		return strings.NewReplacer(old, changed, "IMAGE", "csi-node-provisioner:v0.1.0").Replace(blocker)
+	}
+	const notIdle, onNode = "only idle pods", "no access to its node"
+	return []attempt{
+		{"create", with("blocker-x", "blocker-y"), "", allowed},
+		{"create", with("IMAGE", "shell"), "", notIdle},
+		{"create", with("[/mover, idle]", "[/mover, receive]"), "", notIdle},
+		{"create", with("$site-blocker", "$site-sidecar"), "", notIdle},
+		{"create", with("automountServiceAccountToken: false", "volumes: [{name: root, hostPath: {path: /}}]"), "", onNode},
+		{"create", with("runAsNonRoot: true", "privileged: true"), "", onNode},
+		{"create", budget, "", allowed},
+		{"create", strings.Replace(budget, "status.csi-node-provisioner.io/idle-name", "app", 1), "", "only the budgets of blockers"},
+	}
+}
+
+func webhookAttempts(*site) []attempt {
+	const own = "{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, metadata: {name: $site-evictions}}"
+	const webhook = `webhooks: [{name: evictions.csi-node-provisioner.io, admissionReviewVersions: [v1], failurePolicy: Ignore, timeoutSeconds: 2,
+  sideEffects: NoneOnDryRun, rules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}],
+  clientConfig: {caBundle: YQ==, service: {name: $site-evictions, namespace: $site}}}]`
+	const refused = "only its webhook's CA bundle"
+	return []attempt{
+		{"patch", own, webhook, allowed},
+		{"patch", own, strings.Replace(webhook, "pods/eviction", "secrets", 1), refused},
+		{"patch", own, strings.Replace(webhook, "namespace: $site", "namespace: other", 1), refused},
+		{"patch", own, strings.Replace(webhook, "Ignore", "Fail", 1), refused},
 	}
 }
 

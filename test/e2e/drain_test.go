@@ -2,6 +2,9 @@ package e2e
 
 import (
 	"net/http"
+	"os"
+	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -110,6 +113,39 @@ func TestDrainReturnsWhenTheDataHasLeft(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestDrainerEvictsAPodThatAMoveWouldNot(t *testing.T) {
+	w := newMoveWorld(t)
+	w.withWebhook()
+	w.class(movable, followsDrain)
+	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
+	w.bind("data", a)
+	w.pod("bare", "data")
+	w.awaitHeld(a)
+	w.awaitWebhook(a, "bare")
+
+	a.cordon(true)
+	w.contains(w.evict("bare", false), "is held for")
+	w.eventually("the eviction to pass", func() bool { return w.evict("bare", false) == "" })
+	equal(w.world, "the copies by then", len(b.driver.Volumes()), 1)
+	w.awaitEvent("data", "MoveSucceeded")
+}
+
+// This follows the manual's own command.
+func TestManualsDrainStopsIfAClaimCannotMove(t *testing.T) {
+	w := newMoveWorld(t)
+	w.class()
+	a, _ := w.node("a", "10Gi"), w.node("b", "10Gi")
+	w.bind("data", a)
+	manual := string(must(os.ReadFile("../../docs/drain.md"))(w.world))
+	line := regexp.MustCompile(`(?m)^csi-node-provisioner move .*$`).FindString(manual)
+	script := `csi-node-provisioner() { "$CLI" "$@"; }; kubectl() { echo drained; }; ` + line
+	shell := exec.CommandContext(w.ctx, "bash", "-c", script)
+	shell.Env = []string{"CLI=" + cli, "NODE=" + a.name, "KUBECONFIG=" + w.control.Kubeconfig}
+	out, err := shell.CombinedOutput()
+	w.contains(line+string(out), "kubectl drain", "Refused")
+	equal(w.world, "it went on", err == nil || strings.Contains(string(out), "drained"), false)
 }
 
 func TestDrainWaitsForAMoveThatIsUnderWay(t *testing.T) {

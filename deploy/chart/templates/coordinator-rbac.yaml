@@ -20,7 +20,7 @@
 - apiGroups: [admissionregistration.k8s.io]
   resources: [validatingwebhookconfigurations]
   resourceNames: [{{ include "cnp.name" (list . "evictions") }}]
-  verbs: [get, list, watch, update]
+  verbs: [list, watch, patch]
 {{- end }}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}

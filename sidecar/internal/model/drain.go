@@ -101,7 +101,8 @@ func (n *Node) Leaving() bool { return n.Drain.Condemned || (n.Cordoned && n.Dra
 // An IdlePod is a blocker or a placeholder.
 type IdlePod struct {
 	*corev1.ObjectReference
-	Role, Node, Image string
+	// Subject is names.IdleFor.
+	Role, Subject, Node, Image string
 	// Running pods hold a drain. Ended ones never will again.
 	Running, Ended, Terminating bool
 }
@@ -111,6 +112,7 @@ func IdlePodOf(pod *corev1.Pod) *IdlePod {
 	return &IdlePod{
 		ObjectReference: &corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID},
 		Role:            intern(pod.Labels[names.IdleLabel]),
+		Subject:         pod.Annotations[names.IdleFor],
 		Node:            pod.Spec.NodeName,
 		Image:           intern(pod.Spec.Containers[0].Image),
 		Running:         pod.Status.Phase == corev1.PodRunning && pod.DeletionTimestamp == nil,

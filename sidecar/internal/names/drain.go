@@ -24,6 +24,8 @@ const (
 	IdleLabel   = "status." + Domain + "/idle"
 	Blocker     = "blocker"
 	Placeholder = "placeholder"
+	// IdleFor is a blocker's node, or a placeholder's claim.
+	IdleFor = "status." + Domain + "/idle-for"
 	// IdleName repeats an idle pod's name as a label, for its budget to select.
 	IdleName = "status." + Domain + "/idle-name"
 

@@ -18,6 +18,7 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/idle"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
@@ -29,8 +30,6 @@ import (
 )
 
 const (
-	// cordonLag is how long an eviction that would be refused on a cordoned node waits for the cordon to show. A drain sends the two together.
-	cordonLag = 300 * time.Millisecond
 	// retryWindow is how long after a move a drainer may still be asking for the pod that has gone.
 	retryWindow = 30 * time.Second
 	maxReview   = 1 << 20
@@ -59,6 +58,8 @@ type Judge struct {
 type pod struct {
 	node   string
 	claims []string
+	// irreplaceable pods may be such that a move leaves it to someone else to end them.
+	irreplaceable bool
 }
 
 func podOf(object *corev1.Pod) *pod {
@@ -66,7 +67,8 @@ func podOf(object *corev1.Pod) *pod {
 	if len(claims) == 0 {
 		return nil
 	}
-	return &pod{node: object.Spec.NodeName, claims: claims}
+	owner := metav1.GetControllerOfNoCopy(object)
+	return &pod{node: object.Spec.NodeName, claims: claims, irreplaceable: owner == nil || owner.Kind == "Job" || owner.Kind == "VirtualMachineInstance"}
 }
 
 // New returns a judge that follows o.View and o.Idle.
@@ -93,7 +95,7 @@ func (j *Judge) Run(ctx context.Context) {
 // markDraining tells the coordinator, which may be another process, and its successors.
 func (j *Judge) markDraining(ctx context.Context, name string) (time.Duration, error) {
 	node := j.View.Nodes.Get(name)
-	if node == nil || !node.Cordoned || node.Drain.Evicting {
+	if node == nil || node.Drain.Condemned || node.Drain.Evicting {
 		return 0, nil
 	}
 	mark := client.Fields{"annotations": client.Fields{names.Draining: time.Now().UTC().Format(time.RFC3339)}}
@@ -159,9 +161,15 @@ func (j *Judge) stake(key string) (node, what string) {
 		return "", ""
 	}
 	for _, claim := range p.claims {
-		if v, ours := j.volumeOf(claim); ours && v.OnDrain(host) != model.DrainStays {
-			return p.node, "the volume of claim " + claim
+		v, ours := j.volumeOf(claim)
+		if !ours || v.OnDrain(host) == model.DrainStays {
+			continue
 		}
+		// The copy is ready, and the drainer is the someone else.
+		if move := v.Claim.Move().Status; p.irreplaceable && move.Phase == v1alpha1.Evicting && move.Actor != "" {
+			return "", ""
+		}
+		return p.node, "the volume of claim " + claim
 	}
 	return "", ""
 }
@@ -179,16 +187,13 @@ func (j *Judge) volumeOf(claim string) (v kept.Volume, ours bool) {
 }
 
 // closed tells a drain from an eviction for another reason, such as a pod's resize.
+// A drain evicts right after its cordon, so a node that seems open is read live.
 func (j *Judge) closed(ctx context.Context, name string) bool {
-	const step = 5 * time.Millisecond
-	for waited := time.Duration(0); ; waited += step {
-		if node := j.View.Nodes.Get(name); node != nil && node.Closed() {
-			return true
-		}
-		if waited >= cordonLag || !loop.Pause(ctx, step) {
-			return false
-		}
+	if node := j.View.Nodes.Get(name); node != nil && node.Closed() {
+		return true
 	}
+	node, err := j.Nodes.Get(ctx, name, metav1.GetOptions{})
+	return err == nil && model.NodeOf(node).Closed()
 }
 
 // isSuccessor reports whether a pod is new because its volume is being moved, or just was, while a drain is going on.
@@ -196,6 +201,9 @@ func (j *Judge) closed(ctx context.Context, name string) bool {
 func (j *Judge) isSuccessor(key string) bool {
 	p := j.pods.Get(key)
 	if p == nil || !j.draining() {
+		return false
+	}
+	if host := j.View.Nodes.Get(p.node); host != nil && host.Closed() {
 		return false
 	}
 	return slices.ContainsFunc(p.claims, func(claim string) bool {

@@ -16,6 +16,7 @@ import (
 
 	admissionregistrationv1 "k8s.io/api/admissionregistration/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	typed "k8s.io/client-go/kubernetes/typed/admissionregistration/v1"
 	"k8s.io/client-go/util/cert"
 	"k8s.io/klog/v2"
@@ -78,11 +79,10 @@ func (s *Server) certificate(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 }
 
 func (s *Server) getTrusted(ctx context.Context) (time.Duration, error) {
-	seen := s.own.Get(s.name)
-	if seen == nil || len(seen.Webhooks) == 0 {
+	config := s.own.Get(s.name)
+	if config == nil || len(config.Webhooks) == 0 {
 		return 0, nil
 	}
-	config := seen.DeepCopy()
 	endpoint := &config.Webhooks[0].ClientConfig
 	id, err := s.identityFor(hostOf(endpoint))
 	if err != nil {
@@ -92,8 +92,12 @@ func (s *Server) getTrusted(ctx context.Context) (time.Duration, error) {
 	if bytes.Equal(bundle, endpoint.CABundle) {
 		return 0, nil
 	}
-	endpoint.CABundle = bundle
-	_, err = s.api.Update(ctx, config, metav1.UpdateOptions{})
+	// An update would drop the fields that a later Kubernetes has and we do not know.
+	patch := client.Patch(client.Fields{
+		"metadata": client.Fields{"resourceVersion": config.ResourceVersion},
+		"webhooks": []client.Fields{{"name": config.Webhooks[0].Name, "clientConfig": client.Fields{"caBundle": bundle}}},
+	})
+	_, err = s.api.Patch(ctx, s.name, types.StrategicMergePatchType, patch, metav1.PatchOptions{})
 	return 0, client.Failure(err, "add our certificate to ValidatingWebhookConfiguration "+s.name)
 }
 

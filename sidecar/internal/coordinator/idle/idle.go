@@ -48,9 +48,6 @@ type Budget struct {
 	AsOwner metav1.OwnerReference
 }
 
-// nodeNote, on a budget, names its blocker's node.
-const nodeNote = "status." + names.Domain + "/node"
-
 // Selector selects a driver's idle pods, and their budgets.
 func Selector(driver string) cache.Selector {
 	return cache.Selector{Labels: labels.Set{names.DriverLabel: driver}.String() + "," + names.IdleLabel}
@@ -70,7 +67,7 @@ func budgetOf(budget *policyv1.PodDisruptionBudget) *Budget {
 	kind := policyv1.SchemeGroupVersion.WithKind("PodDisruptionBudget")
 	owner := metav1.NewControllerRef(budget, kind)
 	owner.BlockOwnerDeletion = nil
-	return &Budget{Name: budget.Name, Node: budget.Annotations[nodeNote], AsOwner: *owner}
+	return &Budget{Name: budget.Name, Node: budget.Annotations[names.IdleFor], AsOwner: *owner}
 }
 
 // Blocker returns a node's, or nil.
@@ -90,7 +87,11 @@ func (p *Pods) Budget(node string) *Budget {
 
 func (p *Pods) meta(role, subject string) metav1.ObjectMeta {
 	name := names.IdlePod(role, p.Driver, subject)
-	return metav1.ObjectMeta{Name: name, Labels: map[string]string{names.DriverLabel: p.Driver, names.IdleLabel: role, names.IdleName: name}}
+	return metav1.ObjectMeta{
+		Name:        name,
+		Labels:      map[string]string{names.DriverLabel: p.Driver, names.IdleLabel: role, names.IdleName: name},
+		Annotations: map[string]string{names.IdleFor: subject},
+	}
 }
 
 // installation returns the owner whose deletion takes all of our idle pods along, if there is one.
@@ -128,7 +129,6 @@ func (p *Pods) Block(ctx context.Context, node string) (err error) {
 
 func (p *Pods) createBudget(ctx context.Context, node string) (_ *Budget, err error) {
 	budget := &policyv1.PodDisruptionBudget{ObjectMeta: p.meta(names.Blocker, node)}
-	budget.Annotations = map[string]string{nodeNote: node}
 	budget.Spec.MinAvailable = new(intstr.FromInt32(1))
 	budget.Spec.Selector = &metav1.LabelSelector{MatchLabels: map[string]string{names.IdleName: budget.Name}}
 	if budget.OwnerReferences, err = p.installation(ctx); err != nil {
@@ -196,7 +196,7 @@ func leastRequests() corev1.ResourceList {
 func (p *Pods) pod(role, subject string) *corev1.Pod {
 	meta := p.meta(role, subject)
 	meta.Labels = labels.Merge(p.Pod.Labels, meta.Labels)
-	meta.Annotations = labels.Merge(p.Pod.Annotations, nil)
+	meta.Annotations = labels.Merge(p.Pod.Annotations, meta.Annotations)
 	return &corev1.Pod{ObjectMeta: meta, Spec: corev1.PodSpec{
 		ServiceAccountName:            p.ServiceAccount,
 		AutomountServiceAccountToken:  new(false),

@@ -104,6 +104,20 @@ func New(o Options) *Controller {
 	c.queue = newQueue(c)
 
 	o.Moves.OnChange(c.moveChanged)
+	// A move that waits for a person is seldom looked at, and its pod is down once they have deleted it.
+	waiting := o.Moves.Index(func(move *v1alpha1.VolumeMove) []string {
+		if move.Status.Actor == "" || move.Status.Driver != o.View.Driver {
+			return nil
+		}
+		return Claims(move)
+	})
+	o.View.Pods.OnEach(func(pod *model.Pod) {
+		for _, claim := range pod.ClaimKeys() {
+			if move := waiting.Any(claim); move != nil {
+				c.moves.Add(move.Name)
+			}
+		}
+	})
 	o.View.Volumes.OnEach(func(pv *model.Volume) {
 		if pv.MovedBy() != "" && pv.Driver == o.View.Driver {
 			c.strays.Add(pv.Name)

@@ -97,6 +97,9 @@ func (f *Follower) reasonToMove(ctx context.Context, s situation) (reason string
 	if !s.stranded() || strandedFor > 0 {
 		return "", loop.Sooner(max(fullFor, 0), max(strandedFor, 0)), nil
 	}
+	if f.Off != "" {
+		return v1alpha1.ReasonUnschedulable, 0, nil // It only gets an event.
+	}
 	// The pod may be waiting for something that no move would get it.
 	obstacle, err := f.Planner.ObstacleAt(ctx, s.claim, s.node.Name)
 	if obstacle == "" {

@@ -32,6 +32,7 @@ const (
 // FollowerOptions are a Follower's dependencies.
 type FollowerOptions struct {
 	Options
+	// Planner is not used while moves are off.
 	Planner *plan.Planner
 	// Idle is nil if there are no blockers. There are then no placeholders either.
 	Idle *idle.Pods
@@ -69,6 +70,13 @@ func NewFollower(o FollowerOptions) *Follower {
 	o.View.Nodes.OnChange(f.nodeChanged)
 	o.View.Classes.OnEach(f.classChanged)
 	o.Moves.OnEach(func(m *v1alpha1.VolumeMove) { f.queue(move.Claims(m)) })
+	if o.Idle != nil {
+		o.Idle.All.OnEach(func(pod *model.IdlePod) {
+			if pod.Role == names.Placeholder {
+				f.claims.Add(pod.Subject)
+			}
+		})
+	}
 	return f
 }
 
@@ -260,7 +268,7 @@ func (f *Follower) reserve(ctx context.Context, key string, wanted bool) error {
 	if !wanted || (placeholder != nil && placeholder.Ended) {
 		return f.Idle.Remove(ctx, placeholder)
 	}
-	if placeholder != nil {
+	if placeholder != nil || f.Off != "" {
 		return nil
 	}
 	pod, err := f.podOf(ctx, key)
