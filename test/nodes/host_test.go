@@ -40,7 +40,7 @@ func checkHost() error {
 			lacks = append(lacks, fmt.Errorf("%s is missing: install %s", program.name, program.source))
 		}
 	}
-	if path, err := exec.LookPath("busybox"); err == nil && dynamic(path) {
+	if path, err := exec.LookPath("busybox"); err == nil && linksDynamically(path) {
 		lacks = append(lacks, fmt.Errorf("%s needs shared libraries: install the package busybox-static", path))
 	}
 	_, err := parentCgroups()
@@ -64,7 +64,7 @@ func checkRoom() error {
 	return nil
 }
 
-func dynamic(program string) bool {
+func linksDynamically(program string) bool {
 	file, err := elf.Open(program)
 	if err != nil {
 		return false
