@@ -143,3 +143,23 @@ tests:
       - eval_time: 11m
         expr: sum without (alertstate) (ALERTS{alertstate="firing"})
         exp_samples: [{labels: '{alertname="CSINodeProvisionerMoveStalled", job="a", severity="warning"}', value: 1}]
+  # A drain that passes within minutes is not worth an alert.
+  - name: DrainHeld
+    interval: 1m
+    input_series:
+      - {series: 'csi_node_provisioner_held_drains{job="a", instance="1", node="slow"}', values: 1x120}
+      - {series: 'csi_node_provisioner_held_drains{job="a", instance="1", node="quick"}', values: 1x2 stale}
+    promql_expr_test:
+      - {eval_time: 4m, expr: 'ALERTS{alertstate="firing"}'}
+      - eval_time: 6m
+        expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="CSINodeProvisionerDrainHeld", job="a", node="slow", severity="warning"}', value: 1}]
+  - name: NodeNotHeld
+    interval: 1m
+    input_series:
+      - {series: 'csi_node_provisioner_unheld_nodes{job="a", instance="1", node="n"}', values: 1x120}
+    promql_expr_test:
+      - {eval_time: 9m, expr: 'ALERTS{alertstate="firing"}'}
+      - eval_time: 11m
+        expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="CSINodeProvisionerNodeNotHeld", job="a", node="n", severity="warning"}', value: 1}]
