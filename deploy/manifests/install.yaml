@@ -118,7 +118,7 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     resourceNames: [example-evictions]
-    verbs: [get, list, watch, update]
+    verbs: [list, watch, patch]
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get]}

@@ -164,15 +164,18 @@ metadata: {name: templates, namespace: WORLD}
 data:
   templates: |
     apiVersion: v1
-    kind: Node
-    metadata:
-      name: template
-      labels: {world: WORLD, ready.csi-node-provisioner.io/DRIVER: "true"}
-    spec:
-      taints: [{key: startup-taint.cluster-autoscaler.kubernetes.io/DRIVER, effect: NoSchedule}]
-    status:
-      allocatable: {cpu: "4", memory: 8Gi, pods: "100"}
-      capacity: {cpu: "4", memory: 8Gi, pods: "100"}
+    kind: List
+    items:
+      - apiVersion: v1
+        kind: Node
+        metadata:
+          name: template
+          labels: {world: WORLD, ready.csi-node-provisioner.io/DRIVER: "true"}
+        spec:
+          taints: [{key: startup-taint.cluster-autoscaler.kubernetes.io/DRIVER, effect: NoSchedule}]
+        status:
+          allocatable: {cpu: "4", memory: 8Gi, pods: "100"}
+          capacity: {cpu: "4", memory: 8Gi, pods: "100"}
 `)
 	p.startAutoscaler(program, []string{"KWOK_PROVIDER_MODE=local", "POD_NAMESPACE=" + p.name},
 		"--cloud-provider=kwok", "--kubeconfig="+p.control.Kubeconfig, "--namespace="+p.name, "--leader-elect=false",
