@@ -70,7 +70,7 @@ func (unbuffered) Flush() error { return nil }
 
 // start gives the rig a new pair of movers, which know nothing of those before.
 func (r *rig) start() (err error) {
-	r.stop()
+	_ = r.stop() // The last pair may have been broken on purpose.
 	chunks, ends := testChunker(r.t), socketPair(r.t)
 	received := make(chan error, 1)
 	go func() {

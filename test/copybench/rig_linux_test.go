@@ -68,14 +68,13 @@ func startPair(b *testing.B, config mover.Config, to string) *pair {
 	return p
 }
 
-func (p *pair) await(reached func(mover.Status) bool) mover.Status {
+func (p *pair) await(reached func(mover.Status) bool) {
 	for p.log.Scan() {
-		if status := mover.LastStatus(p.log.Bytes()); reached(status) {
-			return status
+		if reached(mover.LastStatus(p.log.Bytes())) {
+			return
 		}
 	}
 	p.b.Fatal("the sender has ended")
-	return mover.Status{}
 }
 
 func (p *pair) awaitSecondPass() { p.await(func(s mover.Status) bool { return s.Pass > 1 }) }

@@ -23,8 +23,8 @@ var (
 	followsDrain = classNote("on-drain", " Move")
 )
 
-// withWebhook starts the coordinator again, with the eviction webhook for the world's namespace, and returns its arguments.
-func (w *moveWorld) withWebhook(args ...string) []string {
+// withWebhook starts the coordinator again, with the eviction webhook for the world's namespace.
+func (w *moveWorld) withWebhook(args ...string) {
 	address := must(w.control.FreeAddress())(w.world)
 	w.apply(`---
 apiVersion: admissionregistration.k8s.io/v1
@@ -42,7 +42,6 @@ webhooks:
 	args = slices.Concat(moverArgs, blockerArgs, args, []string{"--webhook-configuration=" + w.name, "--webhook-address=" + address})
 	w.check(w.leader.Stop(w.ctx))
 	w.leader, w.proxy = w.startCoordinator(args...)
-	return args
 }
 
 // awaitWebhook waits until the webhook knows a pod, which it shows only on a node that is cordoned.

@@ -88,8 +88,3 @@ func (m *machine) detachLoops() error {
 func (m *machine) path(name string) string {
 	return filepath.Join("/proc", strconv.Itoa(m.process.PID()), "root", name)
 }
-
-// command returns a command that runs on the machine, outside any pod.
-func (m *machine) command(ctx context.Context, argv ...string) *exec.Cmd {
-	return exec.CommandContext(ctx, "nsenter", append([]string{"--target", strconv.Itoa(m.process.PID()), "--net", "--mount"}, argv...)...)
-}
