@@ -103,7 +103,11 @@ func TestDryRunTakesKubectlsValues(t *testing.T) {
 
 func TestFlagOfAFeatureThatIsOffIsNoticed(t *testing.T) {
 	for name, needed := range prerequisites {
-		flags := newRootCommand().Flags()
+		command := newRootCommand()
+		if command.Flags().Lookup(name) == nil {
+			command, _, _ = command.Find([]string{"coordinator"})
+		}
+		flags := command.Flags()
 		if why := whyIdle(flags, flags.Lookup(name)); !strings.Contains(why, needed[0]) {
 			t.Errorf("of --%s alone it says %q", name, why)
 		}

@@ -170,6 +170,7 @@ data:
         kind: Node
         metadata:
           name: template
+          annotations: {cluster-autoscaler.kwok.nodegroup/max-count: "5"}
           labels: {world: WORLD, ready.csi-node-provisioner.io/DRIVER: "true"}
         spec:
           taints: [{key: startup-taint.cluster-autoscaler.kubernetes.io/DRIVER, effect: NoSchedule}]

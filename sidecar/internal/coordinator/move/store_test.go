@@ -152,9 +152,13 @@ func (m podMemory) List(_ context.Context, options metav1.ListOptions) (*corev1.
 	if err := m.w.read(); err != nil {
 		return nil, err
 	}
+	selector, err := labels.Parse(options.LabelSelector)
+	if err != nil {
+		return nil, err
+	}
 	list := &corev1.PodList{}
 	for _, pod := range m.all() {
-		if labels.FormatLabels(pod.Labels) == options.LabelSelector {
+		if selector.Matches(labels.Set(pod.Labels)) {
 			list.Items = append(list.Items, *pod.DeepCopy())
 		}
 	}

@@ -20,7 +20,7 @@ const grace = 10 * time.Second
 func start(t *testing.T, c *fakecluster.Cluster, snapshots Snapshots) {
 	c.Go(c.View.Caches().Run)
 	c.View.Caches().WaitSynced(t.Context())
-	c.Go(New(Options{View: c.View, Nodes: c.API.CoreV1().Nodes(), Snapshots: snapshots, Grace: grace}).Run)
+	c.Go(New(Options{View: c.View, Nodes: c.API.CoreV1().Nodes(), Snapshots: snapshots, Grace: grace, Events: c.Events, Metrics: c.Metrics}).Run)
 	c.Pass(2 * gather)
 }
 
