@@ -90,6 +90,7 @@ lint:
 	golangci-lint run ./...
 	go vet -tags nodes,disks ./...
 
-manifests: ## Generate the CRD from api/, and render deploy/manifests from the chart.
+manifests: ## Generate the CRD from api/, deploy/manifests from the chart, and the manual's table of reasons.
 	go tool -modfile tools/controller-gen/go.mod controller-gen object crd paths=./api/... output:crd:dir=deploy/crds
 	go test -count=1 ./test/deploy -run TestManifests -update
+	go test -count=1 ./sidecar/internal/diagnosis -run TestManualHasTheReasons -update

@@ -107,6 +107,8 @@ type VolumeMoveStatus struct {
 	Deadline *metav1.Time `json:"deadline,omitempty"`
 	// Actor is who must act for the move to go on.
 	Actor string `json:"actor,omitempty"`
+	// Pod is set along with Actor, if deleting that pod would let the move go on.
+	Pod string `json:"pod,omitempty"`
 	// EvictedAt is when the first pod was evicted.
 	EvictedAt *metav1.Time `json:"evictedAt,omitempty"`
 	// ExpectedDowntime is what the last pass should add to a restart of the pods, once a live pass has measured that.
@@ -154,6 +156,8 @@ type Try struct {
 	Attempt int `json:"attempt,omitempty"`
 	// Failures counts the attempts that failed.
 	Failures int `json:"failures,omitempty"`
+	// LastFailure is why the latest of them did.
+	LastFailure string `json:"lastFailure,omitempty"`
 	// InUse says that a pod has been seen to have one of the old volumes.
 	InUse bool `json:"inUse,omitempty"`
 	// LastPassAt is when the last pass began.

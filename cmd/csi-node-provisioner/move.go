@@ -108,6 +108,11 @@ func (c *moveCommand) carryOut(cmd *cobra.Command, administrator *admin.Admin, r
 		err = administrator.CancelMoves(ctx, report.Moves)
 		report.Moves = slices.DeleteFunc(report.Moves, func(m admin.Move) bool { return m.Ended() || m.Phase == admin.MovePlanned })
 	} else {
+		for _, m := range report.Moves {
+			if m.Plan.Surprising() {
+				cmd.PrintErrln(m)
+			}
+		}
 		err = administrator.RequestMoves(ctx, report.Moves)
 	}
 	if err != nil || !c.wait {

@@ -1,7 +1,7 @@
 # promtool test rules alerts_test.yaml
 # Each test checks that its alert is quiet at first, and then the only one firing.
 rule_files: [alerts.yaml]
-evaluation_interval: 1m
+evaluation_interval: 15s
 tests:
   # Only when no process sees one.
   - name: NoCoordinator
@@ -15,6 +15,27 @@ tests:
       - eval_time: 16m
         expr: sum without (alertstate) (ALERTS{alertstate="firing"})
         exp_samples: [{labels: '{alertname="CSINodeProvisionerNoCoordinator", job="a", severity="critical"}', value: 1}]
+  # The gauge rises at most 70s after a pod has gone down.
+  - name: PodsDown
+    interval: 15s
+    input_series:
+      - {series: 'csi_node_provisioner_pods_down{job="a", instance="1"}', values: 0x4 1x60}
+      - {series: 'csi_node_provisioner_pods_down{job="b", instance="1"}', values: 0x60}
+    promql_expr_test:
+      - {eval_time: 1m, expr: 'ALERTS{alertstate="firing"}'}
+      - eval_time: 90s
+        expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="CSINodeProvisionerPodsDown", job="a", severity="critical"}', value: 1}]
+  - name: StuckClaims
+    interval: 1m
+    input_series:
+      - {series: 'csi_node_provisioner_stuck_claims{job="a", instance="1"}', values: 1x120}
+      - {series: 'csi_node_provisioner_stuck_claims{job="b", instance="1"}', values: 1x2 0x120}
+    promql_expr_test:
+      - {eval_time: 4m, expr: 'ALERTS{alertstate="firing"}'}
+      - eval_time: 6m
+        expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="CSINodeProvisionerStuckClaims", job="a", severity="warning"}', value: 1}]
   # A restart of the driver is not worth an alert.
   - name: DriverDown
     interval: 1m

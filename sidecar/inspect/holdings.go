@@ -12,6 +12,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/idle"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/retain"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kept"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
@@ -47,6 +48,7 @@ func (i *Inspector) holdings(ctx context.Context, s *clusterState) (holdings, er
 	}
 	held.blockers = idlePods.IndexBy(func(pod *model.IdlePod) string { return state.When(pod.Role == names.Blocker && pod.Running, pod.Node) })
 	onNode := contents.IndexBy(func(c *model.Content) string { return state.When(c.Driver == s.Driver, c.Node) })
+	s.hasSnapshots = held.uncounted != "" || slices.ContainsFunc(contents.List(), func(c *model.Content) bool { return c.Driver == s.Driver })
 	held.Census = retain.NewCensus(s.View, onNode.Count)
 	held.Survey()
 	for _, move := range s.OpenMoves() {
@@ -72,7 +74,7 @@ func (s *clusterState) count(status *NodeStatus, held holdings, found findings.F
 	if node := s.Nodes.Get(status.Node); node != nil {
 		status.AtRisk = data.Lasting() && !kept.Protected(node)
 		status.Cordoned = node.Cordoned
-		status.Drain = s.drainOf(node, held)
+		status.Drain = diagnosis.DrainOf(s.View, node, held.HoldOn(node), held.blockers.Count(node.Name) > 0)
 	}
 	others, _ := status.besides()
 	heard := s.Heartbeat(status.Node) != nil || status.State == string(placement.NoDriver)

@@ -1,5 +1,5 @@
-// Package inspect makes the reports behind the explain and status commands. It reads the
-// cluster once, applies the same rules as the coordinator, and changes nothing.
+// Package inspect makes the reports behind the explain and status commands. It gathers
+// what package diagnosis needs, prints the findings, and changes nothing.
 package inspect
 
 import (
@@ -8,6 +8,8 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/survey"
 )
@@ -37,20 +39,28 @@ func (i *Inspector) Drivers(ctx context.Context, typed []string) ([]string, erro
 // A Move is one claim's move to another node.
 type Move = survey.Move
 
+// A Drain says what a drain of a node waits for, or should.
+type Drain = diagnosis.Drain
+
 // A clusterState is a driver's state, with the questions that reports ask of it.
-type clusterState struct{ *survey.State }
+type clusterState struct {
+	*survey.State
+	known *diagnosis.Cluster
+	// hasSnapshots is known once the holdings have been counted.
+	hasSnapshots bool
+}
 
 func (i *Inspector) load(ctx context.Context, driver string) (*clusterState, error) {
-	s, err := i.cluster.Load(ctx, driver)
+	return i.stateOf(i.cluster.Load(ctx, driver))
+}
+
+func (i *Inspector) stateOf(s *survey.State, err error) (*clusterState, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &clusterState{s}, nil
+	routed := slices.ContainsFunc(s.Heartbeats.List(), func(h *model.Heartbeat) bool { return !h.Unrouted })
+	return &clusterState{State: s, known: &diagnosis.Cluster{
+		View: s.View, Grace: s.Grace, Led: s.Coordinator.Live, Leaderless: routed && !s.Coordinator.Live && !s.Standby.Live,
+		Running: &state.RunningPods{API: i.cluster.API.CoreV1()},
+	}}, nil
 }
-
-// needsCoordinator reports whether a sidecar counts on a coordinator that is not there.
-func (s *clusterState) needsCoordinator() bool {
-	return !s.Coordinator.Live && !s.Standby.Live && slices.ContainsFunc(s.Heartbeats.List(), func(h *model.Heartbeat) bool { return !h.Unrouted })
-}
-
-const startCoordinator = "Start `csi-node-provisioner coordinator`, or give the sidecars --coordinator=true, and check their logs for missing permissions."

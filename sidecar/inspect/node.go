@@ -7,9 +7,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 )
 
 // ExplainNode says whether a node serves each of its drivers, and explains the claims that wait for it.
@@ -23,7 +22,7 @@ func (i *Inspector) ExplainNode(ctx context.Context, name string) (Explanation, 
 			return Explanation{}, err
 		}
 	}
-	e := stuck("NoSidecar", "If it should have volumes, check that the driver's pod runs there.", "No sidecar has sent a heartbeat from node %s.", name)
+	e := explanationOf("node", "", name, diagnosis.Unheard(name))
 	for n, driver := range drivers {
 		one, err := i.explainNode(ctx, driver, name)
 		if err != nil {
@@ -37,7 +36,6 @@ func (i *Inspector) ExplainNode(ctx context.Context, name string) (Explanation, 
 		}
 		e = one
 	}
-	e.Object = "node/" + name
 	return e, nil
 }
 
@@ -51,30 +49,38 @@ func (i *Inspector) explainNode(ctx context.Context, driver, name string) (e Exp
 		return e, err
 	}
 	node := s.nodeStatus(name, held)
+	c, q := s.nodeCase(node), i.inquire(s)
 	var items []Explanation
 	for _, key := range node.Pending[:min(len(node.Pending), maxExplained)] {
-		namespace, claim, _ := strings.Cut(key, "/")
-		item, err := i.explainNamedClaim(ctx, namespace, claim, map[string]*clusterState{driver: s})
-		if err == nil {
-			items = append(items, item)
-		} else if !apierrors.IsNotFound(err) {
+		f, err := q.claimByKey(ctx, key)
+		if apierrors.IsNotFound(err) {
+			continue
+		} else if err != nil {
 			return e, err
 		}
+		namespace, claim, _ := strings.Cut(key, "/")
+		c.Claims = append(c.Claims, f)
+		items = append(items, explanationOf("pvc", namespace, claim, f))
 	}
-	e = s.judgeNode(node, summarize(items, "pending claim"))
-	if d := node.Drain; d != nil && d.Waiting && e.Stuck {
-		e.Cause += " " + d.Cause
-		e.Advice += " " + d.Advice
-	} else if d != nil && d.Waiting {
-		e = Explanation{Reason: "DrainHeld", Stuck: d.Stuck, Cause: d.Cause, Advice: d.Advice}
+	pods, err := q.podsDown(ctx, s, s.known.PendingPods(func(claim *model.Claim) bool { return claim.Bound && s.NodeOf(claim) == name }))
+	for _, pod := range pods {
+		c.Pods = append(c.Pods, pod.finding)
+		items = append(items, pod.Explanation)
 	}
+	f := c.Finding()
+	e = explanationOf("node", "", name, f)
 	e.Items = items
-	e.Cause += describeHoldings(node, e.Reason == nodeReady, held.uncounted)
-	return e, nil
+	e.Cause += describeHoldings(node, f.Reason == diagnosis.NodeReady, held.uncounted)
+	return e, err
 }
 
-// nodeReady is the one verdict that says how many volumes the node has.
-const nodeReady = "NodeReady"
+func (s *clusterState) nodeCase(node NodeStatus) diagnosis.NodeCase {
+	c := diagnosis.NodeCase{Cluster: s.known, Name: node.Node, Drain: node.Drain, Volumes: node.Volumes, Found: node.found}
+	if h := s.Heartbeat(node.Node); h != nil {
+		c.Problems = s.problemsOf(h, false)
+	}
+	return c
+}
 
 // describeHoldings returns the sentences on what is on a node.
 func describeHoldings(node NodeStatus, volumesSaid bool, uncounted string) (text string) {
@@ -97,26 +103,4 @@ func describeHoldings(node NodeStatus, volumesSaid bool, uncounted string) (text
 		text += " Its " + uncounted + "."
 	}
 	return text
-}
-
-func (s *clusterState) judgeNode(node NodeStatus, claims Explanation) Explanation {
-	var problems []string
-	if h := s.Heartbeat(node.Node); h != nil {
-		problems = s.problemsOf(h, false)
-	}
-	switch {
-	case !node.Ready && node.State != string(placement.Failing):
-		return stuck("NodeUnserved", "Start the driver and its sidecar on that node.", "Node %s does not serve driver %s: %s.", node.Node, s.Driver, node.State)
-	case !node.Ready:
-		return stuck("NodeFailing", "Mend the disk or the driver, and the node takes claims again.", "Node %s %s.", node.Node, strings.Join(problems, "; "))
-	case len(node.Missing) > 0:
-		return stuck("VolumeMissing", "Restore the disk, or delete their claims.", "Driver %s on node %s lacks the volumes of %s.", s.Driver, node.Node, strings.Join(node.Missing, ", "))
-	case len(node.Displaced) > 0:
-		return stuck("VolumeDisplaced", "Run: "+owner.AdoptCommand(node.Node), "Node %s has %s whose PVs point elsewhere.", node.Node, model.Count(len(node.Displaced), "volume"))
-	case claims.Stuck:
-		return claims
-	}
-	e := fine(nodeReady, "Node %s serves driver %s, with %s and %s.", node.Node, s.Driver, model.Count(node.Volumes, "volume"), model.Count(len(node.Pending), "pending claim"))
-	e.Advice = strings.Join(problems, "; ")
-	return e
 }

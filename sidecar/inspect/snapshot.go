@@ -9,10 +9,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/snapshot"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/survey"
 )
 
 // ExplainSnapshot explains a VolumeSnapshot.
@@ -21,58 +19,40 @@ func (i *Inspector) ExplainSnapshot(ctx context.Context, namespace, name string)
 	if err != nil {
 		return Explanation{}, err
 	}
-	e, err := i.explainSnapshot(ctx, object)
-	e.Object, e.Namespace = "volumesnapshot/"+name, namespace
-	return e, err
-}
-
-func (i *Inspector) explainSnapshot(ctx context.Context, object *snapshotv1.VolumeSnapshot) (Explanation, error) {
-	status, waited := ptr.Deref(object.Status, snapshotv1.VolumeSnapshotStatus{}), time.Since(object.CreationTimestamp.Time)
-	failure := ptr.Deref(ptr.Deref(status.Error, snapshotv1.VolumeSnapshotError{}).Message, "")
-	failed := stuck("SnapshotFailed", "Mend what the message names, and it is tried again.", "The last attempt at snapshot %s failed: %s", object.Name, failure)
-	switch {
-	case status.BoundVolumeSnapshotContentName != nil:
-	case failure != "":
-		return failed, nil
-	case waited > survey.DefaultGrace:
-		return stuck("NoSnapshotController", "Check that the cluster's snapshot controller is installed and running.", "Nothing has made a content for snapshot %s.", object.Name), nil
-	default:
-		return fine("Snapshotting", "Snapshot %s waits for the snapshot controller.", object.Name), nil
+	status := ptr.Deref(object.Status, snapshotv1.VolumeSnapshotStatus{})
+	c := diagnosis.SnapshotCase{
+		Name: name, Age: time.Since(object.CreationTimestamp.Time), Failure: ptr.Deref(ptr.Deref(status.Error, snapshotv1.VolumeSnapshotError{}).Message, ""),
+		Bound: status.BoundVolumeSnapshotContentName != nil, Ready: ptr.Deref(status.ReadyToUse, false),
 	}
-	bound, err := i.cluster.Sources.Snapshots.VolumeSnapshotContents().Get(ctx, *status.BoundVolumeSnapshotContentName, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) {
-		return stuck("SnapshotFailed", "Delete the snapshot.", "The content of snapshot %s does not exist.", object.Name), nil
-	} else if err != nil {
-		return Explanation{}, err
+	q := i.inquire()
+	if c.Bound {
+		err = q.addContent(ctx, &c, *status.BoundVolumeSnapshotContentName)
 	}
-	content := model.ContentOf(bound)
-	s, err := i.load(ctx, content.Driver)
+	if q.forbidden(err, "the snapshot's content, and the cluster's Nodes") {
+		c.Blind, err = true, nil
+	}
 	if err != nil {
 		return Explanation{}, err
 	}
-	pv, err := i.cluster.Sources.VolumeOf(ctx, content)
-	if pv == nil && content.Node == "" {
-		pv = s.OnlyVolumeWith(content.VolumeHandle)
-	}
+	return q.explanation("volumesnapshot", namespace, name, c.Finding()), nil
+}
 
-	found, ready := snapshot.Diagnose(s.View, content, pv), ptr.Deref(status.ReadyToUse, false)
-	unserved := func(f snapshot.Finding) Explanation {
-		return stuck("SnapshotUnserved", f.Advice, "Snapshot %s cannot be taken, restored or deleted. %s", object.Name, f.Cause)
+func (q *inquiry) addContent(ctx context.Context, c *diagnosis.SnapshotCase, name string) error {
+	bound, err := q.cluster.Sources.Snapshots.VolumeSnapshotContents().Get(ctx, name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return nil
+	} else if err != nil {
+		return err
 	}
-	switch {
-	case content.Node == "" && ready:
-		return fine("SnapshotReady", "Snapshot %s is ready.", object.Name), err
-	case found.Cause != "" && s.Heartbeats.Len() > 0:
-		return unserved(found), err
-	case failure != "":
-		return failed, err
-	case found.Node != content.Node && (waited > s.Grace || s.needsCoordinator()):
-		return stuck("SnapshotNotRouted", "Run status, to see whether there is a coordinator and whether it may patch contents. Or give the snapshot controller --enable-distributed-snapshotting.",
-			"Snapshot %s belongs on node %s, but its content lacks the label %s that sends it there.", object.Name, found.Node, names.SnapshotNode), err
-	case ready:
-		return fine("SnapshotReady", "Snapshot %s is ready, on node %s.", object.Name, found.Node), err
-	case !content.Answered && content.Node != "" && waited > s.Grace:
-		return unserved(snapshot.Untaken(content.Node)), err
+	content := model.ContentOf(bound)
+	s, err := q.stateFor(ctx, content.Driver)
+	if err != nil {
+		return err
 	}
-	return fine("Snapshotting", "Snapshot %s is being taken.", object.Name), err
+	c.Cluster, c.Content = s.known, content
+	c.PV, err = q.cluster.Sources.VolumeOf(ctx, content)
+	if c.PV == nil && content.Node == "" {
+		c.PV = s.OnlyVolumeWith(content.VolumeHandle)
+	}
+	return err
 }

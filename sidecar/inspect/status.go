@@ -13,7 +13,9 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/rbac"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
@@ -23,6 +25,8 @@ import (
 // DriverStatus is the state of one driver across the cluster.
 type DriverStatus struct {
 	Driver string `json:"driver"`
+	// Attention has the pods, claims and nodes that need a person, without the nodes' verdicts.
+	Attention []Explanation `json:"attention,omitempty"`
 	// Coordinator is nil if there has never been one.
 	Coordinator *survey.Coordinator `json:"coordinator"`
 	// Standby is nil unless a process is standing by for the coordinator.
@@ -42,6 +46,8 @@ type DriverStatus struct {
 	Uncounted string `json:"uncounted,omitempty"`
 	// Problems are set-up mistakes.
 	Problems []string `json:"problems,omitempty"`
+	// Notes are the permissions that are lacking for features which nothing uses.
+	Notes []string `json:"notes,omitempty"`
 }
 
 // A LostNode is a node that is gone and has left PVs behind.
@@ -86,6 +92,8 @@ type NodeStatus struct {
 	Unclaimed int `json:"unclaimed,omitempty"`
 	// AuditOff says why the node does not compare its volumes with the PVs.
 	AuditOff string `json:"auditOff,omitempty"`
+
+	found findings.Findings
 }
 
 // ClassSpace is a node's use of one class.
@@ -98,22 +106,36 @@ type ClassSpace struct {
 }
 
 // Troubled reports whether anything needs attention.
-func (s DriverStatus) Troubled() bool {
-	if len(s.Problems) > 0 || len(s.LostNodes) > 0 {
-		return true
-	}
-	stuckClaim := slices.ContainsFunc(s.PendingClaims, func(c PendingClaim) bool { return c.Stuck })
-	failedMove := slices.ContainsFunc(s.Moves, func(m Move) bool { return m.Ended() && !m.Succeeded() })
-	return stuckClaim || failedMove || slices.ContainsFunc(s.Nodes, NodeStatus.troubled)
-}
+func (s DriverStatus) Troubled() bool { return len(s.Attention)+len(s.Problems)+len(s.LostNodes) > 0 }
 
-// troubled is false of a node without the driver, and of one with an orphan, which may be retained data.
-func (n NodeStatus) troubled() bool {
-	if len(n.Missing) > 0 || len(n.Displaced) > 0 || (n.Drain != nil && n.Drain.Stuck) {
-		return true
+// attention finds what needs a person, the pods that are down first.
+func (q *inquiry) attention(ctx context.Context, s *clusterState, status *DriverStatus) error {
+	pods, err := q.podsDown(ctx, s, s.known.PendingPods(func(c *model.Claim) bool { return c.Bound }))
+	if err != nil {
+		return err
 	}
-	ours := n.State != string(placement.NoDriver) && n.State != string(placement.Foreign)
-	return ours && !n.Ready
+	for _, pod := range pods {
+		if pod.Stuck {
+			status.Attention = append(status.Attention, pod.Explanation)
+		}
+	}
+	var pending []Explanation
+	if status.PendingClaims, pending, err = q.pendingClaims(ctx, s); err != nil {
+		return err
+	}
+	changes, err := q.stuckChanges(ctx, s)
+	status.Attention = slices.Concat(status.Attention, pending, changes)
+	for _, node := range status.Nodes {
+		// A node without the driver needs nobody, and neither does an orphan, which may be retained data.
+		ours := node.State != string(placement.NoDriver) && node.State != string(placement.Foreign)
+		if f := s.nodeCase(node).Finding(); f.Stuck() && (ours || (node.Drain != nil && node.Drain.Stuck)) {
+			status.Attention = append(status.Attention, explanationOf("node", "", node.Node, f))
+		}
+	}
+	for n := range status.Attention {
+		status.Attention[n].Nodes = nil
+	}
+	return err
 }
 
 // Status reports on a driver.
@@ -145,12 +167,13 @@ func (i *Inspector) Status(ctx context.Context, driver string) (DriverStatus, er
 	status.LostNodes = s.lostNodes()
 	status.Moves = s.OpenMoves()
 
-	if status.PendingClaims, err = i.pendingClaims(ctx, s); err != nil {
+	if err := i.inquire(s).attention(ctx, s, &status); err != nil {
 		return status, err
 	}
 	csiDriver, err := i.cluster.API.StorageV1().CSIDrivers().Get(ctx, driver, metav1.GetOptions{})
 	tracked := err == nil && ptr.Deref(csiDriver.Spec.StorageCapacity, false)
 	status.Problems = slices.Concat(s.coordinatorProblems(), s.classProblems(tracked), s.nodeProblems(tracked))
+	status.Notes = s.notes()
 	return status, client.Failure(err, "read CSIDriver "+driver)
 }
 
@@ -210,6 +233,7 @@ func (s *clusterState) nodeStatus(node string, held holdings) NodeStatus {
 	for _, pv := range found.Displaced {
 		status.Displaced = append(status.Displaced, pv.Name)
 	}
+	status.found = found
 	s.count(&status, held, found)
 	return status
 }
@@ -228,8 +252,8 @@ func (s *clusterState) classSpaces(h *model.Heartbeat, pvs []*model.Volume) (spa
 }
 
 func (s *clusterState) coordinatorProblems() (problems []string) {
-	if s.needsCoordinator() {
-		problems = append(problems, "There is no coordinator, so new claims reach no node. "+startCoordinator)
+	if s.known.Leaderless {
+		problems = append(problems, "There is no coordinator, so new claims reach no node. "+diagnosis.StartCoordinator)
 	}
 	if s.LeaseNamespaces.Len() > 1 {
 		problems = append(problems, fmt.Sprintf("The driver's Leases are in several namespaces: %s. A coordinator hears only the heartbeats in its own, "+
@@ -241,10 +265,22 @@ func (s *clusterState) coordinatorProblems() (problems []string) {
 	return problems
 }
 
-// relevant leaves out the lack of permission to delete claims, unless a class asks for that.
+// relevant leaves out the lack of permissions that nothing needs.
 func (s *clusterState) relevant(r model.Report) []string {
 	asked := slices.ContainsFunc(s.OwnClasses(), func(c *model.Class) bool { return c.DeletesOnNodeLoss })
-	return slices.DeleteFunc(slices.Clone(r.Problems), func(problem string) bool { return !asked && problem == r.RecoveryOff })
+	return slices.DeleteFunc(slices.Clone(r.Problems), func(problem string) bool { return (!asked && problem == r.RecoveryOff) || s.isNote(problem) })
+}
+
+func (s *clusterState) isNote(problem string) bool {
+	return !s.hasSnapshots && rbac.RouteSnapshots.Lacks(problem)
+}
+
+func (s *clusterState) notes() []string {
+	problems := sets.New(s.Report.Problems...)
+	for _, h := range s.Heartbeats.List() {
+		problems.Insert(h.Problems...)
+	}
+	return slices.DeleteFunc(sets.List(problems), func(problem string) bool { return !s.isNote(problem) })
 }
 
 func (s *clusterState) classProblems(tracked bool) (problems []string) {

@@ -15,12 +15,10 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	clienttesting "k8s.io/client-go/testing"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/fakecluster"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/survey"
 )
 
@@ -98,23 +96,28 @@ func TestNoNodeIsEmptyWhileSnapshotsAreUncounted(t *testing.T) {
 }
 
 func TestWhatNeedsAttention(t *testing.T) {
-	node := func(n NodeStatus) DriverStatus { return DriverStatus{Nodes: []NodeStatus{n}} }
+	const snapshotsOff = "off: sending snapshots to their nodes; to turn it on, allow it"
+	noSnapshots := apierrors.NewNotFound(snapshotv1.Resource("volumesnapshotcontents"), "")
 	for name, tc := range map[string]struct {
-		status DriverStatus
-		want   bool
+		report  model.Report
+		listErr error
+		want    bool
 	}{
-		"an orphan":                  {node(NodeStatus{Ready: true, Orphaned: []string{"x"}}), false},
-		"a node without the driver":  {node(NodeStatus{State: string(placement.NoDriver)}), false},
-		"a claim that is on its way": {DriverStatus{PendingClaims: []PendingClaim{{}}}, false},
-		"a queued move":              {DriverStatus{Moves: []Move{{Phase: string(v1alpha1.Queued)}}}, false},
-		"a missing volume":           {node(NodeStatus{Ready: true, Missing: []string{"x"}}), true},
-		"a silent node":              {node(NodeStatus{State: string(placement.Silent)}), true},
-		"a stuck claim":              {DriverStatus{PendingClaims: []PendingClaim{{Stuck: true}}}, true},
-		"a failed move":              {DriverStatus{Moves: []Move{{Phase: string(v1alpha1.Failed)}}}, true},
-		"a lost node":                {DriverStatus{LostNodes: []LostNode{{}}}, true},
+		"an orphan":                       {report: model.Report{Audit: &model.Audit{Unmatched: []string{"x"}}}},
+		"a missing volume":                {report: model.Report{Audit: &model.Audit{Missing: []string{"pvc-data"}}}, want: true},
+		"no right to snapshots, and none": {report: model.Report{Problems: []string{snapshotsOff}}, listErr: noSnapshots},
+		"no right to snapshots, and some": {report: model.Report{Problems: []string{snapshotsOff}}, want: true},
 	} {
-		if got := tc.status.Troubled(); got != tc.want {
-			t.Errorf("%s needs attention: %t", name, got)
-		}
+		fakecluster.Test(t, func(t *testing.T, c *fakecluster.Cluster) {
+			pvc, pv := fakecluster.Bound("data", "a")
+			pv.Name, pvc.Spec.VolumeName = "pvc-data", "pvc-data"
+			tc.report.Unrouted = true
+			c.Add(pvc, pv, fakecluster.Node("bare"))
+			addServing(c, "a", tc.report)
+			status := statusWith(t, c, tc.listErr)
+			if status.Troubled() != tc.want || (len(status.Notes) > 0) != (tc.listErr != nil) {
+				t.Errorf("with %s, the status is %+v", name, status)
+			}
+		})
 	}
 }

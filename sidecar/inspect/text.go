@@ -31,6 +31,9 @@ func (e Explanation) String() string {
 	if e.Advice != "" {
 		p.Line("\nWhat to do: %s", e.Advice)
 	}
+	if len(e.Unread) > 0 {
+		p.Line("\nNot read: %s.", strings.Join(e.Unread, "; "))
+	}
 	text := p.String()
 	for _, item := range e.Items {
 		text += "\n" + item.String()
@@ -45,7 +48,12 @@ func (s DriverStatus) String() string {
 	if s.Standby != nil {
 		p.Line("Standby:\t%s", s.Standby.Holder)
 	}
-	p.Line("\nNODE\tSTATE\tVOLUMES\tPENDING\tCLASS\tSPACE")
+	p.List("Needs attention", describeEach(s.Attention[:min(len(s.Attention), maxExplained)], Explanation.describe))
+	if more := len(s.Attention) - maxExplained; more > 0 {
+		p.Line("  - and %d more, which -o json lists", more)
+	}
+	p.List("Problems", s.Problems)
+	p.Line("\nNODE\tSTATE\tVOLUMES\tPENDING\tCLASS\tREQUESTED\tFREE")
 	for _, n := range s.Nodes {
 		n.addRows(p)
 	}
@@ -58,7 +66,7 @@ func (s DriverStatus) String() string {
 	p.List("Orphaned or missing", s.strays())
 	p.List("Not audited", s.unaudited())
 	p.List("At risk", s.risks())
-	p.List("Problems", s.Problems)
+	p.List("Notes", s.Notes)
 	return p.String()
 }
 
@@ -72,14 +80,19 @@ func describeEach[T any](items []T, describe func(T) string) (lines []string) {
 // addRows adds a row for each class. The first also describes the node.
 func (n NodeStatus) addRows(p *survey.Page) {
 	if len(n.Classes) == 0 {
-		p.Line("%s\t%s\t%s\t%d\t-\t-", n.Node, n.stateCell(), n.volumesCell(), len(n.Pending))
+		p.Line("%s\t%s\t%s\t%d\t-\t-\t-", n.Node, n.stateCell(), n.volumesCell(), len(n.Pending))
 		return
 	}
 	first := n.Classes[0]
-	p.Line("%s\t%s\t%s\t%d\t%s\t%s", n.Node, n.stateCell(), n.volumesCell(), len(n.Pending), first.Class, first.bar())
+	p.Line("%s\t%s\t%s\t%d\t%s\t%s\t%s", n.Node, n.stateCell(), n.volumesCell(), len(n.Pending), first.Class, survey.Size(first.RequestedBytes), first.free())
 	for _, class := range n.Classes[1:] {
-		p.Line("\t\t\t\t%s\t%s", class.Class, class.bar())
+		p.Line("\t\t\t\t%s\t%s\t%s", class.Class, survey.Size(class.RequestedBytes), class.free())
 	}
+}
+
+func (e Explanation) describe() string {
+	where := state.When(e.Namespace != "", " in "+e.Namespace)
+	return strings.TrimSpace(fmt.Sprintf("%s%s: %s %s", e.Object, where, e.Cause, e.Advice))
 }
 
 func (n NodeStatus) stateCell() string {
@@ -206,9 +219,10 @@ func describeCoordinator(c *survey.Coordinator) string {
 	return c.Holder
 }
 
-func (c ClassSpace) bar() string {
+// free is not set against the requests: on a thin pool, or without quotas, the two do not add up to anything.
+func (c ClassSpace) free() string {
 	if c.FreeBytes == nil {
-		return survey.Size(c.RequestedBytes) + " requested"
+		return "unknown"
 	}
-	return fmt.Sprintf("%s %s requested, %s free", survey.Bar(c.RequestedBytes, *c.FreeBytes), survey.Size(c.RequestedBytes), survey.Size(*c.FreeBytes))
+	return survey.Size(*c.FreeBytes)
 }

@@ -3,12 +3,11 @@ package inspect
 import (
 	"context"
 	"fmt"
-	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 )
 
 // ExplainStatefulSet explains each pod of a StatefulSet.
@@ -39,34 +38,18 @@ func (i *Inspector) explainWorkload(ctx context.Context, kind string, workload m
 	if err != nil {
 		return Explanation{}, fmt.Errorf("list pods: %w", err)
 	}
+	q := i.inquire()
+	var findings []diagnosis.Finding
 	var items []Explanation
-	loaded := map[string]*clusterState{}
 	for n := range pods.Items {
-		item, err := i.explainPod(ctx, &pods.Items[n], loaded)
+		f, err := q.pod(ctx, &pods.Items[n])
 		if err != nil {
 			return Explanation{}, err
 		}
-		item.Object, item.Namespace = "pod/"+pods.Items[n].Name, namespace
-		items = append(items, item)
+		findings = append(findings, f)
+		items = append(items, explanationOf("pod", namespace, pods.Items[n].Name, f))
 	}
-
-	e := summarize(items, "pod")
-	if len(items) == 0 && ptr.Deref(replicas, 1) > 0 {
-		e = stuck("NoPods", fmt.Sprintf("See why its controller makes none: kubectl describe %s %s -n %s", kind, name, namespace), "It has no pods.")
-	}
-	e.Object, e.Namespace = kind+"/"+name, namespace
-	return e, nil
-}
-
-// summarize takes the reason of the first item that is stuck, or else of the first that waits.
-func summarize(items []Explanation, noun string) Explanation {
-	held := slices.DeleteFunc(slices.Clone(items), func(e Explanation) bool { return !e.Stuck })
-	e := fine("Bound", "Of its %s, none is held up by storage.", model.Count(len(items), noun))
-	if waiting := slices.IndexFunc(items, func(e Explanation) bool { return e.Reason != "Bound" }); len(held) > 0 {
-		e = stuck(held[0].Reason, "", "Storage holds up %d of its %s.", len(held), model.Count(len(items), noun))
-	} else if waiting >= 0 {
-		e.Reason = items[waiting].Reason
-	}
+	e := q.explanation(kind, namespace, name, diagnosis.Workload(kind, namespace, name, ptr.Deref(replicas, 1), findings))
 	e.Items = items
-	return e
+	return e, nil
 }

@@ -70,6 +70,9 @@ func (w *world) inspect() []problem {
 	}
 	in.checkPods()
 	in.checkMoves()
+	if len(in.problems) == 0 {
+		in.checkExplanations()
+	}
 	return in.problems
 }
 

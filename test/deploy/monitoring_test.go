@@ -47,6 +47,10 @@ func TestAlerts(t *testing.T) {
 		if !strings.Contains(tests, `"`+rule.Alert+`"`) {
 			t.Errorf("%s has no test", rule.Alert)
 		}
+		page, row, _ := strings.Cut(rule.Annotations["runbook"], "#")
+		if !strings.Contains(read(t, "../../"+page), `<a id="`+row+`">`) {
+			t.Errorf("%s has no row in %s", rule.Alert, page)
+		}
 	}
 	_, err := run(t, "", tool(t, "promtool"), "test", "rules", monitoring+"alerts_test.yaml")
 	must(t, err)

@@ -190,7 +190,7 @@ func TestFullPoolGetsAdviceThatWorks(t *testing.T) {
 	a := w.node("a", "2Gi")
 	w.bind("data", a)
 	w.resize("data", "5Gi")
-	w.awaitExplained("pvc/data", "ResizeFailed", "Free or add space")
+	w.awaitExplained("pvc/data", "ResizeFailed", "freeing space")
 	a.driver.SetPool(driver.DefaultPool, bytesOf("10Gi"))
 	w.awaitSize("data", "5Gi")
 }

@@ -93,7 +93,7 @@ func TestStatusShowsNodesAndMistakes(t *testing.T) {
 	w.awaitBoundOn("data", a)
 	w.claim("stranded", "1Gi", on(bare))
 	w.awaitOutput(status,
-		"node/"+a.name, "███████░░░░░░░░░░░░░ 1.0Gi requested, 2.0Gi free", w.name+"/stranded, on node "+bare.name+", for ", "s: SelectedNodeUnserved.", orphan.ID, "Nothing keeps the claims of class "+w.name)
+		"node/"+a.name, "1.0Gi       2.0Gi", "Needs attention", w.name+"/stranded, on node "+bare.name+", for ", "s: SelectedNodeUnserved.", orphan.ID, "Nothing keeps the claims of class "+w.name)
 
 	// A node's figures are those of its last heartbeat, which may be from the middle of the create.
 	awaitEqual(w, "the node, and whether the coordinator is live", func() []any {

@@ -241,6 +241,10 @@ spec:
                 description: A Phase says how far a move has come. Objects and annotations
                   hold it, so no value may change.
                 type: string
+              pod:
+                description: Pod is set along with Actor, if deleting that pod would
+                  let the move go on.
+                type: string
               progress:
                 description: Progress is that of the present pass.
                 properties:
@@ -302,6 +306,9 @@ spec:
                     description: InUse says that a pod has been seen to have one of
                       the old volumes.
                     type: boolean
+                  lastFailure:
+                    description: LastFailure is why the latest of them did.
+                    type: string
                   lastPassAt:
                     description: LastPassAt is when the last pass began.
                     format: date-time

@@ -14,6 +14,7 @@ import (
 type Cluster struct {
 	Rescues                 *prometheus.CounterVec
 	WaitingClaims           prometheus.Gauge
+	PodsDown, StuckClaims   prometheus.Gauge
 	OrphanedVolumes         *prometheus.GaugeVec
 	MissingVolumes          *prometheus.GaugeVec
 	LostNodes               prometheus.Gauge
@@ -32,6 +33,8 @@ func NewCluster(r prometheus.Registerer) *Cluster {
 			"Claims taken from a node that could not serve them, by event reason.")), []string{"reason"}),
 		WaitingClaims: with.NewGauge(opts("waiting_claims",
 			"Claims that have waited for a volume for longer than the rescue grace.")),
+		PodsDown:    with.NewGauge(opts("pods_down", "Pods that storage keeps from starting, up to 100.")),
+		StuckClaims: with.NewGauge(opts("stuck_claims", "Bound claims whose resize, change of attributes or move needs a person.")),
 		OrphanedVolumes: with.NewGaugeVec(opts("orphaned_volumes",
 			"Volumes that a node's driver holds and no PV points to."), []string{"node"}),
 		MissingVolumes: with.NewGaugeVec(opts("missing_volumes",
@@ -43,7 +46,7 @@ func NewCluster(r prometheus.Registerer) *Cluster {
 		LostVolumes: with.NewCounter(prometheus.CounterOpts(opts("lost_volumes_removed_total",
 			"PVs removed because their node was lost."))),
 		Moves:        with.NewGauge(opts("moves", "Moves that are under way.")),
-		StalledMoves: with.NewGauge(opts("stalled_moves", "Moves that have made no progress for five minutes.")),
+		StalledMoves: with.NewGauge(opts("stalled_moves", "Claims whose move waits for a person, or has made no progress for five minutes.")),
 		MovesEnded:   with.NewCounterVec(prometheus.CounterOpts(opts("moves_total", "Moves that have ended, by how.")), []string{"result"}),
 		HeldDrains: with.NewGaugeVec(opts("held_drains",
 			"1 for a node that is cordoned or being removed, and whose drain waits for its data."), []string{"node"}),
@@ -66,6 +69,8 @@ func (m *Cluster) Rescued(reason names.Reason) { m.Rescues.WithLabelValues(strin
 // EndTerm clears the gauges, which the next coordinator will report.
 func (m *Cluster) EndTerm() {
 	m.WaitingClaims.Set(0)
+	m.PodsDown.Set(0)
+	m.StuckClaims.Set(0)
 	m.Moves.Set(0)
 	m.StalledMoves.Set(0)
 	m.LostNodes.Set(0)

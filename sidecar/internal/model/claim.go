@@ -79,14 +79,13 @@ type Claim struct {
 	Afresh bool
 	// Needs is what a bound claim waits for its node to do.
 	Needs Operations
-	// KubeletCannotGrow says that its last try at a resize has failed.
-	KubeletCannotGrow bool
 	// ModifyBegun says that some controller has taken up the change of the claim's attributes.
 	ModifyBegun bool
 	// Protected claims carry the finalizer of a clone's source, and Snapshotting ones that of a snapshot that is being taken.
 	Protected, Snapshotting bool
 
-	move *Move
+	move   *Move
+	change *Change
 }
 
 // ClaimOf reads a claim.
@@ -122,9 +121,9 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		move:            moveOf(s.text(names.MoveTo), pvc.Annotations[names.MoveStatus]),
 		Protected:       slices.Contains(pvc.Finalizers, names.CloneFinalizer),
 	}
-	c.KubeletCannotGrow = slices.ContainsFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
-		return c.Type == corev1.PersistentVolumeClaimNodeResizeError
-	})
+	if c.Needs != 0 {
+		c.change = changeOf(pvc)
+	}
 	c.Afresh, _ = s.choice(names.StartAfresh, "true", "false")
 	s.checkLabels(pvc.Labels, names.RouteLabel)
 	c.Problems = s.problems

@@ -30,6 +30,9 @@ type MoveStatus struct {
 	Message string `json:"message,omitempty"`
 	// Actor is who must act for the move to go on.
 	Actor string `json:"actor,omitempty"`
+	// Pod is the one whose end the move waits for. Advanced is when it last made progress, in Unix seconds.
+	Pod      string `json:"pod,omitempty"`
+	Advanced int64  `json:"advanced,omitempty"`
 	// Bytes of Total have been dealt with in the present pass, at Rate bytes a second.
 	Bytes int64 `json:"bytes,omitempty"`
 	Total int64 `json:"total,omitempty"`

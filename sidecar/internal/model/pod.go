@@ -2,6 +2,7 @@ package model
 
 import (
 	"bytes"
+	"fmt"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -38,6 +39,11 @@ type Pod struct {
 	// Rules is nil unless the pod has some.
 	Rules *Rules
 
+	// Created is in Unix seconds. SchedulerSays why it has found no node, and Gate names the first scheduling gate.
+	Created             int64
+	SchedulerSays, Gate string
+	// Pending pods have not started.
+	Pending bool
 	// Terminating pods still take up room, but do not count for spreading.
 	Terminating bool
 	// Gated pods are not offered to the scheduler yet. Unschedulable ones it has tried, and set aside.
@@ -80,9 +86,17 @@ func AnyPodOf(pod *corev1.Pod) *Pod {
 		Terminating: pod.DeletionTimestamp != nil,
 		Gated:       len(pod.Spec.SchedulingGates) > 0,
 		Replaceable: owner != nil && owner.Kind == "StatefulSet",
-		Unschedulable: slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
-			return c.Type == corev1.PodScheduled && c.Reason == corev1.PodReasonUnschedulable
-		}),
+		Created:     pod.CreationTimestamp.Unix(),
+		Pending:     pod.Status.Phase == corev1.PodPending,
+	}
+	if p.Gated {
+		p.Gate = pod.Spec.SchedulingGates[0].Name
+	}
+	for _, c := range pod.Status.Conditions {
+		if c.Type == corev1.PodScheduled {
+			p.Unschedulable = c.Reason == corev1.PodReasonUnschedulable
+			p.SchedulerSays = intern(fmt.Sprintf("%.1000s", c.Message))
+		}
 	}
 	p.Requests[corev1.ResourcePods] = *resource.NewQuantity(1, resource.DecimalSI)
 	p.readTerms(&pod.Spec)

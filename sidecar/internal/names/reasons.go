@@ -42,6 +42,7 @@ const (
 	InvalidAnnotation   Reason = "InvalidAnnotation"
 	RoutingRefused      Reason = "RoutingRefused"
 	StillPending        Reason = "StillPending"
+	KeptDown            Reason = "KeptDown"
 	WaitingForOldVolume Reason = "WaitingForOldVolume"
 )
 

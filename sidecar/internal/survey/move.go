@@ -124,12 +124,25 @@ func (m Move) String() string {
 	switch {
 	case m.TotalBytes > 0 && m.BytesPerSecond > 0:
 		left := time.Duration(float64(m.TotalBytes-m.Bytes)/float64(m.BytesPerSecond)) * time.Second
-		return fmt.Sprintf("%s  %s %s of %s, %s/s, %s left",
-			line, Bar(m.Bytes, m.TotalBytes-m.Bytes), Size(m.Bytes), Size(m.TotalBytes), Size(m.BytesPerSecond), left)
+		return fmt.Sprintf("%s  %s %s of %s, %s/s, %s left%s",
+			line, Bar(m.Bytes, m.TotalBytes-m.Bytes), Size(m.Bytes), Size(m.TotalBytes), Size(m.BytesPerSecond), left, m.whyAgain())
 	case m.Message != "":
 		line += ": " + oneLine(m.Message)
 	}
 	return line + m.downtime() + m.Plan.String()
+}
+
+// whyAgain returns the note that a move adds to its message once its progress has gone back to zero.
+func (m Move) whyAgain() string {
+	if _, note, found := strings.Cut(m.Message, " ("); found {
+		return " (" + oneLine(note)
+	}
+	return ""
+}
+
+// Surprising reports whether a plan has something that should be said even to someone who has not asked for it.
+func (p *MovePlan) Surprising() bool {
+	return p != nil && (p.Snapshots > 0 || len(p.Budgets) > 0 || (!p.LivePass && len(p.Pods) > 0))
 }
 
 func (m Move) downtime() string {

@@ -7,10 +7,13 @@ import (
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/lease"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -36,18 +39,33 @@ type State struct {
 	Report model.Report
 	// Grace is the driver's --rescue-grace.
 	Grace time.Duration
+	// Partial states have only the claims, PVs and pods that have been added to them.
+	Partial bool
 }
-
-// DefaultGrace stands in where no report tells.
-const DefaultGrace = 30 * time.Second
 
 // Load reads all that a driver's coordinator would watch.
 func (cl *Cluster) Load(ctx context.Context, driver string) (*State, error) {
+	return cl.load(ctx, driver, false)
+}
+
+// manyVolumes is as many PVs as can be listed, with their claims, in about a second.
+const manyVolumes = 5000
+
+// LoadForOne is Load for a question about one object. In a large cluster it leaves out the claims, PVs and pods, for the caller to add those that matter.
+func (cl *Cluster) LoadForOne(ctx context.Context, driver string) (*State, error) {
+	first, err := cl.API.CoreV1().PersistentVolumes().List(ctx, metav1.ListOptions{Limit: 1})
+	if err != nil {
+		return nil, fmt.Errorf("list PVs: %w", err)
+	}
+	return cl.load(ctx, driver, ptr.Deref(first.RemainingItemCount, 0) > manyVolumes)
+}
+
+func (cl *Cluster) load(ctx context.Context, driver string, partial bool) (*State, error) {
 	leases, err := cl.LeasesOf(ctx, driver)
 	if err != nil {
 		return nil, err
 	}
-	s := &State{LeaseNamespaces: sets.New[string]()}
+	s := &State{LeaseNamespaces: sets.New[string](), Partial: partial}
 	for _, l := range leases {
 		s.readLease(driver, &l)
 	}
@@ -56,13 +74,17 @@ func (cl *Cluster) Load(ctx context.Context, driver string) (*State, error) {
 		// A command cannot stay to time a node's silence, so it trusts the sender's clock.
 		Age: func(_, stamped time.Time) time.Duration { return time.Since(stamped) },
 	})
-	if err := s.Caches().Load(ctx); err != nil {
+	caches := s.Caches()
+	if partial {
+		caches = cache.Set{s.Classes, s.Nodes, s.Heartbeats, s.Registrations}
+	}
+	if err := caches.Load(ctx); err != nil {
 		return nil, fmt.Errorf("read the cluster: %w", err)
 	}
 	for _, h := range s.Heartbeats.List() {
 		s.Grace = cmp.Or(s.Grace, h.Grace)
 	}
-	s.Grace = cmp.Or(s.Report.Grace, s.Grace, DefaultGrace)
+	s.Grace = cmp.Or(s.Report.Grace, s.Grace, diagnosis.DefaultGrace)
 	return s, nil
 }
 

@@ -1,6 +1,6 @@
 // Package diagnose reports what only a view of the whole cluster shows: volumes
-// without PVs, nodes that cannot be told apart, mistyped annotations and claims that
-// wait too long. It changes nothing.
+// without PVs, nodes that cannot be told apart, mistyped annotations, and claims and
+// pods that wait too long. It changes nothing.
 package diagnose
 
 import (
@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
@@ -49,7 +50,8 @@ func New(o Options) *Diagnoser {
 	w.classes = loop.New(w.syncClass, loop.Options{})
 	w.followAnnotations()
 	w.stalls = &findings.Stalls{
-		Claims: o.View.Unbound, WaitsFor: o.View.WaitsFor, Grace: o.Grace, Events: o.Events, Count: o.Metrics.WaitingClaims.Set,
+		WaitsFor: func(c *model.Claim) string { return diagnosis.WaitsFor(o.View, c) },
+		Claims:   o.View.Unbound, Grace: o.Grace, Events: o.Events, Count: o.Metrics.WaitingClaims.Set,
 	}
 	o.View.Classes.OnEach(func(class *model.Class) { w.classes.Add(class.Name) })
 	o.View.Heartbeats.OnChange(w.heartbeatChanged)
@@ -93,7 +95,7 @@ func unrouted(pv *model.Volume) bool { return pv != nil && pv.Route == "" }
 
 // Run watches until ctx ends.
 func (w *Diagnoser) Run(ctx context.Context) {
-	loop.All(ctx, w.nodes.Run, w.classes.Run, w.claims.Run, w.volumes.Run, w.stalls.Run)
+	loop.All(ctx, w.nodes.Run, w.classes.Run, w.claims.Run, w.volumes.Run, w.stalls.Run, w.watchTroubles)
 }
 
 func (w *Diagnoser) syncNode(_ context.Context, node string) (time.Duration, error) {

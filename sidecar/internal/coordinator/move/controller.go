@@ -29,8 +29,6 @@ import (
 )
 
 const (
-	// stallAfter is how long a move may show no progress before it counts as stalled.
-	stallAfter = 5 * time.Minute
 	// keepFor is how long a move that has ended stays.
 	keepFor = 24 * time.Hour
 	// A move is looked at often while it has just advanced, as a pod may be down, and seldom while it waits for a person.
@@ -293,18 +291,10 @@ func (c *Controller) countEnded(outcome v1alpha1.Phase) {
 }
 
 func (c *Controller) count(context.Context) (time.Duration, error) {
-	var underWay, stalled float64
-	for _, move := range c.Moves.List() {
-		if move.Status.Driver != c.View.Driver || !move.Status.Phase.UnderWay() {
-			continue
-		}
-		underWay++
-		if move.Status.AdvancedAt == nil || time.Since(move.Status.AdvancedAt.Time) > stallAfter {
-			stalled++
-		}
-	}
-	c.Metrics.Moves.Set(underWay)
-	c.Metrics.StalledMoves.Set(stalled)
+	underWay := c.Moves.Keys(func(move *v1alpha1.VolumeMove) bool {
+		return move.Status.Driver == c.View.Driver && move.Status.Phase.UnderWay()
+	})
+	c.Metrics.Moves.Set(float64(len(underWay)))
 	return loop.ResyncPeriod, nil
 }
 

@@ -95,13 +95,25 @@ func (r *run) copy(ctx context.Context, stage transfer.Stage) (transfer.Report, 
 	}
 	if report.Waiting != "" {
 		r.noteProgress(report.Progress)
-		return report, waitFor("%s", report.Waiting)
+		return report, waitFor("%s%s", report.Waiting, r.whyAgain(report.Progress))
 	}
 	return report, nil
 }
 
+// whyAgain says why the progress has gone back to zero, if it has.
+func (r *run) whyAgain(read transfer.Progress) string {
+	if read.Pass > 1 {
+		return fmt.Sprintf(" (pass %d)", read.Pass)
+	}
+	if why := r.try().LastFailure; why != "" {
+		return fmt.Sprintf(" (attempt %d, as the last failed: %s)", r.try().Failures+1, why)
+	}
+	return ""
+}
+
 func (r *run) passFailed(why string) error {
 	r.try().Failures++
+	r.try().LastFailure = why
 	switch {
 	case r.status.EvictedAt != nil:
 		return undo(v1alpha1.Failed, "the last pass failed: %s", why) // The pod must not stay down for another.

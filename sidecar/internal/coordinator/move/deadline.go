@@ -37,6 +37,8 @@ type waiting struct {
 	what string
 	// actor is empty if the wait should end by itself.
 	actor string
+	// pod, unless empty, is one that the actor could delete.
+	pod string
 	// until is how long a pod may rightly take to stop.
 	until time.Time
 }
@@ -47,6 +49,10 @@ func waitFor(format string, args ...any) error { return waiting{what: fmt.Sprint
 
 func blockedOn(actor, format string, args ...any) error {
 	return waiting{what: fmt.Sprintf(format, args...), actor: actor}
+}
+
+func blockedOnPod(pod, format string, args ...any) error {
+	return waiting{what: fmt.Sprintf(format, args...), actor: podOwner, pod: pod}
 }
 
 // A setback is the error that has a move undone.
@@ -91,6 +97,7 @@ func (r *run) judge(cause error) error {
 		return undo(v1alpha1.Failed, "%v", cause)
 	}
 	w, _ := errors.AsType[waiting](cause)
+	status.Pod = w.pod
 	if w.actor != "" && (!r.undoable() || !r.try().Fenced) {
 		status.Actor, status.Deadline = w.actor, nil
 		return cause

@@ -20,6 +20,9 @@ func subjectOf(move *v1alpha1.VolumeMove) events.Subject {
 func (c *Controller) sayStarted(move *v1alpha1.VolumeMove) {
 	for _, v := range move.Status.Try.Volumes {
 		format := "Moving the volume from node %s to node %s (VolumeMove %s). Its pods are evicted once the bulk is copied."
+		if v.OnePass {
+			format = "Moving the volume from node %s to node %s (VolumeMove %s). It cannot be copied while it is in use, so its pods are down for the whole copy."
+		}
 		if v.Original == nil {
 			format = "The pod cannot run on node %s, which has the source. The volume is made there, and moved to node %s (VolumeMove %s)."
 		}

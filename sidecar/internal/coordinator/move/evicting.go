@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
@@ -61,11 +63,12 @@ func (r *run) evict(ctx context.Context, pod *corev1.Pod, dryRun bool) error {
 		return err
 	}
 	if why != "" {
-		return blockedOn(podOwner, "pod %s to end, or for you to delete it, as %s", pod.Name, why)
+		return blockedOnPod(pod.Name, "pod %s to end, or for you to delete it, as %s", pod.Name, why)
 	}
 	err = r.Evict(ctx, pod, dryRun)
 	if apierrors.IsTooManyRequests(err) || apierrors.IsInternalError(err) || client.Rejected(err) {
-		return blockedOn(podOwner, "the eviction of pod %s to be allowed: %v", pod.Name, err)
+		budget, _ := apierrors.StatusCause(err, policyv1.DisruptionBudgetCause)
+		return blockedOnPod(pod.Name, "the eviction of pod %s to be allowed: %s", pod.Name, strings.TrimSpace(err.Error()+" "+budget.Message))
 	}
 	return client.Failure(err, "evict pod "+pod.Name)
 }

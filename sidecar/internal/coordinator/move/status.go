@@ -36,7 +36,7 @@ func now() *metav1.Time { return new(metav1.Now().Rfc3339Copy()) }
 func (r *run) enter(next v1alpha1.Phase) {
 	r.status.Phase = next
 	r.status.Message = ""
-	r.status.Actor = ""
+	r.status.Actor, r.status.Pod = "", ""
 	r.status.Progress = v1alpha1.Progress{}
 	r.status.AdvancedAt = now()
 	r.status.Deadline = new(metav1.NewTime(r.status.AdvancedAt.Add(r.patience())))
@@ -81,7 +81,7 @@ func settle(move *v1alpha1.VolumeMove, phase v1alpha1.Phase, message string) {
 	status := &move.Status
 	status.Phase = phase
 	status.Message = message
-	status.Actor = ""
+	status.Actor, status.Pod = "", ""
 	status.Deadline = nil
 	status.Progress = v1alpha1.Progress{}
 	status.Try = nil

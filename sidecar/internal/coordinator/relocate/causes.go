@@ -41,7 +41,7 @@ func (s situation) full() bool {
 	}
 	// The PV has the new size once the driver has made room, or once only kubelet is left to try.
 	has := s.pv.Bytes
-	if s.claim.KubeletCannotGrow {
+	if s.claim.Change().KubeletError != "" {
 		has = s.claim.Capacity
 	}
 	return s.claim.Bytes-has > max(*free, 0)

@@ -111,9 +111,12 @@ func statusOf(c *model.Claim, m *v1alpha1.VolumeMove) model.MoveStatus {
 	s := m.Status
 	status := model.MoveStatus{
 		Phase: cmp.Or(s.Phase, v1alpha1.Queued), Request: c.Move().Request, Move: m.Name,
-		From: s.From, To: cmp.Or(s.To, move.Target(m)), Message: fmt.Sprintf("%.600s", s.Message), Actor: s.Actor,
+		From: s.From, To: cmp.Or(s.To, move.Target(m)), Message: fmt.Sprintf("%.600s", s.Message), Actor: s.Actor, Pod: s.Pod,
 		Bytes: s.Progress.Bytes, Total: s.Progress.TotalBytes, Rate: s.Progress.BytesPerSecond,
 		ExpectedDowntime: s.ExpectedDowntime, Downtime: ptr.Deref(s.Downtime, metav1.Duration{}),
+	}
+	if s.Phase.UnderWay() && s.AdvancedAt != nil {
+		status.Advanced = s.AdvancedAt.Unix()
 	}
 	if s.Try != nil {
 		for _, v := range s.Try.Volumes {

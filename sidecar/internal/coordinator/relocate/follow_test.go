@@ -4,6 +4,8 @@ import (
 	"testing"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/api/v1alpha1"
@@ -51,8 +53,14 @@ func TestNodeIsFullOnlyForWhatItHasNotGiven(t *testing.T) {
 		"the driver has made room":          {pv: 20},
 		"kubelet is to make room and can't": {pv: 20, free: 9, kubeletFails: true, want: true},
 	} {
+		pvc := &corev1.PersistentVolumeClaim{Status: corev1.PersistentVolumeClaimStatus{Phase: corev1.ClaimBound}}
+		pvc.Spec.Resources.Requests = corev1.ResourceList{corev1.ResourceStorage: resource.MustParse("20")}
+		pvc.Status.Capacity = corev1.ResourceList{corev1.ResourceStorage: resource.MustParse("10")}
+		if c.kubeletFails {
+			pvc.Status.Conditions = []corev1.PersistentVolumeClaimCondition{{Type: corev1.PersistentVolumeClaimNodeResizeError, Message: "full"}}
+		}
 		s := situation{
-			claim: &model.Claim{Bytes: 20, Capacity: 10, Needs: model.Resize, KubeletCannotGrow: c.kubeletFails},
+			claim: model.ClaimOf(pvc),
 			pv:    &model.Volume{Bytes: c.pv}, class: &model.Class{MovesWhenFull: true},
 			report: model.Report{Space: map[string]model.FreeSpace{"": {Free: &c.free}}},
 		}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/idle"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kept"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
@@ -133,13 +134,6 @@ func (r *Retainer) announce(node *model.Node, hold kept.Hold) {
 		return
 	}
 	r.Metrics.HeldDrains.WithLabelValues(node.Name).Set(1)
-	r.Events.WarnOnce(events.Node(node.Name), names.DrainHeld, "%s %s", HeldFor(node.Name, hold), hold.WaysOut(node.Name))
-}
-
-// HeldFor says what the drain of a node that has a blocker waits for.
-func HeldFor(node string, hold kept.Hold) string {
-	if hold.Count() == 0 {
-		return "The drain of node " + node + " is held until its sidecar reports that it has no data."
-	}
-	return "The drain of node " + node + " is held for " + hold.String() + "."
+	drain := diagnosis.DrainOf(r.View, node, hold, true)
+	r.Events.WarnOnce(events.Node(node.Name), names.DrainHeld, "%s %s", drain.Cause, drain.Advice)
 }

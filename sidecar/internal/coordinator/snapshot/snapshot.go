@@ -18,6 +18,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/client"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/datasource"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/events"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
@@ -160,9 +161,9 @@ func (r *Router) sync(ctx context.Context, name string) (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
-	found := Diagnose(r.View, c, pv)
+	found := diagnosis.Content(r.View, c, pv)
 	if twin := r.byHandle.Any(c.SnapshotHandle); found.Node == "" && c.Node == "" && twin != nil {
-		found = Diagnose(r.View, twin, nil) // A backup tool has imported a snapshot that we know already.
+		found = diagnosis.Content(r.View, twin, nil) // A backup tool has imported a snapshot that we know already.
 	}
 	if marks := r.marks(c, found.Node, pv); len(marks) > 0 {
 		return 0, r.patch(ctx, c, marks)
@@ -171,12 +172,12 @@ func (r *Router) sync(ctx context.Context, name string) (time.Duration, error) {
 }
 
 // announce says what keeps a content that has all its marks from being served, and writes it off if its node is lost.
-func (r *Router) announce(ctx context.Context, c *model.Content, found Finding) (time.Duration, error) {
+func (r *Router) announce(ctx context.Context, c *model.Content, found diagnosis.ContentFinding) (time.Duration, error) {
 	if found.Cause == "" && !c.Answered {
 		if left := r.untaken.Left(c.Name, r.Grace); left > 0 {
 			return left, nil
 		}
-		found = Untaken(c.Node)
+		found = diagnosis.Untaken(c.Node)
 	}
 	// A snapshot that has no label and works all the same is served by something else.
 	if found.Cause != "" && (c.Node != "" || !c.Answered) {

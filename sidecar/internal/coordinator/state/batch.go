@@ -48,7 +48,7 @@ func (v *View) Batch(c *model.Claim, byOwner bool, placed func(*model.Claim) str
 
 func (v *View) placeable(c *model.Claim) bool {
 	needsNode := v.wants(c) && c.Selected == "" && c.Unsupported == ""
-	return needsNode && v.oldVolumeHold(c) == nil
+	return needsNode && v.OldVolumeHold(c) == nil
 }
 
 // A Choice is a node for a batch, or the reasons why there is none.

@@ -54,7 +54,7 @@ func (v *View) indexOldVolumes() {
 // HoldOn returns what keeps a pending claim from a new volume, or nil. A pod's
 // other claims wait too, or they might be made on another node than the old volume's.
 func (v *View) HoldOn(ctx context.Context, c *model.Claim) (*Hold, error) {
-	if hold := v.oldVolumeHold(c); hold != nil {
+	if hold := v.OldVolumeHold(c); hold != nil {
 		return hold, nil
 	}
 	if !mayHaveOldVolume(cmp.Or(v.Target(c), c)) {
@@ -75,8 +75,8 @@ func mayHaveOldVolume(c *model.Claim) bool {
 	return c.Pending() && !c.Afresh && !c.Ephemeral && !c.EveryNode
 }
 
-// oldVolumeHold is HoldOn for the volumes that are known. It reads only the view.
-func (v *View) oldVolumeHold(c *model.Claim) *Hold {
+// OldVolumeHold is HoldOn for the volumes that are known. It reads only the view.
+func (v *View) OldVolumeHold(c *model.Claim) *Hold {
 	if v.unboundFor.Empty() && v.hinting.Empty() {
 		return nil
 	}

@@ -63,7 +63,7 @@ type View struct {
 	CapacitiesBy *cache.Index[model.Capacity]
 
 	claimsFrom, claimsColocated *cache.Index[model.Claim]
-	targets, helpers            *cache.Index[model.Claim]
+	targets, helpers, restless  *cache.Index[model.Claim]
 	withoutOrigin               *cache.Index[model.Volume]
 	nodesReady, leaving         *cache.Index[model.Node]
 	podsOf, untried, setAside   *cache.Index[model.Pod]
@@ -134,6 +134,9 @@ func (v *View) index() {
 	v.claimsColocated = v.Claims.IndexBy(colocationKey)
 	v.claimsFrom = v.Claims.IndexBy((*model.Claim).CopiesFrom)
 	v.unbound = v.Claims.IndexBy(func(c *model.Claim) string { return When(!c.Bound && !c.Terminating, Nowhere) })
+	v.restless = v.Claims.IndexBy(func(c *model.Claim) string {
+		return When(c.Bound && (c.Needs != 0 || c.Move() != model.Move{}), Nowhere)
+	})
 	v.targets = v.Claims.IndexBy(func(c *model.Claim) string { return When(c.Populated, string(c.UID)) })
 	v.helpers = v.Claims.IndexBy(func(c *model.Claim) string { return string(c.HelperOf) })
 	v.untried = v.Pods.IndexBy(func(pod *model.Pod) string { return When(pod.Schedulable() && !pod.Unschedulable, pod.Namespace) })
@@ -190,6 +193,9 @@ func (v *View) Backlog(namespace string) (untried, unschedulable int) {
 
 // Unbound returns the claims, of any driver, that are not bound and not being deleted.
 func (v *View) Unbound() []*model.Claim { return v.unbound.Get(Nowhere) }
+
+// Restless returns the bound claims, of any driver, that need their node or have to do with a move.
+func (v *View) Restless() []*model.Claim { return v.restless.Get(Nowhere) }
 
 // Target returns the claim that a populator fills through c, or nil.
 func (v *View) Target(c *model.Claim) *model.Claim { return v.targets.Any(string(c.HelperOf)) }

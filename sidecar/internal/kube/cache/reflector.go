@@ -90,6 +90,9 @@ func (m *Cache[T]) Load(ctx context.Context) error {
 	return meta.EachListItem(list, func(item runtime.Object) error { return m.storeAdapter.Add(item) })
 }
 
+// Add puts one object into a cache that is neither run nor loaded.
+func (m *Cache[T]) Add(object runtime.Object) { _ = m.storeAdapter.Add(object) } // It never fails.
+
 // Synced is closed once the cache holds a first full list.
 func (m *Cache[T]) Synced() <-chan struct{} { return m.synced }
 

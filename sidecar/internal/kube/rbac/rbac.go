@@ -126,6 +126,9 @@ func (f *Feature) lack(rules []string) string {
 	return sentence
 }
 
+// Lacks reports whether a problem says that f is off.
+func (f *Feature) Lacks(problem string) bool { return strings.HasPrefix(problem, "off: "+f.name+";") }
+
 // A Grant says which of the reviewed features are allowed.
 type Grant struct {
 	// lacks holds, for each feature that was reviewed, a sentence with the rules that would turn it on, or "".

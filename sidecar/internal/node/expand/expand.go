@@ -195,9 +195,10 @@ func (e *Expander) failed(ctx context.Context, c *state.Claim, size int64, cause
 		return e.RetryMax, e.markFailed(ctx, c, cause, true)
 	}
 	e.warnFailed(c, size, cause)
-	if outcome != csiclient.Failed {
-		return 0, errors.Join(cause, e.markInDoubt(ctx, c)) // It may have grown, in part or in full, so the target must stand.
+	if outcome == csiclient.InDoubt {
+		return 0, errors.Join(cause, e.markInDoubt(ctx, c)) // The call may still be at work, so the target must stand.
 	}
+	// If the volume has grown in part, the driver answers a smaller request with the size that it has.
 	e.refusals.Set(c.UID, refusal{size: size})
 	return 0, errors.Join(cause, e.markFailed(ctx, c, cause, false))
 }

@@ -1,4 +1,4 @@
-package snapshot
+package diagnosis
 
 import (
 	"cmp"
@@ -13,8 +13,8 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/owner"
 )
 
-// A Finding says which node a snapshot belongs on, and what keeps it from being served there.
-type Finding struct {
+// A ContentFinding says which node a snapshot belongs on, and what keeps it from being served there.
+type ContentFinding struct {
 	// Node is empty if that is not known, or cannot go into a label.
 	Node string
 	// Gone says that the node does not exist.
@@ -23,11 +23,10 @@ type Finding struct {
 	Cause, Advice string
 }
 
-// Diagnose finds the node of a content. pv is the volume that it was taken of, or nil if that is not known.
-// The coordinator and the explain command both go by it.
-func Diagnose(v *state.View, content *model.Content, pv *model.Volume) Finding {
+// Content finds the node of a content. pv is the volume that it was taken of, or nil if that is not known.
+func Content(v *state.View, content *model.Content, pv *model.Volume) ContentFinding {
 	if v.Nodes.Get(content.Node) != nil {
-		return Finding{Node: content.Node} // Whoever set the label, it stands.
+		return ContentFinding{Node: content.Node} // Whoever set the label, it stands.
 	}
 	byHand := fmt.Sprintf("kubectl label volumesnapshotcontent %s %s=NODE --overwrite", content.Name, names.SnapshotNode)
 	var held owner.Owner
@@ -37,36 +36,36 @@ func Diagnose(v *state.View, content *model.Content, pv *model.Volume) Finding {
 	imported := content.Node == "" && pv == nil
 	switch {
 	case !fitsLabel(held.Node):
-		return Finding{
+		return ContentFinding{
 			Cause:  fmt.Sprintf("Its volume is on node %s, whose name is too long for the label that csi-snapshotter selects by.", held.Node),
 			Advice: "Keep volumes that need snapshots on nodes whose names have at most 63 characters.",
 		}
 	case held.Node != "":
-		return Finding{Node: held.Node}
+		return ContentFinding{Node: held.Node}
 	case held.Status == owner.Displaced:
-		return Finding{
+		return ContentFinding{
 			Cause:  fmt.Sprintf("Its volume is on node %s, but its PV points elsewhere.", held.Candidates[0]),
 			Advice: "Run: " + owner.AdoptCommand(held.Candidates[0]),
 		}
 	case held.Status == owner.EveryNode:
-		return Finding{Cause: "Its volume has an independent copy on every node.", Advice: "To choose the copy, run: " + byHand}
+		return ContentFinding{Cause: "Its volume has an independent copy on every node.", Advice: "To choose the copy, run: " + byHand}
 	case imported && v.Nodes.Get(content.NotedNode) != nil && fitsLabel(content.NotedNode):
-		return Finding{Node: content.NotedNode}
+		return ContentFinding{Node: content.NotedNode}
 	case content.Node != "" || (pv != nil && pv.Creator != ""):
-		return Finding{
+		return ContentFinding{
 			Gone: true, Cause: fmt.Sprintf("Its node, %s, no longer exists.", cmp.Or(content.Node, ptr.Deref(pv, model.Volume{}).Creator)),
 			Advice: fmt.Sprintf("If the disk is on another node now, run adopt for that node. If it is gone for good, delete the snapshot, and remove the finalizer %s from content %s.",
 				names.ContentFinalizer, content.Name),
 		}
 	}
-	return Finding{Cause: "Nothing says which node has it, or its volume.", Advice: "Run: " + byHand}
+	return ContentFinding{Cause: "Nothing says which node has it, or its volume.", Advice: "Run: " + byHand}
 }
 
 func fitsLabel(node string) bool { return len(validation.IsValidLabelValue(node)) == 0 }
 
 // Untaken is the finding for a content that has been sent to its node, and that nothing there has answered.
-func Untaken(node string) Finding {
-	return Finding{
+func Untaken(node string) ContentFinding {
+	return ContentFinding{
 		Node: node, Cause: fmt.Sprintf("It was sent to node %s, but nothing there has taken it up.", node),
 		Advice: "Check that csi-snapshotter runs beside the driver on that node, with --node-deployment and NODE_NAME. The chart adds it with snapshots.enabled.",
 	}

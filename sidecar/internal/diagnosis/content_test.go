@@ -1,4 +1,4 @@
-package snapshot
+package diagnosis
 
 import (
 	"context"
@@ -9,7 +9,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 )
 
-func TestDiagnose(t *testing.T) {
+func TestContent(t *testing.T) {
 	fakecluster.Test(t, func(t *testing.T, c *fakecluster.Cluster) {
 		long := strings.Repeat("n", 64)
 		c.Add(fakecluster.Node("a"), fakecluster.Node("b"), fakecluster.Node(long))
@@ -34,7 +34,7 @@ func TestDiagnose(t *testing.T) {
 			"an annotation names no node":             {noted: "gone", cause: "Nothing says which node"},
 			"nothing is known":                        {cause: "Nothing says which node"},
 		} {
-			got := Diagnose(c.View, &model.Content{Node: want.label, NotedNode: want.noted}, want.pv)
+			got := Content(c.View, &model.Content{Node: want.label, NotedNode: want.noted}, want.pv)
 			if got.Node != want.node || !strings.Contains(got.Cause, want.cause) || (got.Cause == "") != (want.cause == "") {
 				t.Errorf("%s: got %+v", name, got)
 			}

@@ -1,16 +1,17 @@
-package state
+package diagnosis
 
 import (
 	"fmt"
 	"slices"
 
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/placement"
 )
 
 // WaitsFor says what an unbound claim of the driver's is waiting for. It returns ""
 // for any other, and for one that may rightly wait for ever, as for its first pod.
-func (v *View) WaitsFor(c *model.Claim) string {
+func WaitsFor(v *state.View, c *model.Claim) string {
 	ours := c.Provisioner == v.Driver || v.Class(c.Class) != nil
 	switch {
 	case c.Bound, c.Terminating, !ours:
@@ -20,7 +21,7 @@ func (v *View) WaitsFor(c *model.Claim) string {
 	case c.Volume != "":
 		return "PV " + c.Volume + ", which it names, to exist and be free"
 	}
-	if hold := v.oldVolumeHold(c); hold != nil {
+	if hold := v.OldVolumeHold(c); hold != nil {
 		return hold.For
 	}
 	nodeState := v.NodeState(c.Selected)
@@ -28,7 +29,7 @@ func (v *View) WaitsFor(c *model.Claim) string {
 	case c.Populated && v.Helper(c) != nil, nodeState == placement.Foreign:
 		return ""
 	case c.Selected == "" && !v.Immediate(c):
-		return v.waitsForScheduler(c)
+		return waitsForScheduler(v, c)
 	case c.Provisioner == "":
 		return "kube-controller-manager to ask the driver for a volume"
 	case c.Populated:
@@ -46,7 +47,7 @@ func (v *View) WaitsFor(c *model.Claim) string {
 }
 
 // waitsForScheduler is WaitsFor for a late-binding claim that has no node yet.
-func (v *View) waitsForScheduler(c *model.Claim) string {
+func waitsForScheduler(v *state.View, c *model.Claim) string {
 	pods := slices.DeleteFunc(v.PodsMounting(c.Key()), func(pod *model.Pod) bool { return pod.Gated })
 	switch {
 	case len(pods) == 0:

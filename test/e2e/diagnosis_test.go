@@ -1,0 +1,143 @@
+package e2e
+
+import (
+	"encoding/json"
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
+	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
+)
+
+// awaitVerdict waits until explain and status give the same exit code.
+func (w *world) awaitVerdict(code int, targets ...string) {
+	w.Helper()
+	for _, target := range targets {
+		awaitEqual(w, "the exit code of explain "+target, func() int { return w.exitCode("explain", target, "--exit-code") }, code)
+	}
+	if !w.poll(patience, func() bool { return w.exitCode("status", "--driver", w.driver, "--exit-code") == code }) {
+		w.Fatalf("status never gave %d:\n%s", code, must(w.command("status", "--driver", w.driver))(w))
+	}
+}
+
+// advised returns the command in explain's advice that starts with some words.
+func (w *world) advised(target, start string) string {
+	w.Helper()
+	var e struct{ Advice string }
+	w.check(json.Unmarshal([]byte(must(w.command("explain", target, "-o", "json"))(w)), &e))
+	found := regexp.MustCompile(`: (` + start + `.*?)(\. |\.$| \()`).FindStringSubmatch(e.Advice)
+	if found == nil {
+		w.Fatalf("%q has no command that starts with %q", e.Advice, start)
+	}
+	return found[1]
+}
+
+// guardedMoveWorld has nothing for status to complain of.
+func guardedMoveWorld(t *testing.T) (w *moveWorld, a, b *node) {
+	w = newMoveWorld(t, "--rescue-grace=5s")
+	w.class(allowing(w.readyLabel()), classNote("csi-node-provisioner.io/move", "allowed"))
+	return w, w.node("a", "10Gi"), w.node("b", "10Gi")
+}
+
+func TestAPodThatIsKeptDownShowsEverywhere(t *testing.T) {
+	w, a, b := guardedMoveWorld(t)
+	w.application("db", a, "data")
+	all := []string{"pod/db-0", "sts/db", "pvc/data", "node/" + a.name}
+	w.awaitVerdict(0, all...)
+
+	keepDown := func() {
+		a.cordon(true)
+		w.deletePod("db-0")
+		w.awaitExplained("pod/db-0", "PodCannotRunAtVolume", "cordoned")
+		w.awaitMetric(w.leader, "csi_node_provisioner_pods_down", 1)
+	}
+	keepDown()
+	w.awaitVerdict(2, all...)
+	w.awaitEvent("db-0", "KeptDown", a.name)
+	w.awaitOutput([]string{"status", "--driver", w.driver}, "Needs attention", "pod/db-0 in "+w.name, "ready, cordoned")
+	w.shell(w.advised("pod/db-0", "kubectl uncordon"))
+	w.awaitWriting("data", a)
+	w.awaitMetric(w.leader, "csi_node_provisioner_pods_down", 0)
+
+	keepDown()
+	w.shell(w.advised("pod/db-0", "csi-node-provisioner move"))
+	w.awaitWriting("data", b)
+	w.awaitVerdict(0, all...)
+}
+
+func TestABudgetThatBlocksAMoveIsNamed(t *testing.T) {
+	w, a, b := guardedMoveWorld(t)
+	w.application("db", a, "data")
+	w.protect("db")
+	w.awaitOutput([]string{"move", "pvc/data", "--dry-run"}, "budget db", "delet")
+
+	w.ask("data", b.name)
+	w.awaitExplained("pvc/data", "MoveBlocked", "budget db")
+	w.awaitVerdict(2, "pvc/data", "pod/db-0", "sts/db")
+	w.awaitMetric(w.leader, "csi_node_provisioner_stuck_claims", 1)
+	w.shell(w.advised("pvc/data", "kubectl delete pod"))
+	w.awaitWriting("data", b)
+	w.awaitVerdict(0, "pvc/data")
+	w.awaitMetric(w.leader, "csi_node_provisioner_stuck_claims", 0)
+}
+
+func TestAMistypedSizeCanBeTakenBack(t *testing.T) {
+	if !cluster.AtLeast("1.32") {
+		t.Skip("the API server does not let a request be lowered")
+	}
+	w := newWorld(t, "--enable-resize", "--retry-interval-max=1s")
+	w.class(allowing(w.readyLabel()))
+	a := w.node("a", "10Gi")
+	w.bind("data", a)
+	w.resize("data", "60Gi")
+	w.awaitExplained("pvc/data", "ResizeFailed", "csi-node-provisioner move pvc/data")
+	w.awaitVerdict(2, "pvc/data")
+	w.shell(strings.Replace(w.advised("pvc/data", "kubectl patch pvc"), "SIZE", "6Gi", 1))
+	w.awaitSize("data", "6Gi")
+	w.awaitVerdict(0, "pvc/data")
+}
+
+func TestAClaimWithoutAClassTakesTheDefault(t *testing.T) {
+	w := privateWorld(t) // A default class would reach other tests' claims.
+	w.class(immediate)
+	a := w.node("a", "10Gi")
+	w.claim("data", "1Gi", func(c *pvc) { c.Spec.StorageClassName = nil })
+	w.awaitExplained("pvc/data", "ClassMissing")
+	w.shell(strings.Replace(w.advised("pvc/data", "kubectl annotate"), "NAME", w.name, 1))
+	w.awaitBoundOn("data", a)
+}
+
+func TestATenantLearnsWhatItMay(t *testing.T) {
+	w := newWorld(t)
+	w.class()
+	a := w.node("a", "10Gi")
+	w.bind("well", a)
+	a.driver.Inject("CreateVolume", driver.Fault{Code: codes.PermissionDenied})
+	w.claim("refused", "1Gi", on(a))
+	w.pod("db", "refused")
+	w.apply(`---
+{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: tenant, namespace: WORLD},
+ rules: [{apiGroups: [""], resources: [pods, persistentvolumeclaims, events], verbs: [get, list]}]}
+---
+{apiVersion: rbac.authorization.k8s.io/v1, kind: RoleBinding, metadata: {name: tenant, namespace: WORLD},
+ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tenant}, subjects: [{kind: ServiceAccount, name: tenant}]}`)
+	must(w.api.CoreV1().ServiceAccounts(w.name).Create(w.ctx, &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: "tenant"}}, metav1.CreateOptions{}))(w)
+	kubeconfig := must(w.control.WriteKubeconfig(must(w.control.ServiceAccountConfig(w.ctx, w.name, "tenant", nil))(w)))(w)
+
+	for target, says := range map[string]string{"pvc/well": "is bound", "pvc/refused": "PermissionDenied", "pod/db": "PermissionDenied"} {
+		var out []byte
+		if !w.poll(patience, func() bool {
+			out, _ = exec.CommandContext(w.ctx, cli, "explain", target, "-n", w.name, "--kubeconfig", kubeconfig).CombinedOutput()
+			return strings.Contains(string(out), says)
+		}) {
+			t.Fatalf("explain %s never said %q:\n%s", target, says, out)
+		}
+		w.contains(string(out), "Not read: the cluster's PVs")
+	}
+}
