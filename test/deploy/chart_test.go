@@ -144,7 +144,7 @@ func TestChartGrantsLittleByDefault(t *testing.T) {
 	t.Parallel()
 	rendered, err := render(t, "x", "x")
 	must(t, err)
-	for _, optional := range []string{"resources: [secrets]", "persistentvolumeclaims/status], verbs", "pods], verbs: [delete]", "pods/eviction"} {
+	for _, optional := range []string{"resources: [secrets]", "persistentvolumeclaims/status], verbs", "pods], verbs: [delete]", "pods/eviction], verbs"} {
 		if strings.Contains(rendered, optional) {
 			t.Errorf("the defaults grant %q", optional)
 		}

@@ -162,7 +162,9 @@ func (s *site) startSnapshotter(n *node) {
 
 func (s *site) startCoordinator() *cluster.Sidecar {
 	s.t.Helper()
-	return s.startOurs(s.coordinatorPod())
+	address, err := s.FreeAddress() // All sites share this machine's ports.
+	must(s.t, err)
+	return s.startOurs(s.coordinatorPod(), "--webhook-address="+address)
 }
 
 func (s *site) coordinatorPod() *corev1.Pod {

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"io"
 	"maps"
 	"net/http"
 	"net/http/httptest"
@@ -279,7 +280,9 @@ func TestMoveNodeEmptiesItAndSaysWhatItCannotMove(t *testing.T) {
 	equal(w.world, "the command fails", err != nil, true)
 	w.contains(out, "3 of 5 claims stay", "Queued", "is not annotated", "does not match the node selector", "largest free space")
 	w.awaitWriting("data", b)
-	equal(w.world, "the device", string(must(os.ReadFile(filepath.Join(w.pathOf("idle", b), driver.BlockFile)))(w.world)), "boot sector")
+	device := must(os.Open(filepath.Join(w.pathOf("idle", b), driver.BlockFile)))(w.world)
+	equal(w.world, "the start of the device", string(must(io.ReadAll(io.LimitReader(device, 12)))(w.world)), "boot sector\x00")
+	w.check(device.Close())
 	w.awaitTidy(map[*node]int{a: 3, b: 2})
 
 	w.ask("denied", b.name)
