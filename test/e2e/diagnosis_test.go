@@ -41,7 +41,7 @@ func (w *world) advised(target, start string) string {
 // guardedMoveWorld has nothing for status to complain of.
 func guardedMoveWorld(t *testing.T) (w *moveWorld, a, b *node) {
 	w = newMoveWorld(t, "--rescue-grace=5s")
-	w.class(allowing(w.readyLabel()), classNote("csi-node-provisioner.io/move", "allowed"))
+	w.class(allowing(w.readyLabel()), movable)
 	return w, w.node("a", "10Gi"), w.node("b", "10Gi")
 }
 
@@ -81,7 +81,8 @@ func TestABudgetThatBlocksAMoveIsNamed(t *testing.T) {
 	w.awaitExplained("pvc/data", "MoveBlocked", "budget db")
 	w.awaitVerdict(2, "pvc/data", "pod/db-0", "sts/db")
 	w.awaitMetric(w.leader, "csi_node_provisioner_stuck_claims", 1)
-	w.shell(w.advised("pvc/data", "kubectl delete pod"))
+	w.shell(w.advised("pvc/data", "kubectl cordon"))
+	w.awaitPhase("data", "Done")
 	w.awaitWriting("data", b)
 	w.awaitVerdict(0, "pvc/data")
 	w.awaitMetric(w.leader, "csi_node_provisioner_stuck_claims", 0)

@@ -106,7 +106,7 @@ func TestDrainReturnsWhenTheDataHasLeft(t *testing.T) {
 			if c.webhook {
 				w.awaitBoundOn("unused", b)
 				w.contains(output, "is held for the volume of claim")
-				equal(w.world, "the database's starts", w.timesSaid("db", "SuccessfulCreate"), 2)
+				awaitEqual(w.world, "the database's starts", func() int { return len(w.events("db-0", "Scheduled")) }, 2)
 			}
 			if !c.retained {
 				equal(w.world, "the volumes left behind", len(a.driver.Volumes()), 0)

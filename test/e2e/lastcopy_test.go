@@ -42,7 +42,10 @@ func TestRetainSetDuringTheLastPassHolds(t *testing.T) {
 			if deleted {
 				w.deleteClaim("data")
 				copies = 0
-				w.eventually("the move to be undone", func() bool { return w.getPV(volume).Annotations[movedBy] == "" })
+				w.eventually("the move to be undone", func() bool {
+					restored := w.getPV(volume) // It is absent for a moment, while it is made again.
+					return restored != nil && restored.Annotations[movedBy] == ""
+				})
 			}
 			goOn()
 

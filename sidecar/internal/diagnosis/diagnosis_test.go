@@ -72,6 +72,7 @@ func plain(want Reason, says string, f Finding) row {
 var (
 	copying = moveIs(model.MoveStatus{Phase: v1alpha1.Copying})
 	syncing = moveIs(model.MoveStatus{Phase: v1alpha1.Syncing})
+	blocked = moveIs(model.MoveStatus{Phase: v1alpha1.Evicting, Actor: "its owner", Pod: "db"})
 	staying = kept.Hold{Staying: []string{"shop/data"}}
 )
 
@@ -122,7 +123,8 @@ var rows = []row{
 
 	claim(Moving, "to node b", copying),
 	claim(MoveStalled, "--cancel", copying, aged(10*time.Minute)),
-	claim(MoveBlocked, "kubectl delete pod db -n shop", moveIs(model.MoveStatus{Phase: v1alpha1.Evicting, Actor: "its owner", Pod: "db"})),
+	claim(MoveBlocked, "kubectl cordon a && kubectl delete pod db -n shop", blocked),
+	claim(MoveBlocked, "go on: kubectl delete pod db -n shop", blocked, cordoned),
 	claim(MoveRefused, "no room", moveIs(model.MoveStatus{Phase: v1alpha1.Refused, Message: "no room"})),
 	claim(MoveRefused, "moves are off", noted(names.MoveTo, "b")),
 	claim(MoveFailed, "it broke", moveIs(model.MoveStatus{Phase: v1alpha1.Failed, Message: "it broke"})),

@@ -41,7 +41,7 @@ func (q Case) moveUnderWay() Finding {
 	giveUp := state.When(!status.Phase.Committed(), " To call the move off, run: "+cancelCommand(c))
 	switch {
 	case status.Actor != "" && status.Pod != "":
-		f.Reason, f.Advice = MoveBlocked, fmt.Sprintf("Deleting the pod lets the move go on: kubectl delete pod %s -n %s.%s", status.Pod, c.Namespace, giveUp)
+		f.Reason, f.Advice = MoveBlocked, q.deleteAdvice(status)+giveUp
 	case status.Actor != "":
 		f.Reason, f.Advice = MoveBlocked, fmt.Sprintf("The next step is for %s, as the message says.%s", status.Actor, giveUp)
 	case status.Advanced != 0 && since(q.Now, status.Advanced) > q.patience(slowGraces):
@@ -49,6 +49,16 @@ func (q Case) moveUnderWay() Finding {
 		f.Cause += fmt.Sprintf(" It has made no progress for %s.", since(q.Now, status.Advanced))
 	}
 	return f
+}
+
+// deleteAdvice closes the old node first. A successor that starts there before the move has noticed is protected by the same budget.
+func (q Case) deleteAdvice(status model.MoveStatus) string {
+	const effect = "Deleting the pod lets the move go on"
+	deletion := fmt.Sprintf("kubectl delete pod %s -n %s", status.Pod, q.Claim.Namespace)
+	if q.Cluster != nil && q.Nodes.Get(status.From) != nil && q.Nodes.Get(status.From).Closed() {
+		return fmt.Sprintf("%s: %s.", effect, deletion)
+	}
+	return fmt.Sprintf("%s, unless it starts again at once. To rule that out, run: kubectl cordon %s && %s. Uncordon the node after the move.", effect, status.From, deletion)
 }
 
 func moveCommand(c *model.Claim) string {
