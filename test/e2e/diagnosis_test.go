@@ -142,3 +142,12 @@ func TestATenantLearnsWhatItMay(t *testing.T) {
 		w.contains(string(out), "Not read: the cluster's PVs")
 	}
 }
+
+func TestAMoveSaysWhatWouldSurprise(t *testing.T) {
+	w, a, b := guardedMoveWorld(t)
+	w.application("db", a, "data", func(c *pvc) { c.Spec.AccessModes[0] = corev1.ReadWriteOncePod })
+	w.snapshot("nightly", "data", a)
+	w.contains(w.move("node/"+a.name), "leaves 1 snapshot behind")
+	w.awaitEvent("data", "MoveStarted", "down for the whole copy")
+	w.awaitWriting("data", b)
+}
