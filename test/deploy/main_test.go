@@ -78,13 +78,18 @@ func read(t *testing.T, path string) string {
 // eventually waits for check to pass, and otherwise fails with its last complaint.
 func eventually(t *testing.T, check func() error) {
 	t.Helper()
+	eventuallyWithin(t, patience, check)
+}
+
+func eventuallyWithin(t *testing.T, limit time.Duration, check func() error) {
+	t.Helper()
 	var last error
-	err := wait.PollUntilContextTimeout(t.Context(), 100*time.Millisecond, patience, true, func(context.Context) (bool, error) {
+	err := wait.PollUntilContextTimeout(t.Context(), 100*time.Millisecond, limit, true, func(context.Context) (bool, error) {
 		last = check()
 		return last == nil, nil
 	})
 	if err != nil {
-		t.Fatalf("still after %s: %v", patience, last)
+		t.Fatalf("still after %s: %v", limit, last)
 	}
 }
 

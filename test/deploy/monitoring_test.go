@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -102,9 +103,12 @@ func TestQueriesFindSeries(t *testing.T) {
 	must(t, n.driver.DropVolume(n.volume(s.bound("missing", n)).ID))
 	_, err := n.driver.AddVolume(driver.Volume{Name: "orphan", Bytes: gi})
 	must(t, err)
+	kubectl(t, "", "annotate", "storageclass", s.name, "csi-node-provisioner.io/on-drain=hold")
+	kubectl(t, "", "cordon", n.name)
 
 	all := queries(t)
-	eventually(t, func() error {
+	// No kubelet runs the node's blocker, which the coordinator waits a minute for.
+	eventuallyWithin(t, time.Minute+patience, func() error {
 		ofSidecar, err1 := sidecar.Get(t.Context(), "/metrics")
 		ofCoordinator, err2 := coordinator.Get(t.Context(), "/metrics")
 		errs := errors.Join(err1, err2)

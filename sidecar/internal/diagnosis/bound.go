@@ -53,8 +53,9 @@ func (q Case) atHome(home string, h *model.Heartbeat) Finding {
 	nodeState := q.NodeState(home)
 	unserved := h != nil && nodeState != placement.Serving && nodeState != placement.Failing
 	asked := c.Move().Request != "" && !c.Move().Answered()
+	heldUpByNode := unserved && aboutMove.Stuck()
 	switch {
-	case moves && !(unserved && aboutMove.Stuck()):
+	case moves && !heldUpByNode:
 		return aboutMove
 	case asked && !q.Moves:
 		return stuck(MoveRefused, "Give the coordinator --mover-image and its permissions, or remove the annotation.", "Claim %s asks to be moved, but moves are off.", c.Name)
