@@ -14,33 +14,27 @@ const handshakeTime = 10 * time.Second
 
 // Receive serves one sender, and returns nil once the last pass has succeeded.
 func (c Config) Receive(ctx context.Context, log io.Writer) error {
-	// The connection is closed only once the outcome has been logged, so a failure shows before the other end's.
-	ctx, hangUp := context.WithCancel(ctx)
-	defer hangUp()
-	m := newMeter(log)
-	return m.during(func() error {
-		config, chunks, err := c.keys()
-		if err != nil {
-			return err
-		}
-		listener, err := net.Listen("tcp", net.JoinHostPort(c.Address, Port))
-		if err != nil {
-			return err
-		}
-		defer listener.Close() //nolint:errcheck // Nothing is written to it.
-		t, err := openTarget(ctx, c, chunks, m)
-		if err != nil {
-			return err
-		}
-		defer t.close()
-		m.enter(Ready)
-		select {
-		case s := <-accept(ctx, listener, config):
-			return t.serve(s)
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	})
+	return c.run(ctx, log, c.receive)
+}
+
+func (c Config) receive(ctx context.Context, config *tls.Config, chunks *chunker, m *meter) error {
+	listener, err := net.Listen("tcp", net.JoinHostPort(c.Address, Port))
+	if err != nil {
+		return err
+	}
+	defer listener.Close() //nolint:errcheck // Nothing is written to it.
+	t, err := openTarget(ctx, c, chunks, m)
+	if err != nil {
+		return err
+	}
+	defer t.close()
+	m.enter(Ready)
+	select {
+	case s := <-accept(ctx, listener, config):
+		return t.serve(s)
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 // accept yields the first connection that shows the move's key. It lasts until ctx ends.

@@ -28,33 +28,27 @@ const (
 
 // Send makes live passes until it is ordered to make the last, and returns nil once that has succeeded.
 func (c Config) Send(ctx context.Context, log io.Writer) error {
-	// The connection is closed only once the outcome has been logged, so a failure shows before the other end's.
-	ctx, hangUp := context.WithCancel(ctx)
-	defer hangUp()
-	m := newMeter(log)
-	return m.during(func() error {
-		config, chunks, err := c.keys()
-		if err != nil {
-			return err
-		}
-		s, err := c.newSender(chunks, m)
-		if err != nil {
-			return err
-		}
-		defer s.source.close()
-		if s.stream, err = c.dial(ctx, config); err != nil {
-			return err
-		}
-		if s.root, err = learnTarget(s.stream, chunks); err != nil {
-			return err
-		}
-		live := c.untilOrdered(ctx)
-		if err := s.follow(live); !errors.Is(err, context.Canceled) {
-			return err
-		}
-		m.enter(Working)
-		return s.lastPass(ctx)
-	})
+	return c.run(ctx, log, c.send)
+}
+
+func (c Config) send(ctx context.Context, config *tls.Config, chunks *chunker, m *meter) error {
+	s, err := c.newSender(chunks, m)
+	if err != nil {
+		return err
+	}
+	defer s.source.close()
+	if s.stream, err = c.dial(ctx, config); err != nil {
+		return err
+	}
+	if s.root, err = learnTarget(s.stream, chunks); err != nil {
+		return err
+	}
+	live := c.untilOrdered(ctx)
+	if err := s.follow(live); !errors.Is(err, context.Canceled) {
+		return err
+	}
+	m.enter(Working)
+	return s.lastPass(ctx)
 }
 
 func (c Config) newSender(chunks *chunker, m *meter) (s *sender, err error) {
