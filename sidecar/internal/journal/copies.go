@@ -88,11 +88,7 @@ func (j *Journal) ReconcileCopy(ctx context.Context, name string, ending func(En
 }
 
 func (j *Journal) reconcileCopy(ctx context.Context, e Entry, ending func(Entry) (Testimony, error)) (Result, error) {
-	claim, err := j.Cluster.Claim(ctx, e.Claim())
-	if err != nil {
-		return StillOpen, err
-	}
-	pv, err := j.Cluster.PV(ctx, e.Name())
+	claim, pv, err := j.claimAndPV(ctx, e)
 	if err != nil {
 		return StillOpen, err
 	}

@@ -90,13 +90,18 @@ func (j *Journal) Reconcile(ctx context.Context, name string) (Result, error) {
 	return j.reconcile(ctx, e)
 }
 
-func (j *Journal) reconcile(ctx context.Context, e Entry) (Result, error) {
-	// The claim is read first: once it is gone, no PV that appears can come into use.
+// claimAndPV reads the claim first: once it is gone, no PV that appears can come into use.
+func (j *Journal) claimAndPV(ctx context.Context, e Entry) (*model.Claim, *corev1.PersistentVolume, error) {
 	claim, err := j.Cluster.Claim(ctx, e.Claim())
 	if err != nil {
-		return StillOpen, err
+		return nil, nil, err
 	}
 	pv, err := j.Cluster.PV(ctx, e.Name())
+	return claim, pv, err
+}
+
+func (j *Journal) reconcile(ctx context.Context, e Entry) (Result, error) {
+	claim, pv, err := j.claimAndPV(ctx, e)
 	if err != nil {
 		return StillOpen, err
 	}
