@@ -1,7 +1,6 @@
 package relocate
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -15,7 +14,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/idle"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/move"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/plan"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/cache"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/kube/loop"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -109,13 +107,19 @@ func (f *Follower) classChanged(class *model.Class) {
 	}
 }
 
-// automatic returns the moves that were made for a claim itself, the latest first.
+// automatic returns the moves that were made for a claim itself: those that are open first, and then the latest.
 func automatic(key string, moves []*v1alpha1.VolumeMove) []*v1alpha1.VolumeMove {
 	own := slices.DeleteFunc(slices.Clone(moves), func(m *v1alpha1.VolumeMove) bool {
 		return m.Annotations[names.Automatic] == "" || !slices.Contains(move.AskedClaims(m), key)
 	})
 	slices.SortFunc(own, func(a, b *v1alpha1.VolumeMove) int {
-		return cmp.Or(cmp.Compare(state.When(a.Status.Phase.Ended(), "ended"), state.When(b.Status.Phase.Ended(), "ended")), lastChange(b).Compare(lastChange(a)))
+		switch aEnded, bEnded := a.Status.Phase.Ended(), b.Status.Phase.Ended(); {
+		case aEnded == bEnded:
+			return lastChange(b).Compare(lastChange(a))
+		case aEnded:
+			return 1
+		}
+		return -1
 	})
 	return own
 }
