@@ -226,7 +226,7 @@ func (k *Keeper) isHere(ctx context.Context, pv *state.Volume) (bool, error) {
 	return present, err
 }
 
-// takeOverID forgets the other names of a PV's volume ID, and reports whether it could forget them all.
+// takeOverID forgets the other names of a PV's volume ID, and reports whether the ID is free for the PV.
 // A PV takes over an ID that has none only if an admin wrote it, or a move did.
 func (k *Keeper) takeOverID(pv *state.Volume, namesakes []string) (bool, error) {
 	kin := k.Journal.Inventory.Kin(pv.Handle, pv.Lineage())
@@ -234,6 +234,9 @@ func (k *Keeper) takeOverID(pv *state.Volume, namesakes []string) (bool, error) 
 		entitled := pv.Creator == "" || slices.Contains(kin, other)
 		if !entitled || k.Local.Volumes.Get(other) != nil {
 			return false, nil
+		}
+		if other == pv.StandsFor() {
+			continue // The move may yet be undone, and only this name says that the volume is the claim's.
 		}
 		if err := k.Journal.Inventory.Forget(other); err != nil {
 			return false, err

@@ -183,3 +183,23 @@ func TestAuditReportsWhatTwoListingsShow(t *testing.T) {
 		t.Errorf("two listings gave %+v, and the next is in %s", got, again)
 	}
 }
+
+// A move makes the claim's PV again, so for a moment only the move's own PV names the volume.
+func TestVolumeStaysItsClaimsUntilItsMoveIsFinished(t *testing.T) {
+	for movedBy, superseded := range map[string]bool{"move-1": false, "": true} {
+		source := pvOf("data")
+		source.Name = "move-1" + names.SourceSuffix
+		source.Spec.ClaimRef.Name = source.Name
+		source.Annotations[names.StandsFor] = "data"
+		source.Annotations[names.MovedBy] = movedBy
+		k := newKeeper(t, []string{"data"}, fakecluster.Node("a"), source)
+		must(t, k.Journal.Inventory.Remember("a", pvOf("data")))
+
+		_, err := k.remember(t.Context(), source.Name)
+		must(t, err)
+		_, remembered := k.Journal.Inventory.Get(source.Name)
+		if got := k.Journal.Inventory.Histories(); !remembered || len(got) != 1 || got[0].Superseded != superseded {
+			t.Errorf("moved by %q: the source is remembered: %t, and the history is %+v", movedBy, remembered, got)
+		}
+	}
+}
