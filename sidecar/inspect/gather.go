@@ -52,7 +52,7 @@ func (q *inquiry) stateFor(ctx context.Context, driver string) (s *clusterState,
 			return nil, err
 		}
 		if s.Partial {
-			q.unread = append(q.unread, "other claims and PVs, which are too many")
+			q.unread = append(q.unread, tooMany)
 		}
 		q.loaded[driver] = s
 	}
@@ -148,7 +148,7 @@ func (q *inquiry) addCluster(ctx context.Context, c *diagnosis.Case, pvc *corev1
 		return err
 	}
 	if s.Partial {
-		if err := q.include(ctx, s, pvc, pod); err != nil {
+		if err := q.includeClaim(ctx, s, pvc, pod); err != nil {
 			return err
 		}
 	}
@@ -199,44 +199,3 @@ func (s *clusterState) serves(c *diagnosis.Case) bool {
 	return s.Heartbeats.Len() > 0 || s.Coordinator.Holder != "" || routed || namesOurLabels
 }
 
-// include gives a partial state a claim, its pod, that pod's other claims, their sources and all of their PVs.
-func (q *inquiry) include(ctx context.Context, s *clusterState, pvc *corev1.PersistentVolumeClaim, pod *corev1.Pod) error {
-	wanted := []string{pvc.Name}
-	if pod != nil {
-		wanted = append(wanted, model.AnyPodOf(pod).Claims...)
-		if pod.Status.Phase == corev1.PodPending {
-			s.Pods.Add(pod)
-		}
-	}
-	for n := 0; n < len(wanted); n++ { // It grows by the sources.
-		if s.Claims.Get(pvc.Namespace+"/"+wanted[n]) != nil {
-			continue
-		}
-		claim, err := client.Get(ctx, q.api().PersistentVolumeClaims(pvc.Namespace), wanted[n])
-		if err != nil {
-			return err
-		}
-		if claim == nil {
-			continue
-		}
-		s.Claims.Add(claim)
-		if source := model.ClaimOf(claim).Source; source != nil && source.Kind == model.FromClaim && model.Unsupported(claim) == "" {
-			wanted = append(wanted, source.Name)
-		}
-		if err := q.includePV(ctx, s, claim.Spec.VolumeName); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (q *inquiry) includePV(ctx context.Context, s *clusterState, name string) error {
-	if name == "" {
-		return nil
-	}
-	pv, err := client.Get(ctx, q.api().PersistentVolumes(), name)
-	if pv != nil {
-		s.Volumes.Add(pv)
-	}
-	return err
-}

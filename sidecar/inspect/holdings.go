@@ -49,6 +49,9 @@ func (i *Inspector) holdings(ctx context.Context, s *clusterState) (holdings, er
 	held.blockers = idlePods.IndexBy(func(pod *model.IdlePod) string { return state.When(pod.Role == names.Blocker && pod.Running, pod.Node) })
 	onNode := contents.IndexBy(func(c *model.Content) string { return state.When(c.Driver == s.Driver, c.Node) })
 	s.hasSnapshots = held.uncounted != "" || slices.ContainsFunc(contents.List(), func(c *model.Content) bool { return c.Driver == s.Driver })
+	if s.lacksUnrouted {
+		held.uncounted = "volumes are counted in full only by status, as too many PVs have no node label"
+	}
 	held.Census = retain.NewCensus(s.View, onNode.Count)
 	held.Survey()
 	for _, move := range s.OpenMoves() {

@@ -48,6 +48,8 @@ type clusterState struct {
 	known *diagnosis.Cluster
 	// hasSnapshots is known once the holdings have been counted.
 	hasSnapshots bool
+	// lacksUnrouted says that a partial state has only some of the PVs without a route label.
+	lacksUnrouted bool
 }
 
 func (i *Inspector) load(ctx context.Context, driver string) (*clusterState, error) {

@@ -40,16 +40,18 @@ func (i *Inspector) ExplainNode(ctx context.Context, name string) (Explanation, 
 }
 
 func (i *Inspector) explainNode(ctx context.Context, driver, name string) (e Explanation, err error) {
-	s, err := i.load(ctx, driver)
+	q := i.inquire()
+	s, err := q.stateOfNode(ctx, driver, name)
 	if err != nil {
 		return e, err
 	}
+	q.loaded[driver] = s
 	held, err := i.holdings(ctx, s)
 	if err != nil {
 		return e, err
 	}
 	node := s.nodeStatus(name, held)
-	c, q := s.nodeCase(node), i.inquire(s)
+	c := s.nodeCase(node)
 	var items []Explanation
 	for _, key := range node.Pending[:min(len(node.Pending), maxExplained)] {
 		f, err := q.claimByKey(ctx, key)
@@ -68,7 +70,7 @@ func (i *Inspector) explainNode(ctx context.Context, driver, name string) (e Exp
 		items = append(items, pod.Explanation)
 	}
 	f := c.Finding()
-	e = explanationOf("node", "", name, f)
+	e = q.explanation("node", "", name, f)
 	e.Items = items
 	e.Cause += describeHoldings(node, f.Reason == diagnosis.NodeReady, held.uncounted)
 	return e, err

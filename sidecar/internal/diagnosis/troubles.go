@@ -16,9 +16,7 @@ func (c *Cluster) PendingPods(match func(*model.Claim) bool) []*model.Pod {
 	pods := slices.DeleteFunc(c.Pods.List(), func(pod *model.Pod) bool {
 		return pod.Gated || !slices.ContainsFunc(c.Mounted(pod), func(claim *model.Claim) bool { return c.DriverOf(claim) == c.Driver && match(claim) })
 	})
-	slices.SortFunc(pods, func(a, b *model.Pod) int {
-		return cmp.Or(cmp.Compare(a.Created, b.Created), cmp.Compare(a.Name, b.Name))
-	})
+	slices.SortFunc(pods, model.OldestFirst)
 	return pods[:min(len(pods), maxLooked)]
 }
 

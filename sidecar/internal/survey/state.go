@@ -48,8 +48,8 @@ func (cl *Cluster) Load(ctx context.Context, driver string) (*State, error) {
 	return cl.load(ctx, driver, false)
 }
 
-// manyVolumes is as many PVs as can be listed, with their claims, in about a second.
-const manyVolumes = 5000
+// ManyVolumes is as many PVs as can be listed, with their claims, in about a second.
+const ManyVolumes = 5000
 
 // LoadForOne is Load for a question about one object. In a large cluster it leaves out the claims, PVs and pods, for the caller to add those that matter.
 func (cl *Cluster) LoadForOne(ctx context.Context, driver string) (*State, error) {
@@ -57,7 +57,7 @@ func (cl *Cluster) LoadForOne(ctx context.Context, driver string) (*State, error
 	if err != nil {
 		return nil, fmt.Errorf("list PVs: %w", err)
 	}
-	return cl.load(ctx, driver, ptr.Deref(first.RemainingItemCount, 0) > manyVolumes)
+	return cl.load(ctx, driver, ptr.Deref(first.RemainingItemCount, 0) > ManyVolumes)
 }
 
 func (cl *Cluster) load(ctx context.Context, driver string, partial bool) (*State, error) {

@@ -28,7 +28,7 @@ type Cluster struct {
 // Connect returns the cluster behind config. It sends no request.
 func Connect(config *rest.Config) (*Cluster, error) {
 	config = rest.CopyConfig(config)
-	config.QPS, config.Burst = 200, 400
+	config.QPS, config.Burst = 500, 1000
 	client, err := kubernetes.NewForConfig(config)
 	if err != nil {
 		return nil, err
