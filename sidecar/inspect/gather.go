@@ -198,4 +198,3 @@ func (s *clusterState) serves(c *diagnosis.Case) bool {
 	routed := c.PV != nil && c.PV.Route != "" && s.Origin(c.PV) != ""
 	return s.Heartbeats.Len() > 0 || s.Coordinator.Holder != "" || routed || namesOurLabels
 }
-

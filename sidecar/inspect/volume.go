@@ -9,6 +9,7 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/replace"
 )
 
 // ExplainVolume explains a PersistentVolume. A bound one is explained by its claim.
@@ -18,7 +19,7 @@ func (i *Inspector) ExplainVolume(ctx context.Context, name string) (Explanation
 	if err != nil {
 		return Explanation{}, err
 	}
-	c := diagnosis.VolumeCase{Now: time.Now(), PV: model.VolumeOf(object), LastCopy: object.Annotations[names.LastCopy]}
+	c := diagnosis.VolumeCase{Now: time.Now(), PV: model.VolumeOf(object), Holders: replace.Holders(object), LastCopy: object.Annotations[names.LastCopy]}
 	if changed := object.Status.LastPhaseTransitionTime; changed != nil {
 		c.Released = changed.Time
 	}

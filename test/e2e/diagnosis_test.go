@@ -1,9 +1,7 @@
 package e2e
 
 import (
-	"encoding/json"
 	"os/exec"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -11,7 +9,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
 )
 
@@ -24,18 +21,6 @@ func (w *world) awaitVerdict(code int, targets ...string) {
 	if !w.poll(patience, func() bool { return w.exitCode("status", "--driver", w.driver, "--exit-code") == code }) {
 		w.Fatalf("status never gave %d:\n%s", code, must(w.command("status", "--driver", w.driver))(w))
 	}
-}
-
-// advised returns the command in explain's advice that starts with some words.
-func (w *world) advised(target, start string) string {
-	w.Helper()
-	var e struct{ Advice string }
-	w.check(json.Unmarshal([]byte(must(w.command("explain", target, "-o", "json"))(w)), &e))
-	found := regexp.MustCompile(`: (` + start + `.*?)(\. |\.$| \()`).FindStringSubmatch(e.Advice)
-	if found == nil {
-		w.Fatalf("%q has no command that starts with %q", e.Advice, start)
-	}
-	return found[1]
 }
 
 // guardedMoveWorld has nothing for status to complain of.
@@ -86,32 +71,6 @@ func TestABudgetThatBlocksAMoveIsNamed(t *testing.T) {
 	w.awaitWriting("data", b)
 	w.awaitVerdict(0, "pvc/data")
 	w.awaitMetric(w.leader, "csi_node_provisioner_stuck_claims", 0)
-}
-
-func TestAMistypedSizeCanBeTakenBack(t *testing.T) {
-	if !cluster.AtLeast("1.32") {
-		t.Skip("the API server does not let a request be lowered")
-	}
-	w := newWorld(t, "--enable-resize", "--retry-interval-max=1s")
-	w.class(allowing(w.readyLabel()))
-	a := w.node("a", "10Gi")
-	w.bind("data", a)
-	w.resize("data", "60Gi")
-	w.awaitExplained("pvc/data", "ResizeFailed", "csi-node-provisioner move pvc/data")
-	w.awaitVerdict(2, "pvc/data")
-	w.shell(strings.Replace(w.advised("pvc/data", "kubectl patch pvc"), "SIZE", "6Gi", 1))
-	w.awaitSize("data", "6Gi")
-	w.awaitVerdict(0, "pvc/data")
-}
-
-func TestAClaimWithoutAClassTakesTheDefault(t *testing.T) {
-	w := privateWorld(t) // A default class would reach other tests' claims.
-	w.class(immediate)
-	a := w.node("a", "10Gi")
-	w.claim("data", "1Gi", func(c *pvc) { c.Spec.StorageClassName = nil })
-	w.awaitExplained("pvc/data", "ClassMissing")
-	w.shell(strings.Replace(w.advised("pvc/data", "kubectl annotate"), "NAME", w.name, 1))
-	w.awaitBoundOn("data", a)
 }
 
 func TestATenantLearnsWhatItMay(t *testing.T) {

@@ -73,8 +73,8 @@ func TestHeldDrainSaysWhyAndPassesOnceItIsAllowed(t *testing.T) {
 	equal(w.world, "the drain has ended", d.hasEnded(), false)
 
 	w.check(w.leader.Restart())
-	_, err := w.kubectl("annotate", "node", a.name, ours+"drain= Allowed")
-	w.check(err)
+	allow := w.advised("node/"+a.name, "kubectl annotate")
+	w.shell(strings.Replace(allow, "=allowed", "=' Allowed'", 1))
 	d.await()
 }
 

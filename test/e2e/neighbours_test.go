@@ -129,7 +129,7 @@ func TestPinWrittenByHandHolds(t *testing.T) {
 }
 
 func TestHelperIsCopiedOnlyWhereItsTargetsPodCanRun(t *testing.T) {
-	w := newWorld(t)
+	w := newWorld(t, "--rescue-grace=10s")
 	w.class()
 	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
 	w.bind("origin", a)

@@ -8,8 +8,6 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 )
@@ -105,9 +103,7 @@ func TestExplainSaysWhyANamedPVDoesNotBind(t *testing.T) {
 	w.awaitExplained("pvc/rival", "PVUnavailable", w.name+"/owner")
 	w.awaitExplained("pvc/heir", "PVUnavailable", "Released")
 
-	// The advice works.
-	_, patch, _ := strings.Cut(must(w.command("explain", "pvc/heir"))(w), "-p '")
-	must(w.api.CoreV1().PersistentVolumes().Patch(w.ctx, released, types.MergePatchType, []byte(strings.TrimSuffix(patch, "'\n")), metav1.PatchOptions{}))(w)
+	w.shell(w.advised("pvc/heir", "kubectl patch pv"))
 	w.awaitBoundOn("heir", a)
 }
 

@@ -59,6 +59,8 @@ type world struct {
 	args    []string
 	account *rest.Config
 	logs    map[string]*cluster.Process
+	// cleanups wait for finish, so that checkExplanations finds a world that still runs.
+	cleanups []func()
 }
 
 func newWorld(t *testing.T, args ...string) *world {
@@ -93,7 +95,8 @@ func privateWorld(t *testing.T, args ...string) *world {
 }
 
 func worldOn(t testing.TB, plane *controlPlane, name string, args ...string) *world {
-	w := &world{TB: t, ctx: t.Context(), name: name, driver: name + ".example.com", args: args, logs: map[string]*cluster.Process{}}
+	ctx, cancel := context.WithCancel(context.WithoutCancel(t.Context()))
+	w := &world{TB: t, ctx: ctx, name: name, driver: name + ".example.com", args: args, logs: map[string]*cluster.Process{}}
 	w.control = must(plane.get())(w)
 	w.api = w.control.Client
 	must(w.api.CoreV1().Namespaces().Create(w.ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(w)
@@ -102,11 +105,19 @@ func worldOn(t testing.TB, plane *controlPlane, name string, args ...string) *wo
 		return err == nil
 	})
 	t.Cleanup(w.finish)
+	t.Cleanup(cancel)
+	t.Cleanup(w.checkExplanations)
 	return w
 }
 
+// Cleanup is that of testing.TB, but runs after the world's last check.
+func (w *world) Cleanup(f func()) { w.cleanups = append(w.cleanups, f) }
+
 func (w *world) finish() {
 	w.ctx = context.Background()
+	for _, cleanup := range slices.Backward(w.cleanups) {
+		cleanup()
+	}
 	for name, process := range w.logs {
 		process.Kill()
 		for _, sign := range []string{"panic", "DATA RACE"} {

@@ -156,6 +156,7 @@ var rows = []row{
 	volume(Deleting, "being deleted", released(corev1.PersistentVolumeReclaimDelete)),
 	volume(Unknown, "is not deleted", released(corev1.PersistentVolumeReclaimDelete), aged(time.Hour)),
 	volume(DeleteFailed, "it broke", released(corev1.PersistentVolumeReclaimDelete), warned(names.VolumeFailedDelete)),
+	plain(Terminating, "example.com/backup", first(VolumeCase{PV: &model.Volume{Released: true, Terminating: true}, Holders: []string{"example.com/backup"}}.Finding())),
 	plain(OtherProvisioner, "not a CSI volume", first(VolumeCase{PV: &model.Volume{Released: true, Deletable: true}}.Finding())),
 
 	node(NodeReady, "serves", kept.Hold{}),

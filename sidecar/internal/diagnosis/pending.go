@@ -66,9 +66,13 @@ func (q Case) beforePlacement() (f Finding, found bool) {
 // populated explains a populator's target by its helper, which is what gets the volume.
 func (q Case) populated() Finding {
 	c, helper := q.Claim, q.Helper(q.Claim)
+	filling := helper != nil && helper.Bound
 	switch {
-	case q.waited() <= q.Grace, helper != nil && helper.Bound:
+	case q.waited() <= q.Grace, filling && q.waited() <= q.patience(downGraces):
 		return fineAs(WaitingForPopulator, "Claim %s gets its volume from a populator.", c.Name)
+	case filling:
+		return stuck(StillPending, "See the populator's log. A large volume may just be slow.",
+			"Claim %s has waited %s for a populator, which has its volume as claim %s and has not handed it over.", c.Name, q.waited(), helper.Name)
 	case helper != nil:
 		return stuck(StillPending, fmt.Sprintf("Run: csi-node-provisioner explain pvc/%s -n %s", helper.Name, helper.Namespace),
 			"Claim %s has waited %s for a populator, whose own claim %s is not bound.", c.Name, q.waited(), helper.Name)

@@ -1,6 +1,7 @@
 package diagnosis
 
 import (
+	"strings"
 	"time"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
@@ -16,6 +17,8 @@ type VolumeCase struct {
 	PV  *model.Volume
 	// LastCopy is names.LastCopy.
 	LastCopy string
+	// Holders are the finalizers of other controllers.
+	Holders []string
 	// Released is when it became so, or zero if that is not known.
 	Released time.Time
 	Warnings Warnings
@@ -29,6 +32,8 @@ func (q VolumeCase) Finding() (f Finding, found bool) {
 	case pv.Bound && pv.Terminating:
 		f = stuck(Terminating, "Delete claim "+pv.Claim+".", "PV %s is being deleted, and goes once its claim has.", pv.Name)
 	case pv.Bound:
+	case pv.Terminating && !pv.Finalized && len(q.Holders) > 0:
+		f = stuck(Terminating, "Check the controllers behind them.", "PV %s is being deleted, and is held only by these finalizers: %s.", pv.Name, strings.Join(q.Holders, ", "))
 	case pv.RetiredFrom() != "":
 		f = fineAs(Retained, "Claim %s has moved away from PV %s, which is deleted once it has no snapshots.", pv.RetiredFrom(), pv.Name)
 	case q.LastCopy != "" && !pv.Deletable:
