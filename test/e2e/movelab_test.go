@@ -76,7 +76,7 @@ func (w *moveWorld) node(name, size string, options ...nodeOption) *node {
 
 func (w *moveWorld) startKubelet(n *node) {
 	n.kubelet = must(w.control.StartKubelet(w.ctx, cluster.KubeletOptions{
-		Node: n.name, Volumes: func() ([]driver.Volume, error) { return n.driver.Volumes(), nil }, Workload: w.write,
+		Node: n.name, Volumes: func() ([]driver.Volume, error) { return n.volumes(), nil }, Workload: w.write,
 	}))(w.world)
 	w.Cleanup(n.kubelet.Stop)
 }
@@ -114,7 +114,7 @@ func (w *moveWorld) application(name string, n *node, claims string, options ...
 // pathOf returns where the data of a claim's PV is, which must be on the node.
 func (w *moveWorld) pathOf(claim string, n *node) string {
 	w.Helper()
-	id, volumes := w.awaitBoundOn(claim, n).Spec.CSI.VolumeHandle, n.driver.Volumes()
+	id, volumes := w.awaitBoundOn(claim, n).Spec.CSI.VolumeHandle, n.volumes()
 	return volumes[slices.IndexFunc(volumes, func(v driver.Volume) bool { return v.ID == id })].Path
 }
 

@@ -35,6 +35,8 @@ type node struct {
 	sidecar *cluster.Sidecar
 	// snapshotter is nil until a test takes a snapshot on the node.
 	snapshotter *cluster.Process
+	// real is nil unless somebody else's driver takes the place of the test's.
+	real *realDisk
 	// kubelet is nil unless the test runs pods.
 	kubelet *cluster.Kubelet
 }
@@ -171,9 +173,16 @@ func (n *node) awaitLabel(label string, want bool) {
 	n.w.eventually(fmt.Sprintf("label %s on %s to be %t", label, n.name, want), func() bool { return n.has(label) == want })
 }
 
+func (n *node) volumes() []driver.Volume {
+	if n.real != nil {
+		return n.real.volumes()
+	}
+	return n.driver.Volumes()
+}
+
 func (n *node) awaitVolumes(want int) {
 	n.w.Helper()
-	n.w.eventually(fmt.Sprintf("%d volumes on %s", want, n.name), func() bool { return len(n.driver.Volumes()) == want })
+	n.w.eventually(fmt.Sprintf("%d volumes on %s", want, n.name), func() bool { return len(n.volumes()) == want })
 }
 
 func (n *node) creates() []*csi.CreateVolumeRequest {

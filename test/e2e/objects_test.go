@@ -206,7 +206,7 @@ func (w *world) awaitBoundOn(claim string, n *node) *pv {
 	w.Helper()
 	volume := w.awaitBound(claim)
 	made := strings.HasSuffix(volume.Spec.CSI.VolumeAttributes["storage.kubernetes.io/csiProvisionerIdentity"], w.driver+"-"+n.name)
-	if !made || !slices.ContainsFunc(n.driver.Volumes(), func(v driver.Volume) bool { return v.ID == volume.Spec.CSI.VolumeHandle }) {
+	if !made || !slices.ContainsFunc(n.volumes(), func(v driver.Volume) bool { return v.ID == volume.Spec.CSI.VolumeHandle }) {
 		w.Fatalf("claim %s is not on %s, but has %+v", claim, n.name, volume.Spec.CSI)
 	}
 	return volume

@@ -1,6 +1,8 @@
 package expand
 
 import (
+	"errors"
+
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/node/state"
@@ -19,8 +21,11 @@ func (e *Expander) sayResized(c *state.Claim) {
 }
 
 func (e *Expander) warnInfeasible(c *state.Claim, size int64, cause error) {
-	e.Events.Warn(c.Subject(), names.VolumeResizeFailed,
-		"Volume %s cannot grow to %s: %v. Lower the request to try another size.", c.Volume, model.Size(size), cause)
+	advice := "Lower the request to try another size."
+	if errors.Is(cause, errCannotExpand) {
+		advice = "Set allowVolumeExpansion to false on its class, so that such requests are refused."
+	}
+	e.Events.Warn(c.Subject(), names.VolumeResizeFailed, "Volume %s cannot grow to %s: %v. %s", c.Volume, model.Size(size), cause, advice)
 }
 
 func (e *Expander) warnFailed(c *state.Claim, size int64, cause error) {
