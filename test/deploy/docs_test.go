@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -62,11 +63,13 @@ func TestExamples(t *testing.T) {
 	examples, err := filepath.Glob("../../deploy/examples/*.yaml")
 	must(t, err)
 	for _, example := range examples {
-		if example != exampleValues {
+		isManifest := !slices.Contains([]string{"values.yaml", "host-path.yaml", "kind.yaml"}, filepath.Base(example))
+		if isManifest {
 			kubectl(t, "", "apply", "--validate=strict", "--namespace", s.name, "--filename", example)
 		}
 	}
 	s.bound("data-web-0")
+	s.bound("data-db-0")
 	s.bound("cache", a, b)
 	home := a
 	if b.volume(s.bound("vm-disk")) != nil {

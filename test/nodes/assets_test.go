@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/cluster"
 )
@@ -57,13 +58,27 @@ func buildImages(ctx context.Context, work string) error {
 	if err := errors.Join(copyBuilt(ctx, cluster.DriverPackage, contents), copyProgram(snapshotter, contents), copyProgram("busybox", contents)); err != nil {
 		return err
 	}
-	suiteImages, err := prepareSuite(ctx, work, contents)
-	if err != nil {
-		return err
+	args := []string{"bash", "images/build.sh", contents, assetsDir(work), imageVersion}
+	for _, prepare := range []func(ctx context.Context, work, contents string) ([]standIn, error){prepareSuite, prepareTutorial, prepareOperator} {
+		standIns, err := prepare(ctx, work, contents)
+		if err != nil {
+			return err
+		}
+		for _, s := range standIns {
+			args = append(args, s.target+"="+s.name)
+		}
 	}
 	fmt.Fprintln(os.Stderr, "Building the images...")
-	_, err = output(isolated(ctx, work, append([]string{"bash", "images/build.sh", contents, assetsDir(work), imageVersion}, suiteImages...)...))
+	_, err = output(isolated(ctx, work, args...))
 	return err
+}
+
+// A standIn is a target of images/Containerfile, under the name of a published image. No machine can pull one.
+type standIn struct{ target, name string }
+
+// allSet reports whether each of the environment variables has a value.
+func allSet(variables ...string) bool {
+	return !slices.ContainsFunc(variables, func(name string) bool { return os.Getenv(name) == "" })
 }
 
 func copyBuilt(ctx context.Context, pkg, dir string) error {
@@ -75,6 +90,10 @@ func copyBuilt(ctx context.Context, pkg, dir string) error {
 }
 
 func copyProgram(name, dir string) error {
+	return copyProgramAs(name, filepath.Join(dir, filepath.Base(name)))
+}
+
+func copyProgramAs(name, to string) error {
 	path, err := exec.LookPath(name)
 	if err != nil {
 		return err
@@ -83,8 +102,8 @@ func copyProgram(name, dir string) error {
 	if err != nil {
 		return err
 	}
-	if err := os.MkdirAll(dir, 0o755); err != nil {
+	if err := os.MkdirAll(filepath.Dir(to), 0o755); err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(dir, filepath.Base(name)), program, 0o755)
+	return os.WriteFile(to, program, 0o755)
 }

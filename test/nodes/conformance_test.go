@@ -24,8 +24,8 @@ const (
 	needImmediate = "volume_modify_stress.go"
 )
 
-// prepareSuite builds the suite, and returns the names of the images that it runs.
-func prepareSuite(ctx context.Context, work, contents string) ([]string, error) {
+// prepareSuite builds the suite, and returns stand-ins for the images that it runs.
+func prepareSuite(ctx context.Context, work, contents string) (standIns []standIn, err error) {
 	if os.Getenv(conformanceEnv) == "" {
 		return nil, nil
 	}
@@ -39,7 +39,16 @@ func prepareSuite(ctx context.Context, work, contents string) ([]string, error) 
 	list := exec.CommandContext(ctx, suite, "-print-images")
 	list.Env = append(os.Environ(), "KUBE_TEST_REPO_LIST=testdata/registries.yaml")
 	images, err := output(list)
-	return strings.Fields(images), err
+	for name := range strings.FieldsSeq(images) {
+		target := "busybox"
+		if strings.Contains(name, "/agnhost:") {
+			target = "agnhost"
+		} else if strings.Contains(name, "/glibc-") {
+			target = "gnu"
+		}
+		standIns = append(standIns, standIn{target, name})
+	}
+	return standIns, err
 }
 
 func TestConformance(t *testing.T) {

@@ -54,6 +54,7 @@ func startControlPlane(t testing.TB) *controlPlane {
 
 	p := &controlPlane{Cluster: c, port: server.Port(), certificate: certificate}
 	p.advertisePort(t)
+	p.serveServices(t)
 	_, err = c.StartSnapshotController(t.Context())
 	check(t, err)
 	return p

@@ -36,15 +36,11 @@ func (l *lab) startFollowingWriter(t testing.TB) (*ledger, string) {
 	return acked, l.awaitRunning(t, "writer-0").Spec.NodeName
 }
 
-// awaitHeld waits until a node's blocker runs, and the webhook answers from the other node.
-// The lab has no kube-proxy, so the API server is given that coordinator's own address.
+// awaitHeld waits until a node's blocker runs, and the webhook answers.
 func (l *lab) awaitHeld(t testing.TB, node string) {
 	t.Helper()
 	l.must(t, "--namespace", releaseNamespace, "rollout", "status", "deployment/"+releaseName+"-coordinator")
 	l.must(t, "--namespace", releaseNamespace, "rollout", "status", "daemonset/"+releaseName+"-sidecar")
-	address := l.must(t, "--namespace", releaseNamespace, "get", "pod", l.releasePod(t, "coordinator", otherThan(node)), "--output=jsonpath={.status.podIP}")
-	l.must(t, "patch", "validatingwebhookconfiguration", releaseName+"-evictions", "--type=json",
-		fmt.Sprintf(`--patch=[{"op": "replace", "path": "/webhooks/0/clientConfig", "value": {"url": "https://%s:9813"}}]`, address))
 	l.must(t, "cordon", node)
 	eventually(t, "the webhook keeps the writer", func() error {
 		err := l.Client.CoreV1().RESTClient().Post().Namespace(metav1.NamespaceDefault).Resource("pods").Name("writer-0").SubResource("eviction").
@@ -60,10 +56,10 @@ func (l *lab) awaitHeld(t testing.TB, node string) {
 	l.must(t, "uncordon", node)
 }
 
-func (l *lab) drainCommand(ctx context.Context, t testing.TB, node string) *exec.Cmd {
+func (l *lab) drainCommand(ctx context.Context, t testing.TB, node string, flags ...string) *exec.Cmd {
 	kubectl, err := cluster.KubernetesBinary(ctx, "kubectl")
 	check(t, err)
-	cmd := exec.CommandContext(ctx, kubectl, "drain", node, "--ignore-daemonsets", "--timeout", slowPatience.String())
+	cmd := exec.CommandContext(ctx, kubectl, append([]string{"drain", node, "--ignore-daemonsets", "--timeout", slowPatience.String()}, flags...)...)
 	cmd.Env = []string{"KUBECONFIG=" + l.Kubeconfig, "HOME=" + l.Dir}
 	return cmd
 }

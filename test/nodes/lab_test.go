@@ -5,7 +5,9 @@ package nodes
 import (
 	"context"
 	"fmt"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -30,11 +32,22 @@ type lab struct {
 	machines map[string]*machine
 }
 
-// startLab returns once both nodes offer storage.
-func startLab(t testing.TB) *lab {
+// startLab returns once both nodes, and any others that are named, offer storage.
+func startLab(t testing.TB, others ...string) *lab {
+	t.Helper()
+	l := startEmptyLab(t, others...)
+	l.install(t)
+	for name := range l.machines {
+		l.awaitOffer(t, name, offer{label: true, capacity: true, registered: true})
+	}
+	return l
+}
+
+// startEmptyLab installs nothing.
+func startEmptyLab(t testing.TB, others ...string) *lab {
 	t.Helper()
 	l := &lab{controlPlane: startControlPlane(t), machines: map[string]*machine{}}
-	for i, name := range nodeNames {
+	for i, name := range slices.Concat(nodeNames, others) {
 		l.machines[name] = boot(t, name, i+1, l.kubeletConfig(name))
 	}
 	t.Cleanup(func() {
@@ -42,12 +55,8 @@ func startLab(t testing.TB) *lab {
 			l.report(t)
 		}
 	})
-	for _, name := range nodeNames {
-		l.awaitReady(t, l.machines[name])
-	}
-	l.install(t)
-	for _, name := range nodeNames {
-		l.awaitOffer(t, name, offer{label: true, capacity: true, registered: true})
+	for _, m := range l.machines {
+		l.awaitReady(t, m)
 	}
 	return l
 }
@@ -114,4 +123,23 @@ func (l *lab) releasePod(t testing.TB, component, node string) string {
 		t.Fatalf("%s has %d %s pods", node, len(pods.Items), component)
 	}
 	return pods.Items[0].Name
+}
+
+// shell runs a script in the root of the repository, as a user of the cluster would. It returns all that the script printed.
+func (l *lab) shell(t testing.TB, script string) string {
+	t.Helper()
+	kubectl, err := cluster.KubernetesBinary(t.Context(), "kubectl")
+	check(t, err)
+	bin := t.TempDir()
+	check(t, os.Symlink(kubectl, filepath.Join(bin, "kubectl")))
+	ctx, cancel := context.WithTimeout(t.Context(), slowPatience)
+	defer cancel()
+	shell := exec.CommandContext(ctx, "bash", "-euxc", script)
+	shell.Dir = "../.."
+	shell.Env = []string{"KUBECONFIG=" + l.Kubeconfig, "HOME=" + l.Dir, "PATH=" + bin + ":" + os.Getenv(workEnv) + ":" + os.Getenv("PATH")}
+	out, err := shell.CombinedOutput()
+	if err != nil {
+		t.Fatalf("%v:\n%s", err, out)
+	}
+	return string(out)
 }

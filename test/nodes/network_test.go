@@ -8,8 +8,8 @@ import (
 	"strings"
 )
 
-// apiAddress is that of the kubernetes Service. The API server itself has it,
-// which saves running kube-proxy. Machine n is 10.200.0.1n, and its pods are
+// apiAddress is that of the kubernetes Service. The control plane's host has it,
+// and every other Service's. Machine n is 10.200.0.1n, and its pods are
 // in 10.244.n.0/24.
 const apiAddress = "10.96.0.1"
 
@@ -18,6 +18,7 @@ func makeSwitch(ctx context.Context) error {
 	return ip(ctx,
 		"link set lo up",
 		"address add "+apiAddress+"/32 dev lo",
+		"route add local 10.96.0.0/16 dev lo",
 		// Without an address of its own, a bridge's changes as ports come and go.
 		"link add switch address 02:00:00:00:00:01 type bridge",
 		"address add 10.200.0.1/24 dev switch",

@@ -19,10 +19,10 @@ func (l *lab) report(t testing.TB) {
 		}
 		t.Logf("%s:\n%s", kinds, table)
 	}
-	for _, name := range nodeNames {
+	for _, m := range l.machines {
 		// These are files of the host, and so outlive a power failure.
-		for _, pattern := range []string{"*.log", "pods/" + releaseNamespace + "_*/*/*.log"} {
-			files, _ := filepath.Glob(filepath.Join(l.machines[name].logDir, pattern))
+		for _, pattern := range []string{"*.log", "pods/" + releaseNamespace + "_*/*/*.log", "pods/default_*/*/*.log", "pods/cnpg-system_*/*/*.log"} {
+			files, _ := filepath.Glob(filepath.Join(m.logDir, pattern))
 			for _, file := range files {
 				t.Logf("%s:\n%s", file, tail(file, 40))
 			}

@@ -23,8 +23,10 @@ plug_in() {
   ip link set lo up
   ip link set eth0 up
   ip address add "10.200.0.1$number/24" dev eth0
-  ip route add 10.96.0.1 via 10.200.0.1
-  ip route add "10.244.$((3 - number)).0/24" via "10.200.0.1$((3 - number))" # The other machine's pods.
+  ip route add 10.96.0.0/16 via 10.200.0.1
+  for other in 1 2 3; do
+    [ "$other" = "$number" ] || ip route add "10.244.$other.0/24" via "10.200.0.1$other"
+  done
   echo 1 >/proc/sys/net/ipv4/ip_forward
 }
 

@@ -13,6 +13,8 @@ protectKernelDefaults: true # Fail rather than change the host's settings.
 oomScoreAdj: 0
 makeIPTablesUtilChains: false
 resolvConf: ""
+clusterDNS: [10.96.0.10]
+clusterDomain: cluster.local
 volumePluginDir: /var/lib/flexvolume
 imageGCHighThresholdPercent: 100 # No image could be pulled again.
 evictionHard: {memory.available: 100Mi}
