@@ -157,3 +157,27 @@ func TestLeftoverOfAMoveIsOnlyAnOlderCopy(t *testing.T) {
 	awaitEqual(w.world, "the phase of its PV", func() corev1.PersistentVolumePhase { return w.ownPVs()[0].Status.Phase }, corev1.VolumeReleased)
 	equal(w.world, "the data", a.read(volume), "stale")
 }
+
+func TestTargetThatMissedTheSwitchIsAdoptedUnderANewName(t *testing.T) {
+	w := newMoveWorld(t)
+	w.class(movable)
+	a, b := w.node("a", "10Gi"), w.node("b", "10Gi")
+	volume := w.bind("data", a)
+	a.write(volume, "precious")
+	awaitStop, goOn := w.stopBefore("Switching")
+	w.ask("data", b.name)
+	awaitStop()
+	b.sidecar.Kill()
+	goOn()
+	w.eventually("the claim's PV to point to its new node", func() bool {
+		pv := w.getPV(volume)
+		return pv != nil && pv.Labels[routeLabel] == b.name
+	})
+
+	renamed := b.renamedTo("renamed", true)
+	w.awaitExplained("pvc/data", "VolumeDisplaced", renamed.name)
+	w.awaitOutput([]string{"adopt", "node/" + renamed.name}, "replace")
+	w.adopt(renamed, "--yes")
+	w.awaitBoundOn("data", renamed)
+	equal(w.world, "the data", renamed.read(volume), "precious")
+}

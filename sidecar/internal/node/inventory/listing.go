@@ -49,6 +49,10 @@ func (k *Keeper) list(ctx context.Context, request string) *model.Listing {
 		page.Error = "list volumes: " + err.Error()
 		return page
 	}
+	if _, err := k.catchUp(ctx); err != nil {
+		page.Error = "read a PV: " + err.Error()
+		return page
+	}
 	candidates := k.withoutPV()
 	for id := range listed {
 		if k.unknown(id) {

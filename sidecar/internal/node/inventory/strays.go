@@ -34,6 +34,7 @@ func (k *Keeper) currentStrays() *strays {
 
 // summarize leaves out what the driver no longer has. In doubt a volume counts: that only keeps data.
 func (k *Keeper) summarize(ctx context.Context) (time.Duration, error) {
+	undecided, err := k.catchUp(ctx)
 	present := slices.DeleteFunc(k.withoutPV(), func(h journal.History) bool {
 		found, _ := k.recall(ctx, h)
 		return found.Absent
@@ -42,7 +43,10 @@ func (k *Keeper) summarize(ctx context.Context) (time.Duration, error) {
 	if last := k.strays.Swap(next); !reflect.DeepEqual(last, next) {
 		k.Changed()
 	}
-	return recheck, nil
+	if undecided {
+		return time.Minute, err
+	}
+	return recheck, err
 }
 
 func (k *Keeper) sumUp(volumes []journal.History) *strays {
