@@ -109,5 +109,6 @@ func (o *options) runSidecar(cmd *cobra.Command, _ []string) error {
 	if os.Getenv("GOMAXPROCS") == "" {
 		runtime.GOMAXPROCS(1)
 	}
+	relaxTimers()
 	return sidecar.Run(cmd.Context(), config)
 }

@@ -84,7 +84,8 @@ func (inv *Inventory) readAll() {
 			continue
 		}
 		if r, err := inv.Recall(name); err == nil {
-			inv.set(summarize(r))
+			s, _ := summarize(r)
+			inv.set(s)
 		} else {
 			inv.unreadable = append(inv.unreadable, err.Error())
 		}
@@ -106,7 +107,8 @@ func (inv *Inventory) drop(name string) {
 	delete(inv.volumes, name)
 }
 
-func summarize(r model.Remembered) Summary {
+// summarize also returns r as JSON.
+func summarize(r model.Remembered) (Summary, []byte) {
 	data, _ := json.Marshal(r) // Plain API types always encode.
 	pv := model.VolumeOf(r.PV)
 	return Summary{
@@ -114,7 +116,7 @@ func summarize(r model.Remembered) Summary {
 		Claim: pv.Claim, Class: pv.Class, Created: r.PV.CreationTimestamp.Unix(), ReleasedOn: r.ReleasedOn,
 		StandsIn: pv.StandsIn(), LeftBehind: pv.MoveSource() && pv.MovedBy() == "",
 		sum: crc32.ChecksumIEEE(data),
-	}
+	}, data
 }
 
 func (inv *Inventory) path(name string) string { return filepath.Join(inv.dir, name+recordSuffix) }
@@ -185,25 +187,17 @@ func (inv *Inventory) RememberReleased(node *model.Node, pv *corev1.PersistentVo
 }
 
 func (inv *Inventory) remember(r model.Remembered) error {
-	s := summarize(r)
+	s, data := summarize(r)
 	if known, _ := inv.Get(s.Name); known == s {
 		return nil
 	}
-	err := inv.write(r)
+	err := inv.writeFile(s.Name+recordSuffix, sealEncoded(rememberedVersion, data, 0))
 	if err != nil {
 		s.sum = 0
 	}
 	defer inv.lock()()
 	inv.set(s)
 	return err
-}
-
-func (inv *Inventory) write(r model.Remembered) error {
-	data, err := seal(rememberedVersion, r, 0)
-	if err != nil {
-		return err
-	}
-	return inv.writeFile(r.PV.Name+recordSuffix, data)
 }
 
 func (inv *Inventory) writeFile(name string, data []byte) error {

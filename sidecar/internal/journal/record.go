@@ -127,7 +127,16 @@ func seal(version int, value any, born int64) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return json.Marshal(envelope{Version: version, Checksum: checksum(body), Record: body, Born: born})
+	return sealEncoded(version, body, born), nil
+}
+
+// sealEncoded is seal for compact JSON. Marshalling an envelope would scan that twice more.
+func sealEncoded(version int, body []byte, born int64) []byte {
+	sealed := fmt.Appendf(nil, `{"version":%d,"crc32":"%08x","record":%s`, version, crc32.ChecksumIEEE(body), body)
+	if born != 0 {
+		sealed = fmt.Appendf(sealed, `,"born":%d`, born)
+	}
+	return append(sealed, '}')
 }
 
 func unseal(data []byte) (whole envelope, err error) {
