@@ -43,10 +43,8 @@ type subject struct {
 func (b *bench) ourSubject() subject { return subject{name: "ours", binary: b.sidecar, ours: true} }
 
 func (b *bench) subjects() []subject {
-	if b.peer == "" {
-		return []subject{b.ourSubject()}
-	}
-	return []subject{b.ourSubject(), {name: "peer", binary: b.peer}}
+	subjects := []subject{b.ourSubject(), {name: "peer", binary: b.peer}, {name: "previous", binary: b.previous, ours: true}}
+	return slices.DeleteFunc(subjects, func(s subject) bool { return s.binary == "" })
 }
 
 // compare measures each subject once per run. They take turns, and turns at going

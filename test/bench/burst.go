@@ -39,7 +39,7 @@ type burst struct {
 func (b *bench) selectedBurst(ctx context.Context) error {
 	return b.burst(ctx, burst{
 		what: "selected claims", work: atOnce(b.claims, selected), args: raisedLimits, thorough: true,
-		targets: map[string]float64{rowBound: 0.6, rowAPICPU: 0.7, rowBytes: 0.088, rowCPU: 0.275, rowWrites: 1},
+		targets: map[string]float64{rowBound: 0.55, rowAPICPU: 0.7, rowBytes: 0.088, rowCPU: 0.275, rowWrites: 1},
 	})
 }
 

@@ -12,11 +12,11 @@ import (
 )
 
 type options struct {
-	sidecar, peer string
-	only          []string
-	runs          int
-	timeout       time.Duration
-	profile, logs string
+	sidecar, peer, previous string
+	only                    []string
+	runs                    int
+	timeout                 time.Duration
+	profile, logs           string
 
 	volumes, claims, nodes, samples                   int
 	scaleVolumes, scaleNodes, crowdSize, scaleUpdates int
@@ -27,6 +27,7 @@ func parseOptions(args []string) (options, error) {
 	f := flag.NewFlagSet("bench", flag.ExitOnError)
 	f.StringVar(&o.sidecar, "sidecar", "", "Our binary. By default it is built from this checkout.")
 	f.StringVar(&o.peer, "peer", "", "An external-provisioner binary to compare with.")
+	f.StringVar(&o.previous, "previous", "", "A binary of an earlier release of ours, to compare with as well as with --peer.")
 	only := f.String("only", "memory,burst,defaults,pods,immediate-burst,latency", "Scenarios to run, out of "+scenarioNames()+".")
 	f.DurationVar(&o.timeout, "timeout", 10*time.Minute, "Time limit of each wait.")
 	f.StringVar(&o.profile, "profile", "", "Directory for profiles of an ordinary sidecar, the coordinator and the API server. Taking them adds to their figures.")
@@ -77,7 +78,10 @@ func (o *options) validate() error {
 			errs = append(errs, fmt.Errorf("--%s is %d, but must be at least %d", size.flag, *size.value, size.least))
 		}
 	}
-	for _, binary := range []string{o.sidecar, o.peer} {
+	if o.previous != "" && o.peer == "" {
+		errs = append(errs, errors.New("--previous needs --peer, which the targets refer to"))
+	}
+	for _, binary := range []string{o.sidecar, o.peer, o.previous} {
 		if _, err := exec.LookPath(binary); binary != "" && err != nil {
 			errs = append(errs, err)
 		}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
 	"io"
 	"math"
@@ -11,13 +10,13 @@ import (
 	"text/tabwriter"
 )
 
-// A table collects figures over runs, and prints their medians. With two
-// columns it also prints the ratio of the first to the second.
+// A table collects figures over runs, and prints their medians. Each further column
+// is followed by the ratio of the first to it. The targets are for the second.
 type table struct {
 	title string
 	// targets holds the highest ratio that a row may have, and limits its highest figure.
 	targets, limits map[string]float64
-	// against names the row that the second column shows for a row that it lacks.
+	// against names the row that another column shows for a row that it lacks.
 	against map[string]string
 
 	rows, headings []string
@@ -53,9 +52,9 @@ func (c column) add(row string, figure float64) {
 func (c column) median(row string) float64 { return quantile(c.figures[row], 0.5) }
 
 func (t *table) print(out io.Writer) error {
-	lines := []string{"\n" + t.title, "\t" + strings.Join(t.headings, "\t")}
-	if len(t.headings) > 1 {
-		lines[1] += "\tratio"
+	lines := []string{"\n" + t.title, "\t" + t.headings[0]}
+	for _, heading := range t.headings[1:] {
+		lines[1] += "\t" + heading + "\tratio"
 	}
 	if len(t.targets)+len(t.limits) > 0 {
 		lines[1] += "\ttarget"
@@ -73,10 +72,15 @@ func (t *table) print(out io.Writer) error {
 func (t *table) cells(row string) []string {
 	figure, ratio := t.columns[t.headings[0]].median(row), math.NaN()
 	cells := []string{row, format(figure)}
-	if len(t.headings) > 1 {
-		other := t.columns[t.headings[1]].median(cmp.Or(t.against[row], row))
-		ratio = figure / other
-		cells = append(cells, format(other), format(ratio))
+	for i, heading := range t.headings[1:] {
+		other := t.columns[heading].median(row)
+		if math.IsNaN(other) {
+			other = t.columns[heading].median(t.against[row])
+		}
+		if i == 0 {
+			ratio = figure / other
+		}
+		cells = append(cells, format(other), format(figure/other))
 	}
 	if target, ok := t.targets[row]; ok {
 		return append(cells, verdict(ratio, target, "x"))
