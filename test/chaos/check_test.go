@@ -70,6 +70,9 @@ func (w *world) inspect() []problem {
 	}
 	in.checkPods()
 	in.checkMoves()
+	if w.drain != nil {
+		in.report(nil, "the drain of %s has not ended", w.drain.name)
+	}
 	if len(in.problems) == 0 {
 		in.checkExplanations()
 	}

@@ -49,7 +49,7 @@ func (w *world) followMoves() {
 	pvs := w.listPVs()
 	for _, c := range w.claims {
 		pv := pvs[c.volume]
-		if !c.moved || pv == nil {
+		if !c.moved || pv == nil || len(c.written) == 0 {
 			continue
 		}
 		was := maps.Clone(c.written)

@@ -72,8 +72,8 @@ func (w *world) summarize(total *tally) {
 	for _, n := range w.nodes {
 		lostReplies += strings.Count(n.driver.Log(), "Losing the reply")
 	}
-	w.t.Logf("seed %d: %s and %d lost replies; %d claims, of which %d were written to, %d of them clones; %d volumes moved; converged within %.1fs",
-		w.seed, &w.struck, lostReplies, len(w.claims), written, clones, w.moves, w.slowest.Seconds())
+	w.t.Logf("seed %d: %s and %d lost replies; %d claims, of which %d were written to, %d of them clones; %d volumes moved; %d drains passed and %d given up; converged within %.1fs",
+		w.seed, &w.struck, lostReplies, len(w.claims), written, clones, w.moves, w.drains.read()["passed"], w.drains.read()["given up"], w.slowest.Seconds())
 	must(w.t, os.WriteFile(filepath.Join(w.plane.logs, w.name+"-diary.log"), []byte(strings.Join(w.diary, "")), 0o600))
 }
 

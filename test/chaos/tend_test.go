@@ -24,6 +24,7 @@ func (w *world) tend() {
 		})
 	}
 	w.followMoves()
+	w.tendDrain()
 	pvcs := w.listClaims()
 	for _, c := range w.claims {
 		done := len(c.written) > 0 && (!c.class.everyNode || !slices.ContainsFunc(w.nodes, func(n *node) bool { return c.written[n] == "" }))
@@ -38,6 +39,9 @@ func (w *world) fill(c *claim) {
 	pv, err := w.api.PersistentVolumes().Get(w.t.Context(), c.volume, metav1.GetOptions{})
 	if err != nil {
 		return // The next tick tries again, and the final check sees a PV that is gone.
+	}
+	if pv.Annotations[movedBy] != "" {
+		return // Only a pod may write during a move, as only a pod is stopped for the last pass.
 	}
 	for _, n := range w.homes(pv) {
 		volume, found := find(w.volumesOn(n), pv)

@@ -28,7 +28,7 @@ type claim struct {
 	// mates are the claims of its pod, itself included.
 	mates           []*claim
 	cloned, deleted bool
-	// moved says that a move of it, or of one of its mates, has been asked for.
+	// moved says that a move of it, or of one of its mates, has been asked for, or may be by a drain.
 	moved bool
 	// written holds the directory that got the payload, by node.
 	written map[*node]string
@@ -43,7 +43,7 @@ type workload struct {
 // work does one thing that a user might.
 func (w *world) work() {
 	ordinary := []class{lateClass, lateClass, retainClass, expendableClass, expendableClass}
-	switch roll := w.workDice.IntN(20); {
+	switch roll := w.workDice.IntN(26); {
 	case len(w.workloads) > maxWorkloads, roll == 0 && len(w.workloads) > 0:
 		w.remove(w.workDice.IntN(len(w.workloads)))
 	case roll == 1 && len(w.workloads) > 0:
@@ -68,8 +68,12 @@ func (w *world) work() {
 		w.withBound(w.expand)
 	case roll <= 15 && cluster.AtLeast("1.34"):
 		w.withBound(w.modify)
-	default:
+	case roll <= 19:
 		w.withBound(w.move)
+	case roll <= 22:
+		w.add(&claim{class: followingClass})
+	default:
+		w.startDrain()
 	}
 }
 
@@ -124,6 +128,7 @@ func (w *world) add(claims ...*claim) {
 	pvcs := w.api.PersistentVolumeClaims(w.name)
 	for _, c := range claims {
 		c.name, c.bytes, c.mates, c.written = w.nextClaimName(), cmp.Or(c.bytes, mib), claims, map[*node]string{}
+		c.moved = c.class == followingClass
 		w.claims = append(w.claims, c)
 		create(w, pvcs.Create, w.pvc(c))
 		w.insist("read "+c.name, func(ctx context.Context) error {
@@ -181,7 +186,7 @@ func (w *world) pvc(c *claim) *corev1.PersistentVolumeClaim {
 
 func (w *world) pod(l workload) *corev1.Pod {
 	pod := &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Name: l.pod, OwnerReferences: []metav1.OwnerReference{
+		ObjectMeta: metav1.ObjectMeta{Name: l.pod, Labels: map[string]string{classLabel: l.claims[0].class.name}, OwnerReferences: []metav1.OwnerReference{
 			{APIVersion: "chaos.example.com/v1", Kind: "Workload", Name: l.pod, UID: "tended", Controller: new(true)},
 		}},
 		Spec: corev1.PodSpec{

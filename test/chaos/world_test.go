@@ -24,10 +24,11 @@ import (
 )
 
 const (
-	domain    = "csi-node-provisioner.io"
-	seedLabel = "chaos.example.com/seed"
-	mib       = 1 << 20
-	ample     = 1 << 40
+	domain     = "csi-node-provisioner.io"
+	seedLabel  = "chaos.example.com/seed"
+	classLabel = "chaos.example.com/class"
+	mib        = 1 << 20
+	ample      = 1 << 40
 	// scarcePool fills up on the first node, so that claims are turned away.
 	scarcePool = "scarce"
 )
@@ -35,7 +36,7 @@ const (
 var sidecarArgs = []string{
 	"--heartbeat-interval=1s", "--rescue-grace=2s", "--lost-node-grace=2s", "--timeout=1s",
 	"--retry-interval-start=100ms", "--retry-interval-max=2s", "--capacity-poll-interval=1s",
-	"--enable-resize", "--enable-modify", "--extra-create-metadata", "--mover-image=" + cluster.MoverImage,
+	"--enable-resize", "--enable-modify", "--extra-create-metadata", "--mover-image=" + cluster.MoverImage, "--blocker-image=blocker",
 	"--kube-api-qps=100", "--kube-api-burst=200", "--kube-api-capacity-qps=20", "-v=2",
 }
 
@@ -63,6 +64,8 @@ type world struct {
 	workloads []workload
 	diary     []string
 	moves     int
+	drain     *drain
+	drains    tally
 	slowest   time.Duration // To converge.
 }
 
@@ -84,13 +87,16 @@ type class struct {
 	immediate, retain, expendable, everyNode bool
 }
 
-func (c class) movable() bool { return c == lateClass || c == immediateClass || c == retainClass }
+func (c class) movable() bool {
+	return c == lateClass || c == immediateClass || c == retainClass || c == followingClass
+}
 
 var (
 	lateClass       = class{name: "late"}
 	immediateClass  = class{name: "immediate", immediate: true}
 	retainClass     = class{name: "retain", retain: true}
 	expendableClass = class{name: "expendable", expendable: true}
+	followingClass  = class{name: "following"}
 	scarceClass     = class{name: "scarce", pool: scarcePool}
 	copiesClass     = class{name: "copies", immediate: true, everyNode: true}
 	keptCopiesClass = class{name: "kept-copies", immediate: true, everyNode: true, retain: true}
@@ -137,7 +143,7 @@ func newWorld(t *testing.T, p *plane, seed uint64) *world {
 		ObjectMeta: metav1.ObjectMeta{Name: w.driver},
 		Spec:       storagev1.CSIDriverSpec{AttachRequired: new(false), StorageCapacity: new(true)},
 	})
-	for _, c := range []class{lateClass, immediateClass, retainClass, expendableClass, scarceClass, copiesClass, keptCopiesClass} {
+	for _, c := range []class{lateClass, immediateClass, retainClass, expendableClass, followingClass, scarceClass, copiesClass, keptCopiesClass} {
 		create(w, p.Client.StorageV1().StorageClasses().Create, w.storageClass(c))
 	}
 	for _, name := range attributesClasses {
@@ -181,6 +187,9 @@ func (w *world) storageClass(c class) *storagev1.StorageClass {
 	}
 	if c.movable() {
 		object.Annotations[domain+"/move"] = "allowed"
+	}
+	if c == followingClass {
+		object.Annotations[domain+"/on-drain"] = "move"
 	}
 	if c.everyNode {
 		object.Annotations[domain+"/every-node"] = "allowed"
