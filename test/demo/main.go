@@ -1,5 +1,5 @@
-// Demo shows where pods' volumes land and why, on a real control plane with
-// real driver and sidecar processes. It fails if any step does not happen.
+// Demo shows where pods' volumes land and why, and a drain that moves one, on a real
+// control plane with real driver and sidecar processes. It fails if any step does not happen.
 package main
 
 import (
@@ -16,11 +16,13 @@ import (
 
 func main() {
 	keep := flag.Bool("keep", false, "keep the cluster and its pods until Ctrl-C, and print a kubeconfig")
-	sidecar := flag.String("sidecar", "", "`path` of a sidecar binary to run, rather than building one")
+	d := &demo{}
+	flag.StringVar(&d.program, "sidecar", "", "`path` of a sidecar binary to run, rather than building one")
+	flag.StringVar(&d.mover, "mover", "", "`path` of a mover binary to run, rather than building one")
 	flag.Parse()
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
-	err := run(ctx, *sidecar, *keep)
+	err := d.run(ctx, *keep)
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "demo:", err)
@@ -28,14 +30,14 @@ func main() {
 	}
 }
 
-func run(ctx context.Context, sidecar string, keep bool) error {
+func (d *demo) run(ctx context.Context, keep bool) error {
 	heading("Starting etcd, kube-apiserver, kube-controller-manager and kube-scheduler on loopback")
 	c, err := cluster.Start(ctx, cluster.Options{})
 	if err != nil {
 		return err
 	}
-	d := &demo{cluster: c}
-	err = d.play(ctx, sidecar, keep)
+	d.cluster = c
+	err = d.play(ctx, keep)
 	switch {
 	case err != nil && ctx.Err() != nil:
 		err = errors.New("interrupted")
@@ -46,8 +48,11 @@ func run(ctx context.Context, sidecar string, keep bool) error {
 	return errors.Join(err, c.Stop())
 }
 
-func (d *demo) play(ctx context.Context, sidecar string, keep bool) error {
-	if err := d.startNodes(ctx, sidecar); err != nil {
+func (d *demo) play(ctx context.Context, keep bool) error {
+	if err := d.startCoordinator(ctx); err != nil {
+		return err
+	}
+	if err := d.startNodes(ctx); err != nil {
 		return err
 	}
 	if err := d.placeWorkloads(ctx); err != nil {
@@ -56,7 +61,10 @@ func (d *demo) play(ctx context.Context, sidecar string, keep bool) error {
 	if keep {
 		return d.keepRunning(ctx)
 	}
-	return d.deleteWorkloads(ctx)
+	if err := d.deleteWorkloads(ctx); err != nil {
+		return err
+	}
+	return d.drain(ctx)
 }
 
 func (d *demo) keepRunning(ctx context.Context) error {

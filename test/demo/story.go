@@ -46,7 +46,9 @@ spec: {attachRequired: false, storageCapacity: true}
 ---
 apiVersion: storage.k8s.io/v1
 kind: StorageClass
-metadata: {name: local}
+metadata:
+  name: local
+  annotations: {csi-node-provisioner.io/move: allowed, csi-node-provisioner.io/on-drain: move}
 provisioner: ` + driverName + `
 volumeBindingMode: WaitForFirstConsumer
 allowedTopologies:
@@ -76,12 +78,14 @@ spec:
 
 type demo struct {
 	cluster *cluster.Cluster
+	// program and mover are built from the checkout if they are empty.
+	program, mover string
 	// Both are keyed by node name.
 	drivers  map[string]*cluster.Driver
 	sidecars map[string]*cluster.Sidecar
 }
 
-func (d *demo) startNodes(ctx context.Context, sidecar string) error {
+func (d *demo) startNodes(ctx context.Context) error {
 	heading("Starting %d nodes; each with a disk runs a CSI driver and a sidecar", len(nodes))
 	say("These nodes have no kubelet: pods are scheduled and volumes are real, but no container runs.")
 	if err := d.cluster.Apply(ctx, storageManifests); err != nil {
@@ -89,7 +93,7 @@ func (d *demo) startNodes(ctx context.Context, sidecar string) error {
 	}
 	d.drivers, d.sidecars = map[string]*cluster.Driver{}, map[string]*cluster.Sidecar{}
 	for _, n := range nodes {
-		if err := d.startNode(ctx, n, sidecar); err != nil {
+		if err := d.startNode(ctx, n); err != nil {
 			return fmt.Errorf("start node %s: %w", n.name, err)
 		}
 	}
@@ -102,7 +106,7 @@ func (d *demo) startNodes(ctx context.Context, sidecar string) error {
 	return nil
 }
 
-func (d *demo) startNode(ctx context.Context, n node, sidecarBinary string) error {
+func (d *demo) startNode(ctx context.Context, n node) error {
 	if err := d.cluster.AddNode(ctx, n.name, nil); err != nil || n.disk == 0 {
 		return err
 	}
@@ -119,7 +123,7 @@ func (d *demo) startNode(ctx context.Context, n node, sidecarBinary string) erro
 	if err := d.cluster.Register(ctx, n.name, driverName, config.NodeID, config.Topology); err != nil {
 		return err
 	}
-	sidecar, err := d.cluster.StartSidecar(ctx, cluster.SidecarOptions{Binary: sidecarBinary, Node: n.name, Socket: plugin.Socket})
+	sidecar, err := d.cluster.StartSidecar(ctx, cluster.SidecarOptions{Binary: d.program, Node: n.name, Socket: plugin.Socket, Args: []string{"--coordinator=false"}})
 	if err != nil {
 		return err
 	}
