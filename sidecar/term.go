@@ -165,7 +165,9 @@ func (t *term) buildRetirer() runner {
 }
 
 func (t *term) buildDiagnoser() runner {
-	return diagnose.New(diagnose.Options{View: t.view, Events: t.recorder, Metrics: t.metrics, Grace: t.config.RescueGrace}).Run
+	return diagnose.New(diagnose.Options{
+		View: t.view, API: t.clients.coordinator.CoreV1(), Events: t.recorder, Metrics: t.metrics, Grace: t.config.RescueGrace,
+	}).Run
 }
 
 func (t *term) buildSweeper() runner {

@@ -18,7 +18,6 @@ import (
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
-	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 )
 
 // An inquiry gathers the evidence for one report. It reads each driver's state once.
@@ -59,7 +58,7 @@ func (q *inquiry) stateFor(ctx context.Context, driver string) (s *clusterState,
 	return q.loaded[driver], nil
 }
 
-func (q *inquiry) warningsOn(ctx context.Context, object metav1.Object) (warnings diagnosis.Warnings, err error) {
+func (q *inquiry) warningsOn(ctx context.Context, object metav1.Object) (diagnosis.Warnings, error) {
 	about := fields.Set{"involvedObject.uid": string(object.GetUID()), "type": corev1.EventTypeWarning}
 	list, err := q.api().Events(cmp.Or(object.GetNamespace(), metav1.NamespaceDefault)).List(ctx, metav1.ListOptions{FieldSelector: about.String()})
 	if q.forbidden(err, "events") {
@@ -68,10 +67,7 @@ func (q *inquiry) warningsOn(ctx context.Context, object metav1.Object) (warning
 	if err != nil {
 		return nil, fmt.Errorf("list events: %w", err)
 	}
-	for _, e := range list.Items {
-		warnings = append(warnings, diagnosis.Warning{Reason: names.Reason(e.Reason), Message: e.Message, Component: e.Source.Component, Time: e.LastTimestamp.Time})
-	}
-	return warnings, nil
+	return diagnosis.WarningsOn(object.GetUID(), list.Items), nil
 }
 
 // userOf returns a pod that mounts a claim, by preference one that has no node. It may be nil.

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/test/driver"
 )
@@ -54,6 +55,31 @@ func TestAPodThatIsKeptDownShowsEverywhere(t *testing.T) {
 	w.shell(w.advised("pod/db-0", "csi-node-provisioner move"))
 	w.awaitWriting("data", b)
 	w.awaitVerdict(0, all...)
+}
+
+func TestAFailedMountRaisesTheAlert(t *testing.T) {
+	w := newWorld(t, "--coordinator=false")
+	leader, _ := w.startCoordinator("--rescue-grace=3s")
+	w.class(allowing(w.readyLabel()))
+	a := w.node("a", "10Gi")
+	w.bind("data", a)
+	w.pod("db", "data")
+	w.awaitPodOn("db", a)
+	pod := must(w.api.CoreV1().Pods(w.name).Get(w.ctx, "db", metav1.GetOptions{}))(w)
+	must(w.api.CoreV1().Events(w.name).Create(w.ctx, &corev1.Event{
+		ObjectMeta:     metav1.ObjectMeta{Name: "from-kubelet"},
+		InvolvedObject: corev1.ObjectReference{Kind: "Pod", Namespace: w.name, Name: pod.Name, UID: pod.UID},
+		Type:           corev1.EventTypeWarning, Reason: "FailedMount", Message: "bad superblock", LastTimestamp: metav1.Now(),
+	}, metav1.CreateOptions{}))(w)
+	w.awaitMetric(leader, metric+"pods_down", 1)
+	w.awaitEvent("db", "KeptDown", "bad superblock")
+	w.awaitVerdict(2, "pod/db")
+
+	// What keeps it from starting now, such as its image, is no matter of storage.
+	mounted := `{"status": {"conditions": [{"type": "PodReadyToStartContainers", "status": "True"}]}}`
+	must(w.api.CoreV1().Pods(w.name).Patch(w.ctx, "db", types.StrategicMergePatchType, []byte(mounted), metav1.PatchOptions{}, "status"))(w)
+	w.awaitMetric(leader, metric+"pods_down", 0)
+	w.awaitVerdict(0, "pod/db")
 }
 
 func TestABudgetThatBlocksAMoveIsNamed(t *testing.T) {

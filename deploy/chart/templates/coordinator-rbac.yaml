@@ -22,7 +22,7 @@
   resourceNames: [{{ include "cnp.name" (list . "evictions") }}]
   verbs: [list, watch, patch]
 {{- end }}
-- {apiGroups: [""], resources: [events], verbs: [create, patch]}
+- {apiGroups: [""], resources: [events], verbs: [list, create, patch]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [get, list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [csidrivers], verbs: [get]}
 - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, update]}

@@ -9,6 +9,9 @@ import (
 	"slices"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
@@ -79,6 +82,16 @@ type Warning struct {
 
 // Warnings are those about one object.
 type Warnings []Warning
+
+// WarningsOn picks an object's from a list of Warning events.
+func WarningsOn(object types.UID, events []corev1.Event) (warnings Warnings) {
+	for _, e := range events {
+		if e.InvolvedObject.UID == object {
+			warnings = append(warnings, Warning{Reason: names.Reason(e.Reason), Message: e.Message, Component: e.Source.Component, Time: e.LastTimestamp.Time})
+		}
+	}
+	return warnings
+}
 
 // last returns the latest with one of the reasons, or nil.
 func (ws Warnings) last(reasons ...names.Reason) (last *Warning) {

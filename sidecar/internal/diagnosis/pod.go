@@ -79,7 +79,7 @@ func (p PodCase) keptDown(findings []Finding) (Finding, bool) {
 			return findings[i], true
 		}
 	}
-	if failure := p.Warnings.last("FailedMount", "FailedMapVolume", "FailedAttachVolume"); failure != nil && p.Pod.Node != "" && p.isRecent(failure) {
+	if failure := p.Warnings.last("FailedMount", "FailedMapVolume", "FailedAttachVolume"); failure != nil && p.Pod.AwaitsMounts() && p.isRecent(failure) {
 		return stuck(MountFailed, "Mend what the message names, and see the driver's log on that node.",
 			"Kubelet on node %s cannot give pod %s its volumes: %s", p.Pod.Node, p.Pod.Name, failure.Message), true
 	}

@@ -43,8 +43,8 @@ type Pod struct {
 	// Created is in Unix seconds. SchedulerSays why it has found no node, and Gate names the first scheduling gate.
 	Created             int64
 	SchedulerSays, Gate string
-	// Pending pods have not started.
-	Pending bool
+	// Pending pods have not started. Mounted ones have a sandbox, which kubelet makes only after it has mounted their volumes.
+	Pending, Mounted bool
 	// Terminating pods still take up room, but do not count for spreading.
 	Terminating bool
 	// Gated pods are not offered to the scheduler yet. Unschedulable ones it has tried, and set aside.
@@ -94,6 +94,9 @@ func AnyPodOf(pod *corev1.Pod) *Pod {
 		p.Gate = pod.Spec.SchedulingGates[0].Name
 	}
 	for _, c := range pod.Status.Conditions {
+		if c.Type == corev1.PodReadyToStartContainers {
+			p.Mounted = c.Status == corev1.ConditionTrue
+		}
 		if c.Type == corev1.PodScheduled {
 			p.Unschedulable = c.Reason == corev1.PodReasonUnschedulable
 			p.SchedulerSays = intern(fmt.Sprintf("%.1000s", c.Message))
@@ -249,3 +252,6 @@ func PodReady(pod *corev1.Pod) bool {
 func OldestFirst(a, b *Pod) int {
 	return cmp.Or(cmp.Compare(a.Created, b.Created), cmp.Compare(a.Name, b.Name))
 }
+
+// AwaitsMounts reports whether the pod is on a node, whose kubelet may not have mounted its volumes yet.
+func (p *Pod) AwaitsMounts() bool { return p.Node != "" && p.Pending && !p.Mounted }

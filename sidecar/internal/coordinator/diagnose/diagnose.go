@@ -10,6 +10,8 @@ import (
 	"reflect"
 	"time"
 
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/coordinator/state"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/diagnosis"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/findings"
@@ -29,6 +31,7 @@ const (
 // Options are a Diagnoser's dependencies.
 type Options struct {
 	View    *state.View
+	API     typedcorev1.EventsGetter
 	Events  *events.Recorder
 	Metrics *metrics.Cluster
 	// Grace is how long a claim may be pending before it counts as waiting.
@@ -41,6 +44,8 @@ type Diagnoser struct {
 	nodes, classes  *loop.Loop[string]
 	claims, volumes *loop.Loop[string]
 	stalls          *findings.Stalls
+	// eventsForbidden ends the asking, as each refusal has the process review its permissions.
+	eventsForbidden bool
 }
 
 // New returns a diagnoser that follows o.View.
