@@ -131,9 +131,7 @@ func (in *inspection) checkClaim(c *claim) {
 	case c.attributes != "" && (pvc.Status.ModifyVolumeStatus != nil || ptr.Deref(pvc.Status.CurrentVolumeAttributesClassName, "") != in.name+"-"+c.attributes):
 		in.report(c, "has not become %s: %+v", c.attributes, pvc.Status)
 	case in.config.NodeExpansionRequired && pvc.Status.AllocatedResourceStatuses["storage"] == corev1.PersistentVolumeClaimNodeResizePending:
-	case !cluster.AtLeast("1.32") && slices.ContainsFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
-		return c.Type == corev1.PersistentVolumeClaimFileSystemResizePending
-	}):
+	case !cluster.AtLeast("1.32") && awaitsKubelet(pvc):
 	case pvc.Status.Capacity.Storage().Value() < c.bytes:
 		in.report(c, "has not grown to %d bytes", c.bytes)
 	}

@@ -50,12 +50,18 @@ func (in *inspection) checkExplanations() {
 	}
 }
 
-// whole workloads have all of their claims and volumes.
+// whole workloads have all of their claims and volumes, and no resize that these kubelets will never finish.
 func (in *inspection) whole(l workload) bool {
 	for _, c := range l.claims {
-		if pvc := in.pvcs[c.name]; c.deleted || pvc == nil || pvc.Status.Phase != corev1.ClaimBound || in.stranded(c) {
+		if pvc := in.pvcs[c.name]; c.deleted || pvc == nil || pvc.Status.Phase != corev1.ClaimBound || in.stranded(c) || awaitsKubelet(pvc) {
 			return false
 		}
 	}
 	return true
+}
+
+func awaitsKubelet(pvc *corev1.PersistentVolumeClaim) bool {
+	return slices.ContainsFunc(pvc.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
+		return c.Type == corev1.PersistentVolumeClaimFileSystemResizePending
+	})
 }

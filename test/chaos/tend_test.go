@@ -106,7 +106,7 @@ func pointsTo(pv *corev1.PersistentVolume, node string) bool {
 }
 
 // administer stands in for the admin after a rename, who adopts the volumes. Those that
-// were Released come back as Retain, and the admin has them deleted after all.
+// were Released come back as Retain, and the admin has them deleted after all, but for a last copy.
 func (w *world) administer() {
 	pvs := slices.Collect(maps.Values(w.listPVs()))
 	for _, n := range w.nodes {
@@ -118,7 +118,8 @@ func (w *world) administer() {
 	}
 	for _, pv := range pvs {
 		adopted := pv.Annotations["status."+domain+"/replaces"] != ""
-		if adopted && pv.Status.Phase == corev1.VolumeReleased && !strings.HasSuffix(pv.Spec.StorageClassName, retainClass.name) {
+		lastCopy := pv.Annotations["status."+domain+"/last-copy"] != ""
+		if adopted && !lastCopy && pv.Status.Phase == corev1.VolumeReleased && !strings.HasSuffix(pv.Spec.StorageClassName, retainClass.name) {
 			pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimDelete
 			_, _ = w.api.PersistentVolumes().Update(w.t.Context(), pv, metav1.UpdateOptions{}) // The next round tries again.
 		}
