@@ -14,15 +14,18 @@ TEST := go test -vet=off
 # The model tests run in one goroutine, so the race detector would only slow them down.
 MODEL := IsLeakedOrLost
 
-.PHONY: build demo test skipped test-unit test-e2e test-race test-disks test-nodes conformance release chaos bench bench-recovery bench-move fuzz lint manifests
+.PHONY: build demo test skipped test-unit test-e2e test-race test-disks test-nodes conformance release vulncheck chaos bench bench-recovery bench-move fuzz lint manifests
 
 build: ## bin/csi-node-provisioner
 	go build -ldflags "-X main.version=$(VERSION)" -o bin/ ./cmd/csi-node-provisioner
 
-release: ## dist/: the binaries for Linux and macOS, the chart and their checksums. Needs helm.
+release: ## dist/: the binaries with their SBOMs, the chart, the CRD, a krew manifest and checksums. Needs helm and GNU tar.
 	tools/release $(VERSION) dist
 
-demo: ## Show where volumes land and why. KEEP=1 leaves the cluster running.
+vulncheck: ## Known vulnerabilities that the shipped programs can reach.
+	go tool -modfile tools/supply-chain/go.mod govulncheck $(ARGS) ./cmd/...
+
+demo: ## Show where volumes land and why, and a drain that moves one. KEEP=1 leaves the cluster running.
 	@go run ./test/demo $(if $(KEEP),--keep) $(ARGS)
 
 test: test-unit test-e2e skipped ## Everything that needs no root.
@@ -57,8 +60,8 @@ test-race: ## A dozen end-to-end tests, against a sidecar that is built with the
 test-disks: ## The mover on ext4, XFS, tmpfs and loop devices. Needs root, and mkfs for both.
 	unshare --mount $(TEST) -tags disks -count=1 -run 'OnEachFileSystem|OnDisk' ./internal/mover $(ARGS)
 
-test-nodes: ## The chart on two real kubelets. Needs root.
-	$(TEST) -tags nodes -count=1 -timeout 20m ./test/nodes
+test-nodes: ## The chart on real kubelets. Needs root.
+	$(TEST) -tags nodes -count=1 -timeout 40m ./test/nodes
 
 conformance: ## Kubernetes' external storage suite, against the chart on real kubelets. Needs root. FOCUS=pattern picks specs.
 	CONFORMANCE='$(or $(FOCUS),External Storage)' go test -tags nodes -count=1 -timeout 2h -v -run Conformance ./test/nodes
@@ -89,6 +92,7 @@ fuzz: ## Fuzz each parser.
 lint:
 	golangci-lint run ./...
 	go vet -tags nodes,disks ./...
+	actionlint .github/workflows/*.yaml
 
 manifests: ## Generate the CRD from api/, deploy/manifests from the chart, and the manual's table of reasons.
 	go tool -modfile tools/controller-gen/go.mod controller-gen object crd paths=./api/... output:crd:dir=deploy/crds
