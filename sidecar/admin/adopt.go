@@ -264,6 +264,7 @@ func (a *adopter) plan(f model.FoundVolume) AdoptionStep {
 	}
 	if len(pvs) > 1 {
 		pvs = slices.DeleteFunc(pvs, func(pv *model.Volume) bool { return a.OwnerByPV(pv).Status == owner.Held })
+		pvs = withoutStandIns(pvs)
 	}
 	if len(pvs) == 1 {
 		step.PV, step.Claim = pvs[0].Name, pvs[0].Claim
@@ -297,6 +298,15 @@ func (a *adopter) pvsOf(f model.FoundVolume) (pvs []*model.Volume) {
 		}
 	}
 	return pvs
+}
+
+// withoutStandIns drops a move's own PV if the one that it stands for is among pvs. A late write can leave both.
+func withoutStandIns(pvs []*model.Volume) []*model.Volume {
+	present := sets.New[string]()
+	for _, pv := range pvs {
+		present.Insert(pv.Name)
+	}
+	return slices.DeleteFunc(pvs, func(pv *model.Volume) bool { return pv.StandsIn() && present.Has(pv.StandsFor()) })
 }
 
 func (s AdoptionStep) to(action AdoptionAction, format string, args ...any) AdoptionStep {

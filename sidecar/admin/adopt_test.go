@@ -14,6 +14,7 @@ import (
 
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/fakecluster"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/model"
+	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/names"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/replace"
 	"github.com/csi-node-provisioner/csi-node-provisioner/sidecar/internal/survey"
 )
@@ -65,6 +66,10 @@ func TestPlanForAVolume(t *testing.T) {
 		return pv
 	}
 
+	ofAMove := withHandle("staged", "v")
+	ofAMove.Spec.ClaimRef.Name = names.MovePrefix + "1-target"
+	ofAMove.Annotations[names.StandsFor] = "v"
+
 	// Each case is about volume "v".
 	for name, tc := range map[string]struct {
 		cluster    objects
@@ -79,9 +84,10 @@ func TestPlanForAVolume(t *testing.T) {
 		"its PV points here":     {cluster: objects{pvOn("v", "new")}},
 		"it and its PV are gone": {found: volumes{remembered("v", absent)}},
 
-		"its node is gone":    {cluster: objects{pvOn("v", "old")}, want: ReplacePV, says: "it was on node old"},
-		"it is only listed":   {cluster: objects{pvOn("v", "old")}, found: volumes{{ID: "v"}}, want: ReplacePV, says: "by its ID alone"},
-		"a run was cut short": {unfinished: []*corev1.PersistentVolume{pvOn("v", "new")}, want: FinishPV, says: "interrupted"},
+		"its node is gone":         {cluster: objects{pvOn("v", "old")}, want: ReplacePV, says: "it was on node old"},
+		"it is only listed":        {cluster: objects{pvOn("v", "old")}, found: volumes{{ID: "v"}}, want: ReplacePV, says: "by its ID alone"},
+		"a move's PV names it too": {cluster: objects{pvOn("v", "old"), ofAMove}, want: ReplacePV, says: "it was on node old"},
+		"a run was cut short":      {unfinished: []*corev1.PersistentVolume{pvOn("v", "new")}, want: FinishPV, says: "interrupted"},
 
 		"its PV is gone":        {want: CreatePV, says: "the new one is Retain"},
 		"its Secret is chosen":  {found: volumes{remembered("v", withSecret)}, chosen: []string{"v"}, want: CreatePV, says: "Secret kube-system/key"},
