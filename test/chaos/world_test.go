@@ -118,7 +118,8 @@ var departures = []struct {
 	{"names as IDs", func(c *driver.Config) { c.NamesAsIDs = true }},
 	{"repeated clones refused", func(c *driver.Config) { c.RefuseRepeatedClones = true }},
 	{"IDs from claims", func(c *driver.Config) { c.IDsFromClaims = true }},
-	{"whole disks", func(c *driver.Config) { c.WholeDisk = true }},
+	// A driver that also reserved the whole disk would have one move fill a node.
+	{"whole disks", func(c *driver.Config) { c.WholeDisk, c.NoQuotas = true, true }},
 }
 
 func newWorld(t *testing.T, p *plane, seed uint64) *world {
