@@ -48,6 +48,9 @@ func (cl *Cluster) Load(ctx context.Context, driver string) (*State, error) {
 	return cl.load(ctx, driver, false)
 }
 
+// largePage keeps a list's time in line with its length, as the API server goes over all that is left for each page.
+const largePage = 20_000
+
 // ManyVolumes is as many PVs as can be listed, with their claims, in about a second.
 const ManyVolumes = 5000
 
@@ -74,6 +77,8 @@ func (cl *Cluster) load(ctx context.Context, driver string, partial bool) (*Stat
 		// A command cannot stay to time a node's silence, so it trusts the sender's clock.
 		Age: func(_, stamped time.Time) time.Duration { return time.Since(stamped) },
 	})
+	s.Claims.PageSize = largePage
+	s.Volumes.PageSize = largePage
 	caches := s.Caches()
 	if partial {
 		caches = cache.Set{s.Classes, s.Nodes, s.Heartbeats, s.Registrations}

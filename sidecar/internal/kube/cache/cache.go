@@ -24,7 +24,9 @@ type Cache[T any] struct {
 
 	// Stagger, if it is set before Run, says how long to wait before each list but the first.
 	Stagger func() time.Duration
-	feed    *feed[T]
+	// PageSize, if it is set before Run or Load, is how many objects a list holds untrimmed at once.
+	PageSize int64
+	feed     *feed[T]
 
 	// delivering keeps changes in order, and handlers from being added in the middle of one.
 	delivering sync.Mutex

@@ -65,7 +65,7 @@ func (s *feed[T]) list(ctx context.Context, _ metav1.ListOptions) (runtime.Objec
 	}
 	s.streaming = false
 	// One full list would hold every object in memory untrimmed. The reflector starts over instead.
-	pages := pager.ListPager{PageFn: s.trimmedPage, PageSize: pageSize, FullListIfExpired: false}
+	pages := pager.ListPager{PageFn: s.trimmedPage, PageSize: cmp.Or(s.cache.PageSize, pageSize), FullListIfExpired: false}
 	list, _, err := pages.List(ctx, metav1.ListOptions{LabelSelector: s.selector.Labels, FieldSelector: s.selector.Fields})
 	return list, err
 }
