@@ -18,7 +18,7 @@ import (
 // conformanceEnv, if it is set, has Kubernetes' external storage suite run. Its value is a pattern for the specs to run.
 const conformanceEnv = "CONFORMANCE"
 
-// The specs that are set apart. docs/conformance.md has the reasons.
+// The specs that are set apart. docs/tested.md has the reasons.
 const (
 	skipped       = `\[Disruptive\]|with any volume data source`
 	needImmediate = "volume_modify_stress.go"

@@ -134,7 +134,7 @@ var catalogue = []entry{
 	{MountFailed, blocking, "A pod is on its node, and kubelet cannot mount its volume.", "Mend what kubelet's message names."},
 	{VolumeMissing, blocking, "A node's driver no longer has a PV's volume.", "Restore the disk, or delete the claim."},
 	{VolumeDisplaced, blocking, "A volume is on another node than its PV names, as after a rename.", "[Adopt](nodes.md#rename-a-node) it."},
-	{NodeLost, blocking, "A volume's node no longer exists.", "Bring the node or its disk back, or [start afresh](operations.md#lost-nodes)."},
+	{NodeLost, blocking, "A volume's node no longer exists.", "Bring the node or its disk back, or [start afresh](nodes.md#when-a-node-counts-as-lost)."},
 	{DownForMove, blocking, "A move has kept a pod down for over a minute.", "Wait for the copy, or call the move off."},
 	{Terminating, blocking, "A claim or PV is being deleted, and something still uses it.", "Delete what uses it."},
 	{Unknown, blocking, "Something has taken far too long, and no cause is known.", "Read the events and logs that `explain` names."},
