@@ -158,7 +158,11 @@ func (w *world) deletePV(name string) {
 func (w *world) forcePV(name string) {
 	w.Helper()
 	w.editPV(name, func(v *pv) { v.Finalizers = nil })
-	w.deletePV(name)
+	w.check(w.api.CoreV1().PersistentVolumes().Delete(w.ctx, name, metav1.DeleteOptions{}))
+	// Kubernetes may have put its own back in between, and now cannot.
+	stripped, err := w.api.CoreV1().PersistentVolumes().Patch(w.ctx, name, types.MergePatchType, []byte(`{"metadata":{"finalizers":null}}`), metav1.PatchOptions{})
+	found(w, stripped, err)
+	w.awaitNoPV(name)
 }
 
 func (w *world) awaitNoPV(name string) {
