@@ -191,7 +191,7 @@ func (inv *Inventory) remember(r model.Remembered) error {
 	if known, _ := inv.Get(s.Name); known == s {
 		return nil
 	}
-	err := inv.writeFile(s.Name+recordSuffix, sealEncoded(rememberedVersion, data, 0))
+	err := inv.writeFile(s.Name+recordSuffix, seal(rememberedVersion, data, 0))
 	if err != nil {
 		s.sum = 0
 	}

@@ -118,20 +118,15 @@ func encode(r Record, born int64) ([]byte, error) {
 		State: r.State, Node: r.Node, Opened: r.Opened, VolumeID: r.VolumeID, Source: r.Source, Stale: r.Stale,
 		Request: request, Earlier: earlier, Secret: r.Secret, PV: r.PV,
 	}
-	return seal(recordVersion, stored, born)
-}
-
-// seal puts a value in an envelope, with the format's version and a checksum.
-func seal(version int, value any, born int64) ([]byte, error) {
-	body, err := json.Marshal(value)
+	body, err := json.Marshal(stored)
 	if err != nil {
 		return nil, err
 	}
-	return sealEncoded(version, body, born), nil
+	return seal(recordVersion, body, born), nil
 }
 
-// sealEncoded is seal for compact JSON. Marshalling an envelope would scan that twice more.
-func sealEncoded(version int, body []byte, born int64) []byte {
+// seal puts compact JSON in an envelope, with the format's version and a checksum. Marshalling one would scan the body twice more.
+func seal(version int, body []byte, born int64) []byte {
 	sealed := fmt.Appendf(nil, `{"version":%d,"crc32":"%08x","record":%s`, version, crc32.ChecksumIEEE(body), body)
 	if born != 0 {
 		sealed = fmt.Appendf(sealed, `,"born":%d`, born)
