@@ -3,7 +3,6 @@ package inventory
 import (
 	"context"
 	"errors"
-	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -14,17 +13,16 @@ import (
 
 // catchUp finds the volumes that a move gave to their claims while the node was away. If it has come back
 // under another name, their PVs are not routed to it, and it would take the only current data for an older copy.
-// catchUp reports whether any volume is left that a move may yet give to its claim.
+// catchUp reports whether it met any volume that a move may give to its claim.
 func (k *Keeper) catchUp(ctx context.Context) (undecided bool, errs error) {
 	for _, h := range k.withoutPV() {
-		if mayBeInherited(h) {
+		if h.Superseded && !h.LeftBehind {
+			undecided = true
 			errs = errors.Join(errs, k.rememberHeir(ctx, h))
 		}
 	}
-	return slices.ContainsFunc(k.withoutPV(), mayBeInherited), errs
+	return undecided, errs
 }
-
-func mayBeInherited(h journal.History) bool { return h.Superseded && !h.LeftBehind }
 
 // rememberHeir remembers the claim's PV, if that names the very volume which the node knows only by a move's own PV.
 func (k *Keeper) rememberHeir(ctx context.Context, h journal.History) error {
