@@ -89,6 +89,13 @@ func (s *stopwatch) create(ctx context.Context, claim *corev1.PersistentVolumeCl
 	return err
 }
 
+// times reports whether a claim was created through the stopwatch. A watch may also show one of an earlier workload.
+func (s *stopwatch) times(claim *corev1.PersistentVolumeClaim) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.created[claim.Name].IsZero()
+}
+
 func (s *stopwatch) see(claim *corev1.PersistentVolumeClaim) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -81,7 +81,7 @@ func pods(count, claimsEach int, kind claimKind, shared ...string) workload {
 func selfServed(count int) workload {
 	return func(ctx context.Context, s *stopwatch) error {
 		g, ctx := errgroup.WithContext(ctx)
-		asked, err := s.rig.handedOver(ctx, count)
+		asked, err := s.handedOver(ctx, count)
 		if err != nil {
 			return err
 		}
@@ -100,11 +100,11 @@ func selfServed(count int) workload {
 	}
 }
 
-// handedOver delivers up to count claims, each once, as they come to need a volume.
-func (r *rig) handedOver(ctx context.Context, count int) (<-chan *corev1.PersistentVolumeClaim, error) {
+// handedOver delivers up to count of the stopwatch's claims, each once, as they come to need a volume.
+func (s *stopwatch) handedOver(ctx context.Context, count int) (<-chan *corev1.PersistentVolumeClaim, error) {
 	asked, seen := make(chan *corev1.PersistentVolumeClaim, count), map[types.UID]bool{}
-	return asked, r.watchClaims(ctx, func(claim *corev1.PersistentVolumeClaim) {
-		if isHandedOver(claim) && !seen[claim.UID] {
+	return asked, s.rig.watchClaims(ctx, func(claim *corev1.PersistentVolumeClaim) {
+		if s.times(claim) && isHandedOver(claim) && !seen[claim.UID] {
 			seen[claim.UID] = true
 			asked <- claim
 		}
