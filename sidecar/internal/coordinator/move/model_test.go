@@ -382,6 +382,11 @@ func (w *world) checkTidy() {
 	if homes.Len() > 1 {
 		w.fail("the pod's claims are split between %v", sets.List(homes))
 	}
+	for _, pv := range w.pvs.all() {
+		if _, exists := w.disks[pv.Spec.CSI.VolumeHandle]; !exists {
+			w.fail("PV %s is left over, and its volume is gone", pv.Name)
+		}
+	}
 	nodeLost := slices.Contains(slices.Collect(maps.Values(w.nodes)), placement.NoNode)
 	for disk, content := range w.disks {
 		pvs := w.pvsOf(disk)

@@ -112,20 +112,3 @@ func (r records) undoFence(ctx context.Context, pv *corev1.PersistentVolume) err
 	}}
 	return client.Create(ctx, r.api, configMapOf(move))
 }
-
-// sweep tidies a PV that is marked by a try which no longer exists. A write was late, or the move was removed by force.
-func (m *machine) sweep(ctx context.Context, pv *corev1.PersistentVolume) error {
-	if noteOf(pv).Claim != nil {
-		return records{m.configMaps, m.driver}.undoFence(ctx, pv)
-	}
-	if seen := model.VolumeOf(pv); seen.StandsFor() != "" && !seen.Deletable {
-		own, err := client.Get(ctx, m.pvs, seen.StandsFor())
-		if err != nil {
-			return err
-		}
-		if own != nil { // Otherwise this is all that leads to the data.
-			return client.DeletePV(ctx, m.pvs, pv)
-		}
-	}
-	return m.unlock(ctx, pv)
-}
