@@ -345,6 +345,31 @@ func TestCopiesAreMovedToPodsThatCannotRunAtTheSource(t *testing.T) {
 	b.awaitVolumes(3)
 }
 
+func TestCloneFollowsASourceThatMovesBeforeItIsMade(t *testing.T) {
+	t.Parallel()
+	for name, to := range map[string]int{"to the pod's node": 1, "to a third node": 2} {
+		t.Run(name, func(t *testing.T) {
+			w := newMoveWorld(t)
+			w.class(movable)
+			nodes := []*node{w.node("a", "10Gi"), w.node("b", "10Gi"), w.node("c", "10Gi")}
+			a, b := nodes[0], nodes[1]
+			a.write(w.bind("golden", a), "image")
+			awaitStop, goOn := w.stopWrite(cluster.Writes("persistentvolumeclaims", http.MethodPost), `"filled":true`)
+			w.claim("clone", "1Gi", cloneOf("golden"))
+			w.pod("vm", "clone", requires(b))
+			awaitStop()
+
+			w.move("pvc/golden", "--to", nodes[to].name)
+			goOn()
+			equal(w.world, "the clone", b.read(w.awaitBoundOn("clone", b).Name), "image")
+			w.awaitPodOn("vm", b)
+			volumes := map[*node]int{a: 0, b: 1, nodes[2]: 0}
+			volumes[nodes[to]]++
+			w.awaitTidy(volumes)
+		})
+	}
+}
+
 func TestExplainGivesTheMoveThatMendsASplit(t *testing.T) {
 	w := newMoveWorld(t)
 	w.class(movable)

@@ -98,6 +98,14 @@ func (c liveCluster) Successors(ctx context.Context, claim *corev1.ObjectReferen
 	return ready, unready, nil
 }
 
+func (c liveCluster) SourceNode(ctx context.Context, claim *model.Claim) string {
+	sources, err := c.planner.View.Sources(ctx, c.planner.Sources, []*model.Claim{claim})
+	if err != nil || len(sources) == 0 {
+		return ""
+	}
+	return sources[0].Node
+}
+
 func (c liveCluster) Node(name string) nodeStatus {
 	view := c.planner.View
 	status := nodeStatus{state: view.NodeState(name)}

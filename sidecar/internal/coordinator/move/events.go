@@ -47,7 +47,7 @@ func (c *Controller) sayEnded(move *v1alpha1.VolumeMove, volumes []v1alpha1.Volu
 		case phase == v1alpha1.Failed:
 			c.Events.Warn(v.Claim, names.MoveFailed, "The move to node %s failed, and has been undone: %s.", to, why)
 		case phase == v1alpha1.Queued:
-			c.Events.Normal(v.Claim, names.MoveCanceled, "The move to node %s has been undone, as %s. It starts again.", to, why)
+			c.Events.Normal(v.Claim, names.MoveCanceled, "The move to node %s has been undone, as %s. It is queued again.", to, why)
 		default:
 			c.Events.Normal(v.Claim, names.MoveCanceled, "The move to node %s has been undone, as %s.", to, why)
 		}

@@ -40,6 +40,8 @@ type cluster interface {
 	Obstacle(ctx context.Context, to string, volumes []v1alpha1.Volume) (string, error)
 	// Successors counts a claim's pods that are Ready on a node, and names one that is not.
 	Successors(ctx context.Context, claim *corev1.ObjectReference, node string) (ready int, unready string, err error)
+	// SourceNode returns the node that a clone or restore can be made on, or "" if that is any or unknown.
+	SourceNode(context.Context, *model.Claim) string
 	Node(name string) nodeStatus
 	Class(name string) *model.Class
 }

@@ -3,6 +3,7 @@ package move
 import (
 	"cmp"
 	"context"
+	"errors"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -85,8 +86,7 @@ func (r *run) stage(ctx context.Context, p part) error {
 // stageSource returns the PV through which movers read the data.
 func (r *run) stageSource(ctx context.Context, p part) (*corev1.PersistentVolume, error) {
 	if p.Original == nil {
-		claim := r.stagingClaim(p.sourceName(), p, p.Bytes, p.claim.Spec.VolumeAttributesClassName)
-		return r.staged(ctx, askFor(claim, p, p.From, true))
+		return r.stageClone(ctx, p)
 	}
 	source, err := client.Get(ctx, r.pvs, p.sourceName())
 	if source == nil && err == nil {
@@ -105,6 +105,19 @@ func (r *run) stageSource(ctx context.Context, p part) (*corev1.PersistentVolume
 	claim := r.stagingClaim(p.sourceName(), p, model.Bytes(p.Original.Spec.Capacity.Storage()), nil)
 	claim.Spec.VolumeName = p.sourceName()
 	return r.staged(ctx, claim)
+}
+
+// stageClone has a clone or restore made on the node of its source, which may itself move meanwhile.
+func (r *run) stageClone(ctx context.Context, p part) (*corev1.PersistentVolume, error) {
+	claim := r.stagingClaim(p.sourceName(), p, p.Bytes, p.claim.Spec.VolumeAttributesClassName)
+	pv, err := r.staged(ctx, askFor(claim, p, p.From, true))
+	if !errors.As(err, new(waiting)) {
+		return pv, err
+	}
+	if node := r.SourceNode(ctx, model.ClaimOf(p.claim)); node != "" && node != p.From {
+		return nil, r.retry("the source has moved to node %s", node)
+	}
+	return nil, err
 }
 
 // staged creates a staging claim, and returns its PV once it is bound.

@@ -252,6 +252,8 @@ func (*world) WhyNotEvict(context.Context, *corev1.Pod) (string, error) { return
 
 func (*world) Obstacle(context.Context, string, []v1alpha1.Volume) (string, error) { return "", nil }
 
+func (*world) SourceNode(context.Context, *model.Claim) string { return "" }
+
 func (w *world) Node(name string) nodeStatus {
 	status := nodeStatus{state: w.nodes[name], heard: w.heard[name]}
 	for disk, pv := range w.served {
