@@ -77,6 +77,8 @@ type Claim struct {
 	Ephemeral bool
 	// Afresh claims want a new volume, whatever old ones there are.
 	Afresh bool
+	// Replacing says that the claim's PV is being made again, and so may be missing or name another claim.
+	Replacing bool
 	// Needs is what a bound claim waits for its node to do.
 	Needs Operations
 	// ModifyBegun says that some controller has taken up the change of the claim's attributes.
@@ -115,6 +117,7 @@ func ClaimOf(pvc *corev1.PersistentVolumeClaim) *Claim {
 		Unclear:         !understood,
 		Terminating:     pvc.DeletionTimestamp != nil,
 		Ephemeral:       ptr.Deref(metav1.GetControllerOfNoCopy(pvc), metav1.OwnerReference{}).Kind == "Pod",
+		Replacing:       pvc.Annotations[names.Replacing] != "",
 		Needs:           needsOf(pvc),
 		ModifyBegun:     pvc.Status.ModifyVolumeStatus != nil,
 		Snapshotting:    slices.Contains(pvc.Finalizers, names.SnapshotSourceFinalizer),

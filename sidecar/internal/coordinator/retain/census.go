@@ -119,9 +119,8 @@ func (c *Census) count(node string, volumes []kept.Volume) kept.Data {
 
 func (c *Census) described(node string) (volumes []kept.Volume) {
 	for _, pv := range c.VolumesOn(node) {
-		v := kept.Volume{Volume: pv, Claim: c.view.Claims.Get(pv.Claim), Class: c.view.Class(pv.Class), MovedClaim: pv.Claim}
+		v := kept.Volume{Volume: pv, Claim: c.view.Claims.Get(pv.Claim), Class: c.view.Class(pv.Class), MovedClaim: c.view.UsersClaim(pv)}
 		if current := c.view.Volumes.Get(pv.StandsFor()); current != nil {
-			v.MovedClaim = current.Claim
 			v.Superseded = strings.HasSuffix(pv.Name, names.SourceSuffix) && c.isWell(current)
 		}
 		volumes = append(volumes, v)

@@ -64,6 +64,7 @@ type View struct {
 
 	claimsFrom, claimsColocated *cache.Index[model.Claim]
 	targets, helpers, restless  *cache.Index[model.Claim]
+	replacing                   *cache.Index[model.Claim]
 	withoutOrigin               *cache.Index[model.Volume]
 	nodesReady, leaving         *cache.Index[model.Node]
 	podsOf, untried, setAside   *cache.Index[model.Pod]
@@ -139,6 +140,7 @@ func (v *View) index() {
 	})
 	v.targets = v.Claims.IndexBy(func(c *model.Claim) string { return When(c.Populated, string(c.UID)) })
 	v.helpers = v.Claims.IndexBy(func(c *model.Claim) string { return string(c.HelperOf) })
+	v.replacing = v.Claims.IndexBy(func(c *model.Claim) string { return When(c.Replacing && c.Bound, c.Volume) })
 	v.untried = v.Pods.IndexBy(func(pod *model.Pod) string { return When(pod.Schedulable() && !pod.Unschedulable, pod.Namespace) })
 	v.setAside = v.Pods.IndexBy(func(pod *model.Pod) string { return When(pod.Unschedulable, pod.Namespace) })
 	v.VolumesAt = v.Volumes.IndexBy(v.Origin)

@@ -160,3 +160,11 @@ func (v *View) OnlyVolumeWith(id string) *model.Volume {
 	}
 	return found[0]
 }
+
+// UsersClaim returns the key of the claim whose data a PV has. A move's own PV and a detached one name another.
+func (v *View) UsersClaim(pv *model.Volume) string {
+	if c := v.replacing.Any(pv.Lineage()); c != nil {
+		return c.Key()
+	}
+	return cmp.Or(v.Volumes.Get(pv.StandsFor()), pv).Claim
+}
