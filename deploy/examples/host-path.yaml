@@ -5,6 +5,11 @@ driver:
     image: registry.k8s.io/sig-storage/hostpathplugin:v1.17.1
     args: [--endpoint=unix:///csi/csi.sock, --nodeid=$(NODE_NAME), --capacity=fast=10Gi]
     securityContext: {privileged: true}
+    # Without its probe, a container that loses its socket never gets it back. So the registrar has one too.
+    livenessProbe:
+      httpGet: {path: /healthz, port: 9808}
+      timeoutSeconds: 5
+      failureThreshold: 5
     volumeMounts:
       - {name: pods, mountPath: /var/lib/kubelet/pods, mountPropagation: Bidirectional}
       - {name: plugins, mountPath: /var/lib/kubelet/plugins, mountPropagation: Bidirectional}
@@ -16,8 +21,16 @@ driver:
       args:
         - --csi-address=/csi/csi.sock
         - --kubelet-registration-path=/var/lib/kubelet/plugins/hostpath.csi.k8s.io/csi.sock
+        - --http-endpoint=:9809
+      livenessProbe:
+        httpGet: {path: /healthz, port: 9809}
+        timeoutSeconds: 5
+        failureThreshold: 5
       volumeMounts:
         - {name: registration, mountPath: /registration}
+    - name: liveness-probe
+      image: registry.k8s.io/sig-storage/livenessprobe:v2.19.0
+      args: [--csi-address=/csi/csi.sock, --health-port=9808]
   volumes:
     - {name: pods, hostPath: {path: /var/lib/kubelet/pods, type: Directory}}
     - {name: plugins, hostPath: {path: /var/lib/kubelet/plugins, type: Directory}}

@@ -5,6 +5,11 @@ driver:
     image: example-csi-driver:v1
     args: [--endpoint=unix:///csi/csi.sock, --node-id=$(NODE_NAME)]
     securityContext: {privileged: true}
+    # Without its probe, a container that loses its socket never gets it back. So the registrar has one too.
+    livenessProbe:
+      httpGet: {path: /healthz, port: 9808}
+      timeoutSeconds: 5
+      failureThreshold: 5
     volumeMounts:
       - {name: pods, mountPath: /var/lib/kubelet/pods, mountPropagation: Bidirectional}
       - {name: data, mountPath: /data}
@@ -14,8 +19,16 @@ driver:
       args:
         - --csi-address=/csi/csi.sock
         - --kubelet-registration-path=/var/lib/kubelet/plugins/local.example.com/csi.sock
+        - --http-endpoint=:9809
+      livenessProbe:
+        httpGet: {path: /healthz, port: 9809}
+        timeoutSeconds: 5
+        failureThreshold: 5
       volumeMounts:
         - {name: registration, mountPath: /registration}
+    - name: liveness-probe
+      image: livenessprobe:v2.19.0
+      args: [--csi-address=/csi/csi.sock, --health-port=9808]
   volumes:
     - {name: pods, hostPath: {path: /var/lib/kubelet/pods, type: Directory}}
     - {name: registration, hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}}

@@ -309,6 +309,12 @@ spec:
               fieldRef:
                 fieldPath: spec.nodeName
           image: example-csi-driver:v1
+          livenessProbe:
+            failureThreshold: 5
+            httpGet:
+              path: /healthz
+              port: 9808
+            timeoutSeconds: 5
           name: driver
           securityContext:
             privileged: true
@@ -323,18 +329,38 @@ spec:
         - args:
           - --csi-address=/csi/csi.sock
           - --kubelet-registration-path=/var/lib/kubelet/plugins/local.example.com/csi.sock
+          - --http-endpoint=:9809
           env:
           - name: NODE_NAME
             valueFrom:
               fieldRef:
                 fieldPath: spec.nodeName
           image: csi-node-driver-registrar:v2.15.0
+          livenessProbe:
+            failureThreshold: 5
+            httpGet:
+              path: /healthz
+              port: 9809
+            timeoutSeconds: 5
           name: registrar
           volumeMounts:
           - mountPath: /csi
             name: socket-dir
           - mountPath: /registration
             name: registration
+        - args:
+          - --csi-address=/csi/csi.sock
+          - --health-port=9808
+          env:
+          - name: NODE_NAME
+            valueFrom:
+              fieldRef:
+                fieldPath: spec.nodeName
+          image: livenessprobe:v2.19.0
+          name: liveness-probe
+          volumeMounts:
+          - mountPath: /csi
+            name: socket-dir
       volumes:
         - name: socket-dir
           hostPath:

@@ -4,6 +4,7 @@ package nodes
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -39,6 +40,25 @@ func TestDriverRemovedFromOneNode(t *testing.T) {
 	check(t, l.pods().Delete(t.Context(), "before", metav1.DeleteOptions{}))
 	check(t, l.claims().Delete(t.Context(), "before", metav1.DeleteOptions{}))
 	l.awaitErased(t, "node2", "written with a driver")
+}
+
+func TestDriverGetsItsSocketsBack(t *testing.T) {
+	l := startLab(t)
+	l.removeSockets(t, driverName)
+	l.createClaim(t, newClaim("after"))
+	l.createPod(t, "after", "after", requiring("node2"))
+	l.awaitRunningOn(t, "after", "node2")
+}
+
+// removeSockets takes a driver's socket, and that of its registration, from every node.
+// A pod that is deleted by force does so to its successor, which has started by the time that it ends.
+func (l *lab) removeSockets(t testing.TB, driver string) {
+	t.Helper()
+	for _, m := range l.machines {
+		for _, socket := range []string{"plugins/" + driver + "/csi.sock", "plugins_registry/" + driver + "-reg.sock"} {
+			eventually(t, socket+" can be removed", func() error { return os.Remove(m.path("/var/lib/kubelet/" + socket)) })
+		}
+	}
 }
 
 // The node that dies is the coordinator's, so its standby must take over first.

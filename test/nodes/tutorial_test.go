@@ -13,7 +13,7 @@ import (
 )
 
 // tutorialNeeds name the programs of the tutorial's published images. POSTGRES is a directory.
-var tutorialNeeds = []string{"HOST_PATH_DRIVER", "REGISTRAR", "POSTGRES"}
+var tutorialNeeds = []string{"HOST_PATH_DRIVER", "REGISTRAR", "LIVENESS_PROBE", "POSTGRES"}
 
 func prepareTutorial(_ context.Context, _, contents string) ([]standIn, error) {
 	if !allSet(tutorialNeeds...) {
@@ -23,11 +23,13 @@ func prepareTutorial(_ context.Context, _, contents string) ([]standIn, error) {
 		{"csi-node-provisioner", "docker.io/library/csi-node-provisioner:tutorial"},
 		{"host-path", "registry.k8s.io/sig-storage/hostpathplugin:v1.17.1"},
 		{"registrar", "registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.17.0"},
+		{"liveness-probe", "registry.k8s.io/sig-storage/livenessprobe:v2.19.0"},
 		{"postgres", "docker.io/library/postgres:15"},
 	}
 	return standIns, errors.Join(
 		copyProgramAs(os.Getenv("HOST_PATH_DRIVER"), filepath.Join(contents, "hostpathplugin")),
 		copyProgramAs(os.Getenv("REGISTRAR"), filepath.Join(contents, "csi-node-driver-registrar")),
+		copyProgramAs(os.Getenv("LIVENESS_PROBE"), filepath.Join(contents, "livenessprobe")),
 	)
 }
 
@@ -54,4 +56,16 @@ func TestTutorial(t *testing.T) {
 			t.Errorf("After the drain, nothing says %q", want)
 		}
 	}
+}
+
+func TestTutorialsDriverGetsItsSocketsBack(t *testing.T) {
+	if !allSet(tutorialNeeds...) {
+		t.Skipf("it needs %v", tutorialNeeds)
+	}
+	l := startEmptyLab(t)
+	l.helm(t, "install", releaseName, "../../deploy/chart", "--namespace", releaseNamespace, "--create-namespace", "--wait",
+		"--values", "../../deploy/examples/host-path.yaml", "--set", "image.tag=tutorial")
+	l.removeSockets(t, "hostpath.csi.k8s.io")
+	l.must(t, "apply", "--filename", "../../deploy/examples/postgres.yaml")
+	l.awaitRunning(t, "db-0")
 }

@@ -16,6 +16,12 @@ driver:
       - --registration-dir=/registration
       - --kubelet-endpoint=/var/lib/kubelet/plugins/test.csi-node-provisioner.io/csi.sock
     securityContext: {privileged: true}
+    # Stands in for the probes of deploy/examples, which need other projects' images.
+    livenessProbe:
+      exec:
+        command: [test, -S, /csi/csi.sock, -a, -S, /registration/test.csi-node-provisioner.io-reg.sock]
+      periodSeconds: 5
+      timeoutSeconds: 5
     volumeMounts:
       - {name: data, mountPath: /data}
       - {name: registration, mountPath: /registration}
