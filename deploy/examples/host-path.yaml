@@ -30,7 +30,7 @@ driver:
         - {name: registration, mountPath: /registration}
     - name: liveness-probe
       image: registry.k8s.io/sig-storage/livenessprobe:v2.19.0
-      args: [--csi-address=/csi/csi.sock, --health-port=9808]
+      args: [--csi-address=/csi/csi.sock, "--http-endpoint=:9808"]
   volumes:
     - {name: pods, hostPath: {path: /var/lib/kubelet/pods, type: Directory}}
     - {name: plugins, hostPath: {path: /var/lib/kubelet/plugins, type: Directory}}

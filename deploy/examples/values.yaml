@@ -28,7 +28,7 @@ driver:
         - {name: registration, mountPath: /registration}
     - name: liveness-probe
       image: livenessprobe:v2.19.0
-      args: [--csi-address=/csi/csi.sock, --health-port=9808]
+      args: [--csi-address=/csi/csi.sock, "--http-endpoint=:9808"]
   volumes:
     - {name: pods, hostPath: {path: /var/lib/kubelet/pods, type: Directory}}
     - {name: registration, hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}}

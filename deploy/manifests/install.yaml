@@ -350,7 +350,7 @@ spec:
             name: registration
         - args:
           - --csi-address=/csi/csi.sock
-          - --health-port=9808
+          - --http-endpoint=:9808
           env:
           - name: NODE_NAME
             valueFrom:
