@@ -58,6 +58,10 @@ func TestSidecarListsAgainAfterEtcdIsRestored(t *testing.T) {
 	sidecar := must(own.StartSidecar(w.ctx, cluster.SidecarOptions{Binary: binary, Node: "a", Socket: disk.Socket, Args: []string{"--heartbeat-interval=1h"}}))(w)
 	w.claim("before", "1Gi", note(selectedNode, "a"))
 	w.awaitBound("before")
+	// A write that meets the server's end breaks the connection, and its watches then list again without resuming.
+	w.eventually("the coordinator to annotate the node", func() bool {
+		return must(w.api.CoreV1().Nodes().Get(w.ctx, "a", metav1.GetOptions{}))(w).Annotations[doNotDisrupt] == "true"
+	})
 
 	w.check(restore())
 	w.claim("after", "1Gi", note(selectedNode, "a"))
